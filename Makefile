@@ -24,12 +24,7 @@ lint: .venv/installed-for-tests
 	$(BIN)/lint-imports
 
 benchmarks: .venv/installed-for-tests
-	$(BIN)/python -m benchmarks.kernels
-	$(BIN)/python -m benchmarks.capture
-	$(BIN)/python -m benchmarks.watch
-	$(BIN)/python -m benchmarks.simulation
-	$(BIN)/python -m benchmarks.plans
-	$(BIN)/python -m benchmarks.analysis
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # It installs nothing, and runs on the machine's own Python, torch and Triton.
 gpu:

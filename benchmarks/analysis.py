@@ -7,6 +7,7 @@ The stores take 5 GB. With a folder they are kept there, and used again.
 
 import contextlib
 import dataclasses
+import multiprocessing
 import os
 import pickle
 import statistics
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import numscope
 from benchmarks import store_write
-from benchmarks.timing import report
+from benchmarks.timing import peak_megabytes, report
 from numscope import analysis
 from numscope.schema.records import Run
 from numscope.store.writer import RunWriter
@@ -28,28 +29,32 @@ RECIPE = "fp8:shift=-1"
 PEER_SAMPLE = 200
 
 
-def store_of(folder, steps):
+def write_rank(folder, steps, rank):
     """No record is a result or a copy of a weight, so that each is measured."""
-    if not (folder / "records").exists():
-        (folder / "records").write_bytes(pickle.dumps(store_write.real_records()[0]))
     roles = ("input", "grad_output")
-    for rank in range(store_write.RANKS):
-        if (done := folder / f"steps-{steps}.rank-{rank}").exists():
-            continue
-        writer = RunWriter(folder / f"steps-{steps}")
-        writer.begin(Run("reference", time.time(), store_write.RANKS, "{}"), rank)
-        records = list(store_write.records_of_rank(folder, rank, store_write.PER_RANK))
-        for step in range(steps):
-            placed = [
-                dataclasses.replace(
-                    record,
-                    site=dataclasses.replace(record.site, step=step, role=roles[i % 2], call=i % 4),
-                )
-                for i, record in enumerate(records)
-            ]
-            for start in range(0, len(placed), store_write.FLUSH):
-                writer.write(placed[start : start + store_write.FLUSH])
-        done.touch()
+    if (done := folder / f"steps-{steps}.rank-{rank}").exists():
+        return
+    writer = RunWriter(folder / f"steps-{steps}")
+    writer.begin(Run("reference", time.time(), store_write.RANKS, "{}"), rank)
+    records = list(store_write.records_of_rank(folder, rank, store_write.PER_RANK))
+    for step in range(steps):
+        placed = [
+            dataclasses.replace(
+                record,
+                site=dataclasses.replace(record.site, step=step, role=roles[i % 2], call=i % 4),
+            )
+            for i, record in enumerate(records)
+        ]
+        for start in range(0, len(placed), store_write.FLUSH):
+            writer.write(placed[start : start + store_write.FLUSH])
+    done.touch()
+
+
+def store_of(folder, steps):
+    if not (folder / "records").exists():
+        (folder / "records").write_bytes(pickle.dumps(store_write.shared_records()[0]))
+    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count(), store_write.RANKS)) as pool:
+        pool.starmap(write_rank, [(folder, steps, rank) for rank in range(store_write.RANKS)])
     return numscope.open(folder / f"steps-{steps}")
 
 
@@ -99,11 +104,6 @@ def workers(count):
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
     with LocalCluster(n_workers=count, **options) as cluster, Client(cluster) as client:
         yield client
-
-
-def peak_megabytes():
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def speed(folder):

@@ -11,7 +11,7 @@ import torch
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx
 
 import numscope
-from benchmarks.timing import ms, report, seconds
+from benchmarks.timing import ms, peak_megabytes, report, seconds
 
 ELEMENTS = {
     "mxfp8": torch.float8_e4m3fn,
@@ -75,7 +75,7 @@ def against_peers(x: torch.Tensor) -> None:
             for rule in RULES:
                 torchao_quantize(x, name, rule)
 
-    [peer] = seconds(torchao_all, repeats=1)
+    [peer] = seconds(torchao_all, repeats=1, warm=True)
     [ours] = seconds(lambda: numscope.measure(x, MX_RECIPES))
     report("torchao / measure, 20 MX recipes", peer / ours, at_least=200, detail=ms(peer, ours))
 
@@ -96,16 +96,13 @@ def other_inputs(x: torch.Tensor) -> None:
         print(f"{case:<34}" + "".join(f"{1000 * time:>12.1f}" for time in times))
 
 
-def peak_megabytes(work: Callable[[], object]) -> float:
-    """Resident memory above what the process held before. Linux only."""
-
-    def status(key: str) -> float:
-        return int(Path("/proc/self/status").read_text().split(key)[1].split()[0]) / 1024
-
+def extra_megabytes(work: Callable[[], object]) -> float:
+    """Resident memory above what the process held before."""
+    # Linux then lowers the peak to what is resident now.
     Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS:")
+    before = peak_megabytes()
     work()
-    return status("VmHWM:") - before
+    return peak_megabytes() - before
 
 
 def sizes() -> None:
@@ -115,7 +112,7 @@ def sizes() -> None:
         x = torch.empty(2 ** (power // 2), 2 ** (power // 2), dtype=torch.bfloat16).normal_()
         work = functools.partial(numscope.measure, x, [*MX_RECIPES, "fp8", "nvfp4"])
         [time] = seconds(work, repeats=3)
-        each, extra = 1e9 * time / x.numel(), peak_megabytes(work)
+        each, extra = 1e9 * time / x.numel(), extra_megabytes(work)
         print(f"{x.numel():>12,}{1000 * time:>10.2f}{each:>12.2f}{extra:>10.1f}")
 
 

@@ -1,4 +1,7 @@
-"""How good plans are, against rules of thumb: python -m benchmarks.plans [MODEL | training] ..."""
+"""How good plans are, against rules of thumb: python -m benchmarks.plans [MODEL | training] ...
+
+`training` trains the demo model ten times and has no target, so it runs only when it is named.
+"""
 
 import random
 import statistics
@@ -83,6 +86,6 @@ def trained(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or [*TARGETS, "training"]:
+    for part in sys.argv[1:] or TARGETS:
         with tempfile.TemporaryDirectory() as temporary:
             trained(temporary) if part == "training" else pretrained(part, temporary)

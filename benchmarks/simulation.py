@@ -7,13 +7,12 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from pydoc_data.topics import topics
 
 import torch
 from torch import nn
 
 import numscope
-from benchmarks.capture import MODEL
+from benchmarks.capture import real_step
 from benchmarks.timing import ms, report, seconds
 
 
@@ -34,18 +33,11 @@ def emulated_by_torchao(model: nn.Module) -> Iterator[None]:
 
 
 def main(names: list[str]) -> None:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
-    text = AutoTokenizer.from_pretrained(MODEL)(topics["specialnames"][:20_000]).input_ids
-    tokens = torch.tensor(text[:1024]).reshape(4, 256)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    model, plain_step = real_step()
 
     def step(within: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext):
         with within():
-            model(tokens, labels=tokens).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            plain_step()
 
     def simulated(plan: str) -> Callable[[], object]:
         return functools.partial(step, lambda: numscope.simulate(model, plan))

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 import numscope
+from benchmarks.timing import ms, peak_megabytes, report
 from numscope.schema.records import Run
 from numscope.store import layout, parts
 from numscope.store.checksums import checksum
@@ -71,11 +72,6 @@ def timed(work):
     return time.perf_counter() - start
 
 
-def peak_megabytes():
-    # Unlike ru_maxrss, this does not start from the parent's.
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-
-
 def race(folder, table, repeats):
     def ours():
         return numscope.open(folder).sql(QUERIES[table].format(table))
@@ -102,38 +98,44 @@ def in_new_process(work, *arguments):
         return pool.submit(work, *arguments).result()
 
 
+def queries_on(folder, size):
+    """The times of the compacted tables. Only the largest size has targets."""
+    store, rows, packed = numscope.open(folder), f"{size // 10**6}M rows", {}
+    ratio, megabytes = (2, 2000) if size == SIZES[-1] else (None, None)
+    seconds, memory = in_new_process(pack, folder)
+    report(f"{rows}: compaction", seconds, "s", detail=f"{memory:,.0f} MB")
+    for table in QUERIES:
+        store.sql(f"copy {table} to '{folder}/{table}.parquet'")
+        ours, plain, memory = in_new_process(race, folder, table, 7)
+        packed[table] = ours
+        what = f"{rows}: {table}"
+        report(f"{what} / plain DuckDB", ours / plain, at_most=ratio, detail=ms(ours, plain))
+        report(f"{what}, peak memory", memory, "MB", at_most=megabytes)
+    report(f"{rows}: one step of merged_tensors", timed(lambda: store.sql(ONE_STEP)), "s")
+    seconds, memory = in_new_process(merge_all, folder)
+    report(f"{rows}: all of merged_tensors", seconds, "s", detail=f"{memory:,.0f} MB")
+    seconds = timed(lambda: run_untrusted(store, QUERIES["tensors"].format("tensors"), Limits()))
+    report(f"{rows}: tensors, in the sandbox of /api/sql", seconds, "s")
+    store._files.remove("runs/long/packs")
+    ours, plain, memory = in_new_process(race, folder, "tensors", 1)
+    detail = f"{ms(ours, plain)}, {memory:,.0f} MB"
+    report(f"{rows}: tensors, not compacted / plain DuckDB", ours / plain, detail=detail)
+    return packed
+
+
 def main():
-    packed = {}
+    times = []
     with tempfile.TemporaryDirectory() as name:
         folder, done = Path(name), 0
         RunWriter(folder).begin(Run("long", time.time(), 8, "{}"), 0)
-        store = numscope.open(folder)
         for size in SIZES:
             fill(folder, done, done := -(-size // PART))
             print(f"{done * PART:,} rows in {done:,} parts")
-            store._files.remove("runs/long/packs")
-            seconds, memory = in_new_process(pack, folder)
-            print(f"  compaction: {seconds:.1f} s, {memory:,.0f} MB")
-            for table in QUERIES:
-                store.sql(f"copy {table} to '{folder}/{table}.parquet'")
-                ours, plain, memory = in_new_process(race, folder, table, 7)
-                packed[table, size] = ours
-                print(
-                    f"  {table}: {ours:.3f} s, plain DuckDB {plain:.3f} s: {ours / plain:.2f}× "
-                    f"(target at 10 million: 2×), {memory:,.0f} MB (target: 2,000)"
-                )
-            print(f"  one step of merged_tensors: {timed(lambda: store.sql(ONE_STEP)):.2f} s")
-            seconds, memory = in_new_process(merge_all, folder)
-            print(f"  all of merged_tensors: {seconds:.1f} s, {memory:,.0f} MB")
-            query = QUERIES["tensors"].format("tensors")
-            seconds = timed(lambda query=query: run_untrusted(store, query, Limits()))
-            print(f"  tensors, in the sandbox of /api/sql: {seconds:.2f} s")
-            store._files.remove("runs/long/packs")
-            ours, plain, memory = in_new_process(race, folder, "tensors", 1)
-            print(f"  tensors, not compacted: {ours:.2f} s, {ours / plain:.1f}×, {memory:,.0f} MB")
+            times.append(queries_on(folder, size))
     for table in QUERIES:
-        growth = packed[table, SIZES[1]] / packed[table, SIZES[0]]
-        print(f"{table}: 10× the rows take {growth:.1f}× the time (target: at most 10×)")
+        report(
+            f"time of ten times the rows, {table}", times[1][table] / times[0][table], at_most=10
+        )
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ python -m benchmarks.store_write
 
 import dataclasses
 import multiprocessing
+import os
 import pickle
 import tempfile
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.timing import FOLDER_VARIABLE, report
 from numscope.schema.records import Run
 from numscope.store.writer import RunWriter
 
@@ -59,6 +61,15 @@ def real_records():
         role: record_of(x.detach().flatten()[: 2**24].view(4096, -1).bfloat16(), DEFAULT_RECIPES)
         for role, x in large.items()
     }
+
+
+def shared_records():
+    """Measured once for all the benchmarks of a run."""
+    if not (folder := os.environ.get(FOLDER_VARIABLE)):
+        return real_records()
+    if not (kept := Path(folder, "real-records")).exists():
+        kept.write_bytes(pickle.dumps(real_records()))
+    return pickle.loads(kept.read_bytes())
 
 
 def records_of_rank(folder, rank, count):
@@ -116,7 +127,7 @@ def sizes_in(folder):
 def main():
     import numscope
 
-    records, large = real_records()
+    records, large = shared_records()
     total = RANKS * PER_RANK
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -130,18 +141,16 @@ def main():
         sizes = sizes_in(folder / "store")
         row = sum(sizes_in(folder / "store/runs/reference/tensors")) / total
         print(f"{total:,} tensors from {RANKS} processes, drawn from {len(records):,} real ones")
-        print(f"files: {len(sizes):,} (target: at most 1,000)")
-        print(
-            f"bytes a tensor: {sum(sizes) / total:,.0f}, {row:,.0f} of them its row (target: 6,000)"
-        )
-        print(f"tensors a second: {ours:,.0f}; one Zarr array each: {peer:,.0f}")
-        print(f"ratio: {ours / peer:.1f}× (target: at least 20×)")
+        report("files", len(sizes), "", at_most=1000)
+        report("a tensor", sum(sizes) / total, "B", at_most=6000, detail=f"its row: {row:,.0f} B")
+        detail = f"{ours:,.0f} vs {peer:,.0f} tensors a second"
+        report("our rate / one Zarr array a tensor", ours / peer, at_least=20, detail=detail)
         for role, record in large.items():
             writer = RunWriter(folder / role)
             writer.begin(Run("large", time.time(), 1, "{}"), 0)
             writer.write([record])
             [shard] = (folder / role).glob("runs/large/fingerprints/*/c.0")
-            print(f"bytes of a 16M-element {role}, with a row: {shard.stat().st_size + row:,.0f}")
+            report(f"a 16M-element {role}, with a row", shard.stat().st_size + row, "B")
 
 
 if __name__ == "__main__":
