@@ -14,6 +14,7 @@ from numscope.capture.optimizers import live
 _WEIGHTS = ("weight", "param", "param_grad", "param_state")
 Placement = tuple[str | None, int | None]
 _flat_slices = WeakIdKeyDictionary()
+_scattered = WeakIdKeyDictionary()
 
 
 class Sharding(NamedTuple):
@@ -27,6 +28,25 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
         tensor = torch_private.local_tensor(tensor)
     # The result of a collective that may still be running. This waits on the stream, not the host.
     return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
+def gradient_of(parameter: Any) -> torch.Tensor | None:
+    """What the optimizer will use, if this rank has it. Megatron keeps it in a buffer of its own."""
+    if not hasattr(parameter, "main_grad"):
+        return parameter.grad
+    return None if _is_scattered(parameter) else parameter.main_grad
+
+
+def _is_scattered(parameter: Any) -> bool:
+    """Megatron's distributed optimizer reduces only a slice of the buffer on each rank."""
+    if parameter not in _scattered:
+        _scattered[parameter] = False
+        megatron = sys.modules.get("megatron.core.distributed")
+        for wrapper in live(megatron.DistributedDataParallel) if megatron else ():
+            sliced = wrapper.ddp_config.use_distributed_optimizer and wrapper.dp_cp_group.size() > 1
+            for held in wrapper.parameters():
+                _scattered[held] = sliced
+    return _scattered[parameter]
 
 
 def placement_of(

@@ -19,7 +19,7 @@ from numscope.formats.gemms import OPERAND_AXES, OPERAND_ROLES
 from numscope.formats.uses import operand_recipe
 from numscope.kernels.heads import Pieces
 from numscope.kernels.reduction import rounded
-from numscope.kernels.transfer import Transfer
+from numscope.kernels.transfer import Transfer, parked
 from numscope.schema.records import Record, Sensitivity
 from numscope.schema.settings import Scheme
 
@@ -50,7 +50,7 @@ class Scorer:
             wants_gradient = tensor.requires_grad or visit.expert is not None
             if role == "input" and torch_private.saved_tensors_are_hooked():
                 # A checkpoint means to free it.
-                tensor = placement.local(tensor).detach().to("cpu", non_blocking=True)
+                tensor = parked(placement.local(tensor).detach())
             kept[visit.expert, role] = tensor, view, wants_gradient
         elif role == "grad_output" and (visit.expert, "input") in kept:
             x, x_view, has_dgrad = kept.pop((visit.expert, "input"))

@@ -10,6 +10,12 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def parked(tensor: torch.Tensor) -> torch.Tensor:
+    """On the host, and not to be read there: it is for `to(device)` on the same stream."""
+    # torch copies a tensor with gaps through memory that is not pinned, and so waits for it.
+    return tensor if tensor.is_cpu else tensor.contiguous().to("cpu", non_blocking=True)
+
+
 class Transfer:
     """Made on the training thread, once the work that fills some tensors is queued.
 
@@ -28,7 +34,9 @@ class Transfer:
         stream = _side_stream(self._device)
         # A blocking event lets this thread sleep, where a plain one would spin on a core.
         copied = torch.cuda.Event(blocking=True)
-        with torch.cuda.stream(stream):
+        # A new thread's device is GPU 0. Leaving the stream alone would switch back to that, which
+        # from CUDA 12 on makes a context there, for every rank. Leaving the device makes none.
+        with torch.cuda.device(self._device), torch.cuda.stream(stream):
             stream.wait_event(self._filled)
             pinned = [
                 torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=True) for t in tensors

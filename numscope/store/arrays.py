@@ -9,7 +9,7 @@ from numscope.errors import StoreError
 from numscope.schema.fingerprint import Encoding, Fingerprint
 from numscope.store.checksums import DamageError, damaged, missing
 from numscope.store.encoding import SHARD, raw_checksum
-from numscope.store.files import Files
+from numscope.store.files import Files, LocalFiles
 
 Row = Mapping[str, Any]
 
@@ -47,8 +47,10 @@ def read_raws(files: Files, folder: str, rows: Sequence[Row]) -> list[np.ndarray
 def _read(files: Files, path: str, start: int, stop: int) -> np.ndarray:
     import zarr
 
+    # zarr takes any text with "::" in it for a URL.
+    where = files.root / path if isinstance(files, LocalFiles) else files.locate(path)
     try:
-        words = np.asarray(zarr.open_array(files.locate(path), mode="r", zarr_format=3)[start:stop])
+        words = np.asarray(zarr.open_array(where, mode="r", zarr_format=3)[start:stop])
     except (FileNotFoundError, ValueError, RuntimeError, LookupError, TypeError) as error:
         raise fault(files, path, str(error)) from error
     except Exception as error:  # The disk or the network failed, which says nothing of the data.

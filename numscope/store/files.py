@@ -1,6 +1,7 @@
 """A store's files, by paths relative to its root. Each is written once, whole or not at all."""
 
 import contextlib
+import errno
 import os
 import secrets
 import shutil
@@ -181,5 +182,9 @@ def _sync_folder(folder: Path) -> None:
     handle = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(handle)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
     finally:
         os.close(handle)

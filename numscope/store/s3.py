@@ -20,6 +20,7 @@ from numscope.store.files import Bytes, Entry, Files, LocalFiles, cache_folder
 # A mirrored file that a listing lacks may only be newer than the listing.
 MIRROR_GRACE_SECONDS = 600
 PARALLEL_DOWNLOADS = 16
+CONFLICT_PAUSES = (0.1, 0.2, 0.5, 1, 2, 4)
 
 
 class S3Files(Files):
@@ -72,17 +73,27 @@ class S3Files(Files):
             return s3.cat_file(self._key(path))
 
     def create(self, path: str, *chunks: Bytes) -> bool:
-        try:
-            with self._client(path) as s3:
-                s3.pipe_file(self._key(path), b"".join(chunks), mode="create")
-        except FileExistsError:
-            return False
-        return True
+        data, pauses = b"".join(chunks), list(CONFLICT_PAUSES)
+        while True:
+            try:
+                with self._client(path) as s3:
+                    s3.pipe_file(self._key(path), data, mode="create")
+                return True
+            except FileExistsError:
+                return False
+            except StoreError as error:
+                # Amazon's answer to ranks that create one file at once. s3fs does not try again.
+                if _code_of(error.__cause__) != "ConditionalRequestConflict" or not pauses:
+                    raise
+            time.sleep(pauses.pop(0))
 
     def remove(self, path: str) -> None:
         with self._client(path) as s3:
             if keys := s3.find(self._key(path)):
                 s3.rm(keys)
+                # s3fs passes over the keys that S3 refuses to delete.
+                if left := set(keys).intersection(s3.find(self._key(path))):
+                    raise PermissionError(f"{min(left)} was not deleted")
         self._mirror().remove(path)
 
     def local(self, paths: Sequence[str], fresh: bool = False) -> list[str]:
@@ -120,8 +131,7 @@ class S3Files(Files):
             raise
         except Exception as error:  # botocore and aiohttp raise errors of their own.
             # s3fs knows this refusal by a field that Amazon sends, and other servers do not.
-            answer = getattr(error.__cause__, "response", {})
-            if answer and answer.get("Error", {}).get("Code") == "PreconditionFailed":
+            if _code_of(error) == "PreconditionFailed":
                 raise FileExistsError(self.locate(path)) from error
             raise StoreError(
                 f"S3 failed at {self.locate(path)}: {error}. Check the AWS credentials, and "
@@ -152,6 +162,12 @@ class S3Files(Files):
                 age = time.time() - (mirror.root / folder / name).stat().st_mtime
                 if age > MIRROR_GRACE_SECONDS:
                     mirror.remove(f"{folder}/{name}")
+
+
+def _code_of(error: BaseException | None) -> str | None:
+    """S3's own name for an error that s3fs has raised."""
+    answer = getattr(error and error.__cause__, "response", None)
+    return answer.get("Error", {}).get("Code") if isinstance(answer, dict) else None
 
 
 class _InlineExecutor(ThreadPoolExecutor):

@@ -37,11 +37,11 @@ class _Tracked:
 
     @property
     def trained(self) -> torch.Tensor:
-        """What the optimizer holds: in Megatron, a float32 copy."""
+        """What the optimizer holds: in Megatron, a float32 copy, which may be flat."""
         master = getattr(self.parameter, "main_param", None)
         return (
             master
-            if master is not None and master.shape == self.parameter.shape
+            if master is not None and master.numel() == self.parameter.numel()
             else self.parameter
         )
 
@@ -65,8 +65,7 @@ class Gradients:
         """`chosen` and `unscaled` hold ids of parameters or their gradients. None means all."""
         for tracked in self._all():
             parameter = tracked.parameter
-            # Megatron accumulates into a buffer of its own.
-            gradient = getattr(parameter, "main_grad", parameter.grad)
+            gradient = placement.gradient_of(parameter)
             wanted = chosen is None or id(parameter) in chosen or id(gradient) in chosen
             if wanted and gradient is not None and not tracked.fresh:
                 tracked.fresh, tracked.scaled = True, id(parameter) not in unscaled

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from numscope.capture import torch_private
+from numscope.capture import placement, torch_private
 from numscope.capture.layers import Layer, Layers
 from numscope.capture.optimizers import parameters_of
 from numscope.capture.recorder import Recorder
@@ -30,9 +30,7 @@ def record_parameters(
         done.add(id(parameter))
         # ZeRO-3 leaves the parameter empty, and keeps this rank's slice beside it.
         visit.record("param", getattr(parameter, "ds_tensor", parameter))
-        # Megatron accumulates into a buffer of its own.
-        gradient = getattr(parameter, "main_grad", parameter.grad)
-        visit.record("param_grad", gradient, loss_scale=loss_scale)
+        visit.record("param_grad", placement.gradient_of(parameter), loss_scale=loss_scale)
 
 
 def record_state(

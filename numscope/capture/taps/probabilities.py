@@ -9,6 +9,7 @@ import torch
 from numscope.capture import placement, torch_private
 from numscope.capture.visits import Visit
 from numscope.kernels.heads import PIECE_ROWS, Pieces
+from numscope.kernels.transfer import parked
 
 # Values in a piece. Working on one takes about three float32 copies: 200 MB.
 PIECE = 2**24
@@ -40,7 +41,7 @@ class Probabilities:
         elif torch_private.saved_tensors_are_hooked():
             # A checkpoint means to free these. They wait on the host, in the stream's order.
             with torch_private.Isolated():
-                self._kept = [tensor.to("cpu", non_blocking=True) for tensor in self._kept]
+                self._kept = [parked(tensor) for tensor in self._kept]
 
     def record_backward(self, grad_output: torch.Tensor) -> None:
         if self._kept:
