@@ -31,7 +31,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def gradient_of(parameter: Any) -> torch.Tensor | None:
-    """What the optimizer will use, if this rank has it. Megatron keeps it in a buffer of its own."""
+    """What the optimizer will use, if this rank has it. Megatron has a buffer of its own."""
     if not hasattr(parameter, "main_grad"):
         return parameter.grad
     return None if _is_scattered(parameter) else parameter.main_grad
