@@ -79,7 +79,7 @@ def _capture_runs(store):
             train_mlp(model, steps=1)
     # The latest run has all that an example may ask for.
     model, everything = llama(), {"raw": True, "watch": True, "sensitivity": True}
-    recipes = ["fp8", "mxfp8", "mxfp4"]
+    recipes = ["mxfp8", "mxfp4"]
     for step in (100, 200):
         with capture.attach(
             model, store, "baseline", start_step=step, recipes=recipes, **everything
