@@ -19,6 +19,8 @@ _RECORDS: dict[str, Any] = {"thresholds": analysis.Thresholds, "where": analysis
 class Analysis:
     name: str
     function: Callable[..., Any]
+    # The flags of the example in its help.
+    example: str
     # The field of its result that is paged.
     rows: str = "rows"
 
@@ -56,18 +58,18 @@ class Analysis:
 
 
 _ALL = (
-    Analysis("overflow", analysis.overflow),
-    Analysis("verdict", analysis.verdicts, "verdicts"),
-    Analysis("scaling", analysis.scaling),
-    Analysis("mx-scaling", analysis.mx_scaling),
-    Analysis("delayed-scaling", analysis.delayed_scaling),
-    Analysis("loss-scale", analysis.loss_scale),
-    Analysis("distribution", analysis.distribution),
-    Analysis("drift", analysis.drift),
-    Analysis("outliers", analysis.outliers),
-    Analysis("block-loss", analysis.block_loss),
-    Analysis("gemm-error", analysis.gemm_error),
-    Analysis("compare", analysis.compare),
-    Analysis("odd-rank", analysis.odd_rank),
+    Analysis("overflow", analysis.overflow, "--recipes fp8,mxfp4 --by module"),
+    Analysis("verdict", analysis.verdicts, "--recipes mxfp8 --sqnr-db 25", "verdicts"),
+    Analysis("scaling", analysis.scaling, "--element e4m3 --roles input"),
+    Analysis("mx-scaling", analysis.mx_scaling, "--recipe mxfp4 --blocks 16,32"),
+    Analysis("delayed-scaling", analysis.delayed_scaling, "--histories 16,1024 --margins 0,1"),
+    Analysis("loss-scale", analysis.loss_scale, "--steps 100-"),
+    Analysis("distribution", analysis.distribution, "--roles grad_output --by ''"),
+    Analysis("drift", analysis.drift, "--modules '*.mlp.*'"),
+    Analysis("outliers", analysis.outliers, "--roles input --top 3"),
+    Analysis("block-loss", analysis.block_loss, "--recipe mxfp4 --layers 0"),
+    Analysis("gemm-error", analysis.gemm_error, "--recipes mxfp8,nvfp4"),
+    Analysis("compare", analysis.compare, "--run baseline --other-run fp8"),
+    Analysis("odd-rank", analysis.odd_rank, "--steps 0-100"),
 )
 ANALYSES = {entry.name: entry for entry in _ALL}

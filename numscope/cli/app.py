@@ -60,7 +60,10 @@ def _program(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """See which low-precision formats each layer of a PyTorch model can train in."""
+    """See which low-precision formats each layer of a PyTorch model can train in.
+
+    Example: numscope demo
+    """
 
 
 def main() -> None:

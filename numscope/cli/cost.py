@@ -85,8 +85,8 @@ def cost(
 ) -> None:
     """Model the memory, memory traffic and step time of each rank, or search for a layout.
 
+    \b
     Example: numscope cost config.json --plan fp8 --gpus 8 --zero 3 --sequence 8192
-
     Example: numscope cost --run baseline --plan plan.yaml --search --gpus 64 --global-batch 512
     """
     from numscope.analysis.cost.estimate import estimate_cost

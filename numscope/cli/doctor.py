@@ -14,7 +14,9 @@ from numscope.errors import NumscopeError
 def doctor(store: StoreOption = None, json: JsonOption = False) -> None:
     """Check each device's kernels against the reference, and show their speed.
 
-    It exits with status 1 if a kernel fails. Example: numscope doctor
+    It exits with status 1 if a kernel fails.
+
+    Example: numscope doctor
     """
     from numscope.kernels.diagnosis import diagnose
 

@@ -27,6 +27,7 @@ def export(
 ) -> None:
     """Write raw tensors as safetensors, or rows as Parquet, CSV or xlsx.
 
+    \b
     Example: numscope export grads.safetensors --where "role = 'grad_output' and step = 100"
     """
     from numscope.exchange.selection import select

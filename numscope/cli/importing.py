@@ -34,6 +34,8 @@ def import_(
     """Import tensor dumps, checkpoints or arrays. Run it again, and it adds only what is new.
 
     Exits with 1 if a file was skipped as bad, and with 2 if nothing could be used.
+
+    Example: numscope import checkpoints/step-100 --run baseline --step 100
     """
     from numscope.cli.progress import reporting
     from numscope.exchange.importer import import_path

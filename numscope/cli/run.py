@@ -34,6 +34,7 @@ def run(
 
     Example: numscope run --exit-after 3 train.py --batch-size 8
 
+    \b
     Under torchrun: torchrun --nproc-per-node 8 -m -- numscope run train.py
     """
     from numscope.capture.scripts import run_script

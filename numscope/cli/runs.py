@@ -26,7 +26,10 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 @app.callback(invoke_without_command=True)
 def runs(context: typer.Context, store: StoreOption = None, json: JsonOption = False) -> None:
-    """List runs with their sizes; or verify, compact, prune or delete them."""
+    """List runs with their sizes; or verify, compact, prune or delete them.
+
+    Example: numscope runs --store numscope-data
+    """
     from numscope.store.maintenance import run_sizes
 
     # These options may come before a command's name as well as after it.
@@ -70,7 +73,10 @@ def verify(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Check every file against its checksum. Exits with 1 if any is damaged or missing."""
+    """Check every file against its checksum. Exits with 1 if any is damaged or missing.
+
+    Example: numscope runs verify baseline
+    """
     from numscope.store import verification
 
     with _opened(context, store) as opened:
@@ -91,7 +97,10 @@ def verify(
 def compact(
     context: typer.Context, run: AnyRun = None, store: StoreOption = None, json: JsonOption = False
 ) -> None:
-    """Build the cache that makes SQL fast. `numscope serve` does this by itself."""
+    """Build the cache that makes SQL fast. `numscope serve` does this by itself.
+
+    Example: numscope runs compact baseline
+    """
     from numscope.store import compaction
 
     with _opened(context, store) as opened:
@@ -119,7 +128,10 @@ def prune(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Remove a run's raw tensors. Its rows and fingerprints stay."""
+    """Remove a run's raw tensors. Its rows and fingerprints stay.
+
+    Example: numscope runs prune baseline --before-step 1000
+    """
     from numscope.store import maintenance
 
     if leftovers and before_step is not None:
@@ -141,7 +153,10 @@ def delete(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Delete a run. Stop its training first."""
+    """Delete a run. Stop its training first.
+
+    Example: numscope runs delete baseline
+    """
     from numscope.store.maintenance import delete_run
 
     with _opened(context, store) as opened:

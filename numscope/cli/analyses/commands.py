@@ -37,7 +37,9 @@ def program() -> typer.Typer:
         help="Run one analysis.\n\nExample: numscope analyze overflow --recipes fp8,mxfp4", **_PLAIN
     )
     for name, analysis in ANALYSES.items():
-        analyze.command(name, help=analysis.summary)(with_options(_command(analysis), analysis))
+        # The \b keeps the example on one line.
+        about = f"{analysis.summary}\n\n\b\nExample: numscope analyze {name} {analysis.example}"
+        analyze.command(name, help=about)(with_options(_command(analysis), analysis))
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **_PLAIN)
     app.add_typer(analyze, name="analyze")
     for command in (check, report):
