@@ -19,8 +19,9 @@ from numscope.analysis.options import Option, RunName, checked
 from numscope.analysis.overflow import Exact, Overflow, overflow_of
 from numscope.analysis.schemes import Scheme, recipe_of, recipe_option, scheme_of
 from numscope.errors import InputError
-from numscope.formats import RECIPES, Preset, Recipe, Scaling, parse_recipe
+from numscope.formats import RECIPES, Gemm, Preset, Recipe, Scaling, parse_recipe
 from numscope.formats.options import MAX_BLOCK, with_options
+from numscope.formats.uses import operand_recipe
 from numscope.store.reader import Store
 
 _Rule = Literal["floor", "ceil", "even", "rceil", "max_minus_1"]
@@ -112,7 +113,7 @@ def delayed_scaling(
     """Replay delayed scaling over the recorded maxima, for several histories and margins."""
     scope = raw.operand_scope(store, run, where)
     base = scheme_of(scope.run, recipe)
-    if _operand_recipe(base).scaling is not Scaling.DELAYED:
+    if operand_recipe(base, "input", Gemm.FPROP).scaling is not Scaling.DELAYED:
         raise InputError(f"{base.name} has no history. Use te_delayed or fp8_delayed.")
     schemes: list[Scheme] = []
     for margin, history in itertools.product(margins, histories):
@@ -133,17 +134,14 @@ def _varied(recipe: Recipe, changes: Mapping[str, object]) -> Recipe:
     return with_options(RECIPES.get(name, dataclasses.replace(recipe, name=name)), typed)
 
 
-def _operand_recipe(scheme: Scheme) -> Recipe:
-    return parse_recipe(scheme.input) if isinstance(scheme, Preset) else scheme
-
-
 def _compare(
     scope: Scope, by: Sequence[str], schemes: Sequence[Scheme], exact: bool
 ) -> ChoicesResult:
     distinct = {scheme.name: scheme for scheme in schemes}
     work = ErrorTotals(tuple(by), tuple(distinct.values()), exact=exact, use_captured=False)
     found = overflow_of(scope, work)
-    bits = {name: float(_operand_recipe(s).bits_per_value) for name, s in distinct.items()}
+    inputs = {name: operand_recipe(s, "input", Gemm.FPROP) for name, s in distinct.items()}
+    bits = {name: float(recipe.bits_per_value) for name, recipe in inputs.items()}
     groups, by_recipe = collections.defaultdict(list), collections.defaultdict(list)
     # Without a signal every choice is as good as any other.
     judged = [row for row in found.rows if row.sqnr_db is not None]

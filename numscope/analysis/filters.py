@@ -10,25 +10,22 @@ from pydantic import AfterValidator
 
 from numscope.analysis.options import Count, Option, check_fields
 from numscope.errors import InputError
+from numscope.schema.values import pattern_of, span_of
 
 # Whole numbers, a range, or text such as "0,10-20,500-".
 Spans = int | str | Sequence[int | str] | None
 
 _Word = Annotated[str, AfterValidator(str.lower)]
-_SPAN = re.compile(r"\s*([0-9]{1,15})\s*(?:(-)\s*([0-9]{0,15})\s*)?")
 _NO_END = 10**15
 # Matching a glob takes time that grows as a power of their number.
 MAX_STARS = 6
 
 
 def bounds(span: Any) -> tuple[int, int]:
-    if match := _SPAN.fullmatch(str(span)):
-        low, high = int(match[1]), int(match[3] or _NO_END) if match[2] else int(match[1])
-        if low <= high:
-            return low, high
-    raise InputError(
-        f"Expected a number from 0, or a range such as 10-20 or 500-, not {str(span)[:80]!r}."
-    )
+    low, high = span_of(span)
+    if max(low, high or 0) >= _NO_END:
+        raise InputError(f"Expected numbers below 10^15, not {str(span)[:80]!r}.")
+    return low, _NO_END if high is None else high
 
 
 def _span(value: Any) -> str:
@@ -37,9 +34,7 @@ def _span(value: Any) -> str:
 
 
 def _glob(value: Any) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"Expected a glob such as '*.mlp.*', not {value!r}.")
-    glob = re.sub(r"\*+", "*", value)
+    glob = re.sub(r"\*+", "*", pattern_of(value))
     if glob.count("*") > MAX_STARS:
         raise InputError(f"A glob has at most {MAX_STARS} stars. Shorten {value[:80]!r}.")
     return glob

@@ -8,7 +8,6 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from numscope.api.access import MAX_REQUEST_BYTES
 from numscope.api.answers import readable
 from numscope.errors import InputError, StoreError
 from numscope.store.reader import Store
@@ -34,7 +33,7 @@ def sql_router(store: Store, limits: Limits = LIMITS) -> APIRouter:
     running = asyncio.Semaphore(MAX_RUNNING)
     admitted = 0
 
-    # The body is read by hand, so that any content type will do.
+    # The body is read by hand, so that any content type will do. The Gate limits its size.
     @router.post(
         "/api/sql",
         response_model=SqlAnswer,
@@ -43,7 +42,7 @@ def sql_router(store: Store, limits: Limits = LIMITS) -> APIRouter:
     async def sql(request: Request) -> Response:
         """Run one SELECT statement. The answer has `columns`, `rows` and `truncated`."""
         nonlocal admitted
-        query = await _query_of(request)
+        query = _query_of(await request.body())
         if admitted >= MAX_RUNNING + MAX_WAITING:
             raise HTTPException(
                 429, f"{admitted} queries are running or waiting. Try again.", {"Retry-After": "1"}
@@ -63,14 +62,7 @@ def sql_router(store: Store, limits: Limits = LIMITS) -> APIRouter:
     return router
 
 
-async def _query_of(request: Request) -> str:
-    body = b""
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_REQUEST_BYTES:
-            raise HTTPException(
-                413, f"A request has at most {MAX_REQUEST_BYTES:,} bytes. Shorten the query."
-            )
+def _query_of(body: bytes) -> str:
     try:
         query = json.loads(body)["query"]
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -19,7 +19,7 @@ from numscope.capture.coverage import WeightCoverage, coverage_of
 from numscope.capture.health.monitor import Monitor
 from numscope.capture.health.trends import Trends, watched_recipes
 from numscope.capture.identity import identify
-from numscope.capture.layers import Layer, Layers, policy_for
+from numscope.capture.layers import Layer, Layers, chunks_of, policy_for
 from numscope.capture.outbox import Outbox
 from numscope.capture.passes import Passes
 from numscope.capture.placement import local
@@ -60,16 +60,14 @@ def attach(
         return Capture([], None)
     from numscope.schema.config import load_settings
 
-    chunks = list(model) if isinstance(model, list | tuple) else [model]
-    if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
-        raise InputError(f"attach takes an nn.Module or a list of them, not {str(model)[:80]}.")
+    chunks = chunks_of(model, "attach")
     if not isinstance(statistics, Mapping | None) or not all(
         isinstance(name, str) and callable(function)
         for name, function in (statistics or {}).items()
     ):
         raise InputError("statistics maps names to functions, as in {'median': torch.median}.")
     chosen = load_settings(config, {"store": store, "run": run, **settings})
-    return Capture(chunks, chosen, statistics)  # type: ignore[arg-type]
+    return Capture(chunks, chosen, statistics)
 
 
 class Capture:

@@ -39,3 +39,7 @@ class Frame:
 
     def visit(self, layer: Layer, key: Hashable) -> Visit | None:
         return self.stamp(self, layer, key) if self.stamp and layer.selected else None
+
+    def runs(self, module: torch.nn.Module) -> bool:
+        """Whether it is this frame's module, or that of a frame around it."""
+        return self.layer.module is module or (self.parent is not None and self.parent.runs(module))

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import nn
@@ -164,6 +165,13 @@ class Layers:
             wanted = include is None or matches(layer.name, include)
             layer.selected = wanted and not matches(layer.name, exclude)
             layer.boundaries = layer.selected and matches(layer.name, others)
+
+
+def chunks_of(model: Any, caller: str) -> list[nn.Module]:
+    chunks = list(model) if isinstance(model, list | tuple) else [model]
+    if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
+        raise InputError(f"{caller} takes an nn.Module or a list of them, not {str(model)[:80]}.")
+    return chunks
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

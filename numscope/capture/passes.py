@@ -149,7 +149,7 @@ class Passes:
 
     def _enter(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         parent, is_root = self.running.frame, layer.parent is None
-        if parent and is_root and not torch_private.in_backward() and _is_within(parent, layer):
+        if parent and is_root and not torch_private.in_backward() and parent.runs(layer.module):
             # Ctrl-C skips even hooks that are always called.
             self._forget_frames()
             parent = None
@@ -229,9 +229,3 @@ def _may_run_fused(module: nn.Module) -> bool:
         and torch.backends.mha.get_fastpath_enabled()
         and not (torch.is_grad_enabled() and all(p.requires_grad for p in module.parameters()))
     )
-
-
-def _is_within(frame: Frame | None, layer: Layer) -> bool:
-    while frame and frame.layer.module is not layer.module:
-        frame = frame.parent
-    return frame is not None

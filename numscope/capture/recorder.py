@@ -15,6 +15,7 @@ from numscope.capture.sensitivity import Scorer
 from numscope.capture.views import WEIGHT_ROLES, as_seen, real_tokens, scalar_copy
 from numscope.capture.visits import Visit
 from numscope.formats import Scaling, Use, uses_of
+from numscope.formats.gemms import direction_and_phase
 from numscope.kernels.delayed import AmaxHistory
 from numscope.kernels.heads import Pieces, reduce_heads, reduce_pieces
 from numscope.kernels.padding import Unpadded
@@ -25,8 +26,6 @@ from numscope.schema.settings import Settings
 
 Statistic = Callable[[torch.Tensor], Any]
 Put = Callable[[Callable[[], Record | list[Record]], int], None]
-
-_GOES_IN = {"input", "weight", "query", "key", "value", "grad_output"}
 
 
 class Recorder:
@@ -119,7 +118,7 @@ class Recorder:
 
         if visit.kind == "linear" and visit.parameter_name:
             self.multiplied.add(visit.parameter_name)
-        self.step_has_records |= visit.kind != "custom" and not role.startswith("param")
+        self.step_has_records |= site.direction is not None
         sampled = bool(delayed) and not self.saw_every_step
         transfer = Transfer(device) if extras else None
         raw_recipe = self._settings.raw_recipe.name if "packed" in extras else None
@@ -166,7 +165,7 @@ class Recorder:
             layout = placement.placement_of(
                 tensor, role, visit.parameter, transposed, identity.rank
             )
-        in_a_pass = visit.kind != "custom" and not role.startswith("param")
+        direction, phase = direction_and_phase(role)
         # A module with several products needs the name on every role, to tell them apart.
         only_weight = visit.layer.is_linear and visit.parameter_name == visit.layer.full_name(
             "weight"
@@ -184,10 +183,8 @@ class Recorder:
             expert=place.expert if visit.expert is None else visit.expert,
             layer=place.layer,
             component="attention_core" if visit.kind == "attention" else place.component,
-            direction=("backward" if role.startswith("grad_") else "forward")
-            if in_a_pass
-            else None,
-            phase=("pre" if role in _GOES_IN else "post") if in_a_pass else None,
+            direction=direction,
+            phase=phase,
             placement=layout[0],
             shard=layout[1],
             tokens=visit.tokens,

@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from numscope.formats.gemms import direction_and_phase
 from numscope.schema.naming import describe
 from numscope.schema.records import Site
-
-_GOES_IN = {"input", "weight", "query", "key", "value", "grad_output"}
 
 
 @dataclass(frozen=True)
@@ -53,9 +52,7 @@ def site_of(module: str, role: str, step: int, rank: int = 0, **known: Any) -> S
         "component": place.component,
         "expert": place.expert,
     }
-    if role != "custom" and not role.startswith("param"):
-        fields["direction"] = "backward" if role.startswith("grad_") else "forward"
-        fields["phase"] = "pre" if role in _GOES_IN else "post"
+    fields["direction"], fields["phase"] = direction_and_phase(role)
     return Site(
         attempt=0, step=step, rank=rank, module=module, role=role, execution_order=0,
         **fields | known,

@@ -43,3 +43,13 @@ RESULT_OF = {
 
 PARAMETER_ROLES = ("param", "param_grad", "param_state")
 ROLES = (*OPERAND_AXES, *RESULT_OF, *PARAMETER_ROLES)
+
+_GOES_IN = {"input", "weight", "query", "key", "value", "grad_output"}
+
+
+def direction_and_phase(role: str) -> tuple[str, str] | tuple[None, None]:
+    """Which pass has a tensor of this role, and whether before or after its module."""
+    if role == "custom" or role in PARAMETER_ROLES:
+        return None, None
+    direction = "backward" if role.startswith("grad_") else "forward"
+    return direction, "pre" if role in _GOES_IN else "post"

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from numscope.formats.gemms import OPERAND_AXES, PARAMETER_ROLES, RESULT_OF, Gemm
+from numscope.formats.gemms import OPERAND_AXES, OPERAND_ROLES, PARAMETER_ROLES, RESULT_OF, Gemm
 from numscope.formats.names import parse_recipe
 from numscope.formats.presets import Preset
 from numscope.formats.recipes import Recipe
@@ -29,6 +29,15 @@ def uses_of(role: str, schemes: tuple[Recipe | Preset, ...], gemm: bool = True) 
         dtypes = [s for s in schemes if isinstance(s, Recipe) and s.is_layer_dtype]
         return tuple(Use(recipe.name, recipe) for recipe in dtypes)
     return tuple(use for scheme in schemes for use in _operand_uses(role, scheme))
+
+
+def operand_recipes(
+    scheme: Recipe | Preset, gemm: Gemm, has_weight: bool = True
+) -> tuple[Recipe, Recipe]:
+    """Of the GEMM's left and right operand. Attention has an activation in the weight's place."""
+    roles = ("input" if r == "weight" and not has_weight else r for r in OPERAND_ROLES[gemm])
+    left, right = (operand_recipe(scheme, role, gemm) for role in roles)
+    return left, right
 
 
 def operand_recipe(scheme: Recipe | Preset, role: str, gemm: Gemm) -> Recipe:

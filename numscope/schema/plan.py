@@ -97,6 +97,10 @@ class Plan:
         }
 
     @property
+    def has_step_ranges(self) -> bool:
+        return bool(self.steps) or any(rule.steps for rule in self.layers)
+
+    @property
     def is_empty(self) -> bool:
         return not self.gemms_in() and not any(rule.recipe for rule in self.weights)
 

@@ -11,7 +11,8 @@ from numscope.errors import InputError
 from numscope.formats import Gemm, Preset, Recipe, parse_scheme
 from numscope.schema.plan import PRODUCT_NAMES, Plan, Product, Rule, Schemes
 from numscope.schema.settings import Numbers, Scheme
-from numscope.schema.validation import Path, Reader, pattern_of, span_of
+from numscope.schema.validation import Path, Reader
+from numscope.schema.values import pattern_of, span_of
 from numscope.schema.weight_rules import deepspeed_rules, weight_rules
 from numscope.schema.yaml_file import YamlFile
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,13 +15,13 @@ from numscope.formats.gemms import ROLES
 from numscope.schema.alert_settings import threshold_of, webhook_of, without_urls
 from numscope.schema.settings import AlertRules, Numbers, Scheme, Section, Settings
 from numscope.schema.sink import Sink
+from numscope.schema.values import SWITCHES, byte_count, pattern_of, span_of, whole_number
 
 Path = tuple[str | int, ...]
 # Where the value at a path was written, such as " in numscope.yaml, line 7".
 Locate = Callable[[Path], str]
 
 _DEFINITION_NUMBERS = ("exponent_bits", "mantissa_bits", "bias")
-SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def settings_from(values: Mapping[str, Any], locate: Locate = lambda path: "") -> Settings:
@@ -101,8 +100,8 @@ class Reader:
                 return SWITCHES.get(word, word)
             case "when_full":
                 return str(value).lower()
-        readers = {"raw_budget": _bytes, "raw_recipe": self.scheme, "store": _store}
-        readers |= {"trigger_budget": _bytes, "tensorboard": _folder}
+        readers = {"raw_budget": byte_count, "raw_recipe": self.scheme, "store": _store}
+        readers |= {"trigger_budget": byte_count, "tensorboard": _folder}
         counts = ("every", "stop_after", "start_step", "watch_history", "trigger_steps")
         readers |= dict.fromkeys(counts, whole_number)
         return self.one(value, readers[key], path) if key in readers else value
@@ -150,47 +149,6 @@ class Reader:
         return tuple(by_name.values())
 
 
-def whole_number(value: Any) -> int:
-    """Also as people type them: 1_000, 1e3, 100.0."""
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        return int(value)
-    try:
-        if not isinstance(value, bool) and float(value).is_integer() and abs(float(value)) < 2**53:
-            return int(float(value))
-    except (TypeError, ValueError):
-        pass
-    raise InputError(f"Expected a whole number, not {str(value)[:80]!r}.")
-
-
-def span_of(value: Any) -> tuple[int, int | None]:
-    low, dash, high = (part.strip() for part in str(value).partition("-"))
-    try:
-        span = (
-            whole_number(low),
-            whole_number(high) if high else None if dash else whole_number(low),
-        )
-        if span[1] is None or span[0] <= span[1]:
-            return span
-    except InputError:
-        pass
-    raise InputError(f"Expected a number from 0, or a range such as 10-20 or 500-, not {value!r}.")
-
-
-def _bytes(value: Any) -> int:
-    try:
-        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(_size_text(value)))
-    except pydantic.ValidationError:
-        raise InputError(f"Expected a size such as 500MB or 2GiB, not {value!r}.") from None
-
-
-def _size_text(value: Any) -> str:
-    try:
-        return str(whole_number(value))
-    except InputError:
-        # pydantic reads only as far as it understands, so "1,5GB" would be one byte.
-        return str(value) if re.fullmatch(r"\s*\d+(\.\d+)?\s*[A-Za-z]+\s*", str(value)) else "?"
-
-
 def _role(value: Any) -> str:
     role = str(value).strip().lower()
     if role not in ROLES:
@@ -198,12 +156,6 @@ def _role(value: Any) -> str:
             f"Unknown role {role[:80]!r}.{did_you_mean(role, ROLES)} The roles: {', '.join(ROLES)}."
         )
     return role
-
-
-def pattern_of(value: Any) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"Expected a glob such as '*.mlp.*', not {str(value)[:80]!r}.")
-    return value
 
 
 def _folder(value: Any) -> str:

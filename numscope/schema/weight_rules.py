@@ -9,7 +9,8 @@ from numscope.formats import RECIPES, Recipe, Scaling, parse_recipe
 from numscope.formats.elements import integer_format
 from numscope.formats.options import with_options
 from numscope.schema.plan import WeightRule
-from numscope.schema.validation import SWITCHES, Path, Reader, pattern_of, whole_number
+from numscope.schema.validation import Path, Reader
+from numscope.schema.values import pattern_of, switch_of, whole_number
 
 _INTEGER_KEYS = ("bits", "group", "symmetric", "compute")
 _DEEPSPEED_KEYS = ("num_bits", "group_size", "group_dim", "symmetric")
@@ -40,7 +41,7 @@ def _rule(pattern: Any, entry: Any, reader: Reader) -> WeightRule:
         )
         options = {key: str(entry[key]).lower() for key in _INTEGER_KEYS[1:] if key in entry}
         if "symmetric" in options:
-            switch = reader.one(options["symmetric"], _switch, (*path, "symmetric"))
+            switch = reader.one(options["symmetric"], switch_of, (*path, "symmetric"))
             options["symmetric"] = str(switch).lower()
         base = recipe
         recipe = reader.one(options, lambda typed: with_options(base, typed), path)
@@ -83,7 +84,7 @@ def _format(entry: Any, reader: Reader, path: Path) -> tuple[Recipe, int]:
     reader.check_keys(entry, _DEEPSPEED_KEYS, path)
     if missing := [key for key in _DEEPSPEED_KEYS[:3] if entry.get(key) is None]:
         raise reader.refusal(path, f"DeepSpeed has no default for {missing[0]}. Add it.")
-    if reader.one(entry.get("symmetric", False), _switch, (*path, "symmetric")):
+    if reader.one(entry.get("symmetric", False), switch_of, (*path, "symmetric")):
         raise reader.refusal(
             (*path, "symmetric"),
             "DeepSpeed's quantizer is asymmetric only. Set it to false, or use a plan's weights.",
@@ -105,10 +106,3 @@ def _among(*allowed: int) -> Callable[[Any], int]:
         return whole_number(value)
 
     return read
-
-
-def _switch(value: Any) -> bool:
-    switches = SWITCHES | {"1": True, "0": False}
-    if str(value).lower() not in switches:
-        raise InputError(f"Expected true or false, not {str(value)[:80]!r}.")
-    return switches[str(value).lower()]

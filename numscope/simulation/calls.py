@@ -12,18 +12,17 @@ import torch
 from torch import Tensor
 
 from numscope.errors import InputError
-from numscope.formats import Gemm, Preset, Recipe, Scaling, parse_recipe
+from numscope.formats import Gemm, Recipe, Scaling
+from numscope.formats.gemms import OPERAND_ROLES
+from numscope.formats.uses import operand_recipes
 from numscope.kernels.delayed import AmaxHistory, Once
 from numscope.schema.plan import Product, Schemes, WeightRule
 from numscope.simulation.rounding import filled_for_rotation, on_shard, round_along
 
 # The left operand is the input, the query or the probabilities; the right one the weight, the key
 # or the value.
-OPERANDS = {
-    Gemm.FPROP: ("left", "right"),
-    Gemm.DGRAD: ("grad", "right"),
-    Gemm.WGRAD: ("grad", "left"),
-}
+_SIDES = {"input": "left", "weight": "right", "grad_output": "grad"}
+OPERANDS = {gemm: tuple(_SIDES[role] for role in roles) for gemm, roles in OPERAND_ROLES.items()}
 Recipes = Mapping[Gemm, Mapping[str, Recipe]]
 # As the parameter of a site: an embedding's lookup, which has a weight but no GEMM.
 LOOKUP = "(lookup)"
@@ -38,16 +37,9 @@ class Site(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def recipes_of(schemes: Schemes, product: Product) -> Recipes:
-    # Presets know nothing of attention, whose forward operands are all activations.
-    right = "weight" if product is Product.LINEAR else "input"
-    roles = {"left": "input", "right": right, "grad": "grad_output"}
+    has_weight = product is Product.LINEAR
     return {
-        gemm: {
-            operand: parse_recipe(scheme.recipe_text(roles[operand], gemm))
-            if isinstance(scheme, Preset)
-            else scheme
-            for operand in OPERANDS[gemm]
-        }
+        gemm: dict(zip(OPERANDS[gemm], operand_recipes(scheme, gemm, has_weight), strict=True))
         for gemm, scheme in schemes
         if scheme
     }

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from numscope.capture.agent import Capture, captures_of
+from numscope.capture.layers import chunks_of
 from numscope.errors import InputError
 from numscope.formats import Preset, Recipe
 from numscope.schema.plan import Plan
@@ -41,11 +42,9 @@ def simulate(
     `layers`, `exclude`, `products`, `steps`, `weights` and the others in docs/simulation.md.
     `first_layer` says that the model is a pipeline stage, and numbers its layers as in `attach`.
     """
-    chunks = list(model) if isinstance(model, list | tuple) else [model]
-    if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
-        raise InputError(f"simulate takes an nn.Module or a list of them, not {str(model)[:80]}.")
+    chunks = chunks_of(model, "simulate")
     naming = settings_from({"start_step": start_step, "first_layer": first_layer})
-    return Simulation(chunks, load_plan(plan, keys), naming)  # type: ignore[arg-type]
+    return Simulation(chunks, load_plan(plan, keys), naming)
 
 
 class Simulation:
@@ -55,8 +54,7 @@ class Simulation:
         self._chunks, self._choices = chunks, Choices(plan)
         self._controller: Controller | None = None
         self._told: weakref.WeakSet[Capture] = weakref.WeakSet()
-        has_ranges = bool(plan.steps) or any(rule.steps for rule in plan.layers)
-        self._clock = Clock(chunks, naming.start_step, has_ranges)
+        self._clock = Clock(chunks, naming.start_step, plan.has_step_ranges)
         try:
             self._passes = Passes(chunks, naming, self._choices, self._clock)
             self._check(is_stage=naming.first_layer is not None)

@@ -69,7 +69,8 @@ class Passes:
                 "A simulated model cannot be compiled. Leave torch.compiler.set_stance as it is."
             )
         if not torch_private.in_backward():
-            if running.replay or (layer.parent is None and _is_running(running.frame, module)):
+            restarted = layer.parent is None and running.frame and running.frame.runs(module)
+            if running.replay or restarted:
                 # Ctrl-C skips even hooks that are always called, and an error those of a node.
                 self._forget_frames()
             if running.frame is None:
@@ -148,9 +149,3 @@ class Passes:
         running = self.running
         running.frame, running.replay, running.link = None, None, Link()
         torch_private.remove_mode(self.mode)
-
-
-def _is_running(frame: Frame | None, module: nn.Module) -> bool:
-    while frame and frame.layer.module is not module:
-        frame = frame.parent
-    return frame is not None

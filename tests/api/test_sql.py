@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 
 import numscope
 from numscope.api import sql
+from numscope.api.access import Gate
 from numscope.errors import InputError
 from numscope.schema.records import Scalar
 from numscope.schema.tables import TABLES
@@ -32,8 +33,9 @@ def store(tmp_path):
 
 def client_of(store, **limits):
     app = FastAPI()
+    app.add_middleware(Gate, token=None)
     app.include_router(sql.sql_router(store, Limits(**limits)))
-    return TestClient(app)
+    return TestClient(app, "http://localhost")
 
 
 def ask(store, query, **limits):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import numscope
 from numscope.errors import InputError, StoreError
-from numscope.exchange import importer
+from numscope.exchange import importer, storing
 from numscope.exchange.tensors import export_tensors
 from numscope.store.writer import RunWriter
 from tests.pretrained import SMOLLM2
@@ -209,7 +209,7 @@ def test_an_import_that_was_cut_short_is_finished_without_duplicates(source, imp
         write(writer, records)
 
     with monkeypatch.context() as patch:
-        patch.setattr(importer, "FLUSH_TENSORS", 4)
+        patch.setattr(storing, "FLUSH_TENSORS", 4)
         patch.setattr(RunWriter, "write", fail_later)
         with pytest.raises(StoreError):
             imported(jobs=3)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from numscope.formats import RECIPES, Gemm, Recipe
+from numscope.formats.gemms import OPERAND_AXES, OPERAND_ROLES
 
 BF16 = RECIPES["bf16"]
 FP32 = Recipe("fp32", replace(BF16.element, name="fp32", bits=32))
@@ -13,12 +14,7 @@ MASK = Recipe("mask", replace(BF16.element, name="mask", bits=8))
 MLP_PARTS = ("mlp", "routed_expert", "shared_expert")
 # The parts whose activations can have a format of their own.
 PARTS = ("attention", *MLP_PARTS)
-# For each GEMM, its two operands, each with the axis that it sums over.
-OPERANDS = {
-    Gemm.FPROP: (("input", -1), ("weight", -1)),
-    Gemm.DGRAD: (("grad_output", -1), ("weight", 0)),
-    Gemm.WGRAD: (("grad_output", 0), ("input", 0)),
-}
+# For each GEMM, the recipes of its left and right operand.
 Pairs = tuple[tuple[Recipe, Recipe], ...]
 UNPLANNED: Pairs = ((BF16, BF16),) * len(Gemm)
 Split = Literal["outputs", "inputs"] | None
@@ -44,7 +40,7 @@ class Matrix:
     # A head that is the embedding's matrix.
     tied: bool = False
     dtype: Recipe = BF16
-    # From the plan: the recipes of `OPERANDS`, and the stored weight's, with its axis.
+    # From the plan: the operands' recipes, and the stored weight's, with its axis.
     pairs: Pairs = UNPLANNED
     stored: tuple[Recipe, int] | None = None
 
@@ -61,9 +57,9 @@ class Matrix:
     def uses(self, role: str) -> Iterator[tuple[Gemm, Recipe, int]]:
         """Each GEMM that takes this operand, with its recipe and axis there."""
         for gemm, pair in zip(Gemm, self.pairs, strict=True):
-            for (operand, axis), recipe in zip(OPERANDS[gemm], pair, strict=True):
+            for operand, recipe in zip(OPERAND_ROLES[gemm], pair, strict=True):
                 if operand == role:
-                    yield gemm, recipe, axis
+                    yield gemm, recipe, OPERAND_AXES[role][gemm]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from typing import Any
 
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import Recipe, Scaling, parse_recipe
-from numscope.schema.validation import Reader, whole_number
+from numscope.schema.validation import Reader
+from numscope.schema.values import whole_number
 from numscope.schema.yaml_file import YamlFile
 
 

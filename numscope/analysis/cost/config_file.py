@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from numscope.errors import InputError
-from numscope.schema.validation import SWITCHES, Reader, whole_number
+from numscope.schema.validation import Reader
+from numscope.schema.values import switch_of, whole_number
 from numscope.schema.yaml_file import YamlFile
 
 MAX_SIZE = 2**24
@@ -60,10 +61,7 @@ class ConfigFile:
         return self._reader.each(self.values.get(key) or (), str, (key,))
 
     def flag(self, key: str, default: bool = False) -> bool:
-        text = str(self.values.get(key, default) or False).lower()
-        if text not in SWITCHES:
-            raise self.refusal(key, f"Expected true or false, not {text[:80]!r}.")
-        return SWITCHES[text]
+        return self._reader.one(self.values.get(key, default) or False, switch_of, (key,))
 
     def is_positive(self, key: str, default: float) -> bool:
         try:

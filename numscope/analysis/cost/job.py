@@ -15,7 +15,7 @@ from numscope.analysis.cost.roofline import native_tflops
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import Recipe, parse_recipe
 from numscope.schema.plan_file import load_plan
-from numscope.schema.validation import whole_number
+from numscope.schema.values import whole_number
 
 if TYPE_CHECKING:
     from numscope.store.reader import Store

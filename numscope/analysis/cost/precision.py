@@ -4,14 +4,15 @@ import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from numscope.analysis.cost.architecture import BF16, OPERANDS, Architecture, Block, Matrix, Pairs
+from numscope.analysis.cost.architecture import BF16, Architecture, Block, Matrix, Pairs
 from numscope.errors import InputError, did_you_mean
-from numscope.formats import Gemm, Preset, Recipe, parse_recipe
+from numscope.formats import Gemm, Recipe
+from numscope.formats.uses import operand_recipes
 from numscope.schema.plan import Plan, Product
 
 
 def planned(model: Architecture, plan: Plan, step: int | None) -> Architecture:
-    if step is None and (plan.steps or any(rule.steps for rule in plan.layers)):
+    if step is None and plan.has_step_ranges:
         raise InputError("The plan changes with the step. Say which one to cost, with --step.")
     notes, step = _unmatched(model, plan), step or 0
     if plan.steps and step not in plan.steps:
@@ -49,15 +50,9 @@ def _pairs(plan: Plan, name: str, product: Product, step: int) -> Pairs:
     rules = plan.rules_for(name, product)
     schemes = next((dict(r.schemes) for r in rules if r.steps is None or step in r.steps), {})
 
-    def recipe(gemm: Gemm, side: int) -> Recipe:
-        scheme, role = schemes.get(gemm), OPERANDS[gemm][side][0]
-        if isinstance(scheme, Preset):
-            # Attention has no weight: both its forward operands are activations.
-            role = "input" if role == "weight" and product is not Product.LINEAR else role
-            return parse_recipe(scheme.recipe_text(role, gemm))
-        return held_as(scheme)
-
-    return tuple((recipe(gemm, 0), recipe(gemm, 1)) for gemm in Gemm)
+    has_weight = product is Product.LINEAR
+    pairs = (operand_recipes(schemes.get(gemm) or BF16, gemm, has_weight) for gemm in Gemm)
+    return tuple((held_as(left), held_as(right)) for left, right in pairs)
 
 
 def _stored(plan: Plan, name: str) -> tuple[Recipe, int] | None:

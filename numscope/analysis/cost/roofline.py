@@ -3,9 +3,18 @@
 import functools
 
 from numscope.analysis.cost.cards import Card, kind_of
-from numscope.formats import Recipe, parse_recipe
+from numscope.formats import Gemm, Recipe, parse_recipe
 
 WIDE_BYTES = 2
+
+
+def gemm_shape(gemm: Gemm, tokens: int, inputs: int, outputs: int) -> tuple[int, int, int]:
+    """The rows, depth and columns of one of a linear layer's products."""
+    return {
+        Gemm.FPROP: (tokens, inputs, outputs),
+        Gemm.DGRAD: (tokens, outputs, inputs),
+        Gemm.WGRAD: (outputs, tokens, inputs),
+    }[gemm]
 
 
 def gemm_seconds(

@@ -8,7 +8,7 @@ from numscope.analysis.cost.job import Job
 from numscope.analysis.cost.layout import Layout
 from numscope.analysis.cost.links import Group
 from numscope.analysis.cost.memory import copy_of, experts_on_rank, saved_tensors, size_of
-from numscope.analysis.cost.roofline import gemm_bytes, gemm_seconds, native_tflops
+from numscope.analysis.cost.roofline import gemm_bytes, gemm_seconds, gemm_shape, native_tflops
 from numscope.formats import Gemm, Recipe, Scaling
 
 # Keyed by "flops", "traffic" or "seconds", and then by the term.
@@ -50,7 +50,7 @@ def _multiply(work: Work, job: Job, matrix: Matrix, layout: Layout, forwards: in
     # Routing is even, so a rank's experts get as many rows as it sends.
     rows = job.sequence * layout.micro_batch * matrix.rows / (1 if matrix.split else layout.tp)
     each = math.ceil(rows / count)
-    shapes = ((each, inputs, outputs), (each, outputs, inputs), (outputs, each, inputs))
+    shapes = (gemm_shape(gemm, each, inputs, outputs) for gemm in Gemm)
     for times, shape, pair in zip((forwards, 1, 1), shapes, matrix.pairs, strict=True):
         work["flops", "gemms"] += times * 2 * rows * inputs * outputs
         work["traffic", "gemms"] += times * count * gemm_bytes(job.card, *shape, *pair)

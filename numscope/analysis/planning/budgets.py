@@ -1,20 +1,18 @@
 """What a recipe costs in a GEMM, and how much a plan may spend."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from numscope.analysis.cost.cards import load_card
-from numscope.analysis.cost.roofline import gemm_seconds
+from numscope.analysis.cost.roofline import gemm_seconds, gemm_shape
 from numscope.analysis.planning.scores import NONE, Unit
 from numscope.errors import InputError
 from numscope.formats import Gemm, Recipe, parse_scheme
 from numscope.formats.gemms import OPERAND_ROLES
-from numscope.formats.uses import operand_recipe
+from numscope.formats.uses import operand_recipes
+from numscope.schema.values import bytes_in, quantity_of
 
-_BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
-_BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 
 Cost = Callable[[Unit, str], float]
@@ -28,17 +26,13 @@ class Budget:
     cost: Cost
 
 
-def operand_recipes(name: str, gemm: str) -> tuple[Recipe | None, Recipe | None]:
-    if name == NONE:
-        return None, None
-    scheme = parse_scheme(name)
-    left, right = (operand_recipe(scheme, role, Gemm(gemm)) for role in OPERAND_ROLES[Gemm(gemm)])
-    return left, right
+def _operands(name: str, gemm: str) -> tuple[Recipe | None, Recipe | None]:
+    return (None, None) if name == NONE else operand_recipes(parse_scheme(name), Gemm(gemm))
 
 
 def bits_of(name: str, gemm: str = "fprop") -> float:
     """Of the operand that is stored: the weight, or for wgrad the input."""
-    stored = operand_recipes(name, gemm)[1]
+    stored = _operands(name, gemm)[1]
     return stored.bits_per_value if stored else 16.0
 
 
@@ -69,18 +63,14 @@ def budget_from(
         return Budget("high_share", 1 - low_share, flops_cost(units, low))
     if memory is not None:
         whole = sum(_bytes(unit, NONE) for unit in units)
-        return Budget("bytes", _amount(memory, whole, _BYTES, "memory", "2GB"), _bytes)
+        return Budget("bytes", _amount(memory, whole, bytes_in, "memory", "2GB"), _bytes)
 
     def seconds(unit: Unit, recipe: str) -> float:
         total = 0.0
         for calls, tokens, inputs, outputs in unit.shapes.values():
             rows = max(1, round(tokens / calls))
-            sizes = {
-                "fprop": (rows, inputs, outputs),
-                "dgrad": (rows, outputs, inputs),
-                "wgrad": (outputs, rows, inputs),
-            }[unit.key.gemm]
-            recipes = operand_recipes(recipe, unit.key.gemm)
+            sizes = gemm_shape(Gemm(unit.key.gemm), rows, inputs, outputs)
+            recipes = _operands(recipe, unit.key.gemm)
             total += calls * gemm_seconds(loaded, *sizes, *recipes)
             # A weight is cast once a step.
             values = {"input": tokens * inputs, "grad_output": tokens * outputs}
@@ -91,7 +81,7 @@ def budget_from(
         return total
 
     whole = sum(seconds(unit, NONE) for unit in units)
-    return Budget("seconds", _amount(step_time, whole, _SECONDS, "step_time", "350ms"), seconds)
+    return Budget("seconds", _amount(step_time, whole, _SECONDS.get, "step_time", "350ms"), seconds)
 
 
 def spell_cost(unit: str, cost: float) -> str:
@@ -114,14 +104,14 @@ def _bytes(unit: Unit, recipe: str) -> float:
     return values * bits_of(recipe, unit.key.gemm) / 8
 
 
-def _amount(given: object, whole: float, units: dict[str, float], name: str, example: str) -> float:
-    match = re.fullmatch(r"\s*([0-9.]+(?:e[+-]?\d+)?)\s*([a-z%]+)\s*", str(given).lower())
-    factors = units | {"%": whole / 100}
-    try:
-        if match and math.isfinite(amount := float(match[1]) * factors[match[2]]):
-            return amount
-    except (KeyError, ValueError):
-        pass
+def _amount(
+    given: object, whole: float, size_of: Callable[[str], float | None], name: str, example: str
+) -> float:
+    if found := quantity_of(given):
+        number, unit = found
+        factor = whole / 100 if unit == "%" else size_of(unit)
+        if factor is not None and math.isfinite(number * factor):
+            return number * factor
     raise InputError(
         f"{name} needs a unit, as in {example}, or is a share of what bfloat16 takes, as in 60%; "
         f"not {str(given)[:80]!r}."

@@ -30,7 +30,7 @@ def yaml_text(values: Any, comments: Sequence[str]) -> str:
 
 
 def assignment_of(plan: Plan, units: Sequence[Unit]) -> Assignment:
-    if plan.steps or any(rule.steps for rule in plan.layers):
+    if plan.has_step_ranges:
         raise InputError("The plan changes with the step. Take out its step ranges.")
     if any(rule.recipe for rule in plan.weights):
         raise InputError(

@@ -29,7 +29,8 @@ from numscope.analysis.planning.targets import Target, target_named
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import parse_scheme
 from numscope.schema.settings import Numbers
-from numscope.schema.validation import Reader, span_of
+from numscope.schema.validation import Reader
+from numscope.schema.values import span_of
 from numscope.store.reader import Store
 
 Names = str | Sequence[str]

@@ -30,6 +30,7 @@ class Judge:
 
     def __init__(
         self,
+        attempt: int,
         settings: Settings,
         identity: Identity,
         outbox: Outbox,
@@ -38,6 +39,7 @@ class Judge:
         places: Places,
         holds_whole_model: Callable[[], bool],
     ) -> None:
+        self.attempt = attempt
         self._settings, self._rules, self._identity = settings, settings.alerts, identity
         self._outbox, self._alarm, self._triggers, self._places = outbox, alarm, triggers, places
         self._holds_whole_model = holds_whole_model

@@ -50,7 +50,7 @@ class Monitor:
         self.alarm = Alarm(settings, identity, outbox, board)
         self.pulse = Pulse(board, settings, identity, outbox, self.triggers)
         self._whole = functools.cache(lambda: placement.holds_whole(chunks, identity.world_size))
-        self._judge: tuple[int, Judge] | None = None
+        self._judge: Judge | None = None
         self._report = Report(identity.attempt, settings.start_step)
         self._waiting, self._logs_loss = deque[Report](), False
         self._batch: MicroBatch | None = None
@@ -208,10 +208,10 @@ class Monitor:
                 self._judge_of(report).judge(report)
 
     def _judge_of(self, report: Report) -> Judge:
-        if self._judge is None or self._judge[0] != report.attempt:
+        if self._judge is None or self._judge.attempt != report.attempt:
             parts = self._outbox, self.alarm, self.triggers, self.watch.places, self._whole
-            self._judge = report.attempt, Judge(self._settings, self._identity, *parts)
-        return self._judge[1]
+            self._judge = Judge(report.attempt, self._settings, self._identity, *parts)
+        return self._judge
 
 
 def _hides_products(layer: Any) -> bool:

@@ -1,0 +1,118 @@
+"""Measures imported tensors and stores them, on several threads."""
+
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from numscope.exchange.containers import Container
+from numscope.exchange.entries import Entry, Skipped
+from numscope.exchange.opening import open_container
+from numscope.exchange.outcome import Imported, Progress, reason_of
+from numscope.formats import Preset, Recipe, uses_of
+from numscope.kernels.heads import reduce_heads
+from numscope.kernels.matrix import check_tensor
+from numscope.kernels.reduction import Reduction
+from numscope.schema.records import Run
+from numscope.store.parts import ImportedRecord
+from numscope.store.writer import RunWriter
+
+FLUSH_TENSORS, FLUSH_BYTES = 2048, 64 * 2**20
+_WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+
+
+class _Opener:
+    """Opens a file once for all the threads that share its tensors, and closes with them."""
+
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.Lock()
+        self._open = functools.cache(functools.partial(open_container, path))
+
+    def __call__(self) -> Container:
+        with self._lock:
+            return self._open()
+
+
+@dataclass
+class Storing:
+    """Each thread is a writer of its own. Kernels, compression and I/O all release the GIL."""
+
+    entries: list[Entry]
+    store: str | os.PathLike[str] | None
+    about: Run
+    schemes: tuple[Recipe | Preset, ...]
+    raw: bool
+    progress: Progress
+    result: Imported
+
+    def run(self, jobs: int) -> None:
+        self._lock, self._stop, self._done = threading.Lock(), threading.Event(), 0
+        self._waiting = self._with_openers()
+        jobs = min(jobs, len(self.entries))
+        with ThreadPoolExecutor(jobs) as pool:
+            try:
+                for future in [pool.submit(self._work) for _ in range(jobs)]:
+                    future.result()
+            finally:
+                self._stop.set()
+
+    def _with_openers(self) -> Iterator[tuple[Entry, _Opener]]:
+        for file, entries in itertools.groupby(self.entries, lambda entry: entry.file):
+            opener = _Opener(file.path)
+            yield from ((entry, opener) for entry in entries)
+
+    def _work(self) -> None:
+        try:
+            writer = RunWriter(self.store)
+            writer.begin(self.about, 0)
+            while batch := self._next_batch():
+                writer.write(batch)
+                with self._lock:
+                    self.result.imported += len(batch)
+        except BaseException:
+            self._stop.set()
+            raise
+
+    def _next_batch(self) -> list[ImportedRecord]:
+        batch: list[ImportedRecord] = []
+        size = 0
+        while len(batch) < FLUSH_TENSORS and size < FLUSH_BYTES and not self._stop.is_set():
+            with self._lock:
+                if not (task := next(self._waiting, None)):
+                    break
+            entry, opener = task
+            try:
+                tensor = opener().load(entry.key)
+                batch.append(self._measure(entry, tensor))
+                size += tensor.nbytes if self.raw else 0
+            except Exception as error:
+                which = f"{entry.key!r}: " if entry.named else ""
+                self.result.skipped.append(Skipped(entry.file.name, which + reason_of(error)))
+            with self._lock:
+                self._done += 1
+                self.progress("Measuring tensors", self._done, len(self.entries))
+        return batch
+
+    def _measure(self, entry: Entry, tensor: torch.Tensor) -> ImportedRecord:
+        x = check_tensor(tensor)
+        x = (x.mT if entry.transposed else x).contiguous()
+        site = entry.site
+        uses = uses_of(site.role, self.schemes, entry.gemm) if x.is_floating_point() else ()
+        by_head = site.component == "attention_core" and x.dim() > 2
+        summary, errors = (reduce_heads if by_head else Reduction)(x, uses, {}).result()
+        return ImportedRecord(
+            site,
+            summary,
+            errors,
+            raw=x.reshape(-1).view(_WORDS[x.itemsize]).numpy() if self.raw else None,
+            source=entry.file.name,
+            source_key=entry.key if entry.named else None,
+            source_digest=entry.file.digest,
+            source_transposed=entry.transposed,
+        )
