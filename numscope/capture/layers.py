@@ -16,7 +16,6 @@ from numscope.errors import InputError, did_you_mean
 from numscope.schema.naming import ModulePlace, describe
 from numscope.schema.settings import Numbers, Scheme, Section, Settings
 
-_WRAPPER_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 # These keep the model in `.module`.
 _WRAPPER_CLASSES = {
     "DistributedDataParallel",
@@ -25,7 +24,7 @@ _WRAPPER_CLASSES = {
     "Float16Module",
     "_BaseDataParallel",
 }
-_NO_PRODUCT = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd, nn.LayerNorm)
+_NO_PRODUCT = (nn.Embedding, nn.EmbeddingBag, torch_private.Convolution, nn.LayerNorm)
 
 
 @dataclass(frozen=True)
@@ -197,7 +196,7 @@ def _walk(
     """Each module once, without wrappers: its name, its parent, and whether it is compiled."""
     compiled = compiled or torch_private.is_compiled(module)
     children = dict(module.named_children())
-    inner = _WRAPPER_ATTRIBUTES & children.keys()
+    inner = torch_private.WRAPPER_ATTRIBUTES & children.keys()
     if not inner and _WRAPPER_CLASSES & {kind.__name__ for kind in type(module).__mro__}:
         inner = {"module"} & children.keys()
     if inner:

@@ -143,8 +143,8 @@ class OptimizerWatch:
         updated = parameters_of(optimizer)
         return not any(
             id(parameter) in updated
-            for module in live(nn.Module)
-            for parameter in vars(module).get("_parameters", {}).values()
+            for module in filter(torch_private.is_built, live(nn.Module))
+            for parameter in torch_private.own_parameters(module).values()
         )
 
 

@@ -109,7 +109,7 @@ def _flat_slice(parameter: Any, rank: int) -> tuple[int, int] | None:
     """FSDP1 and ZeRO-3 leave each rank a flat slice: which one, and of how many."""
     if hasattr(parameter, "ds_tensor"):
         return rank, torch.distributed.get_world_size()
-    if not hasattr(parameter, "_fsdp_flattened") and not hasattr(parameter, "_local_shard"):
+    if not torch_private.is_flattened(parameter):
         return None
     if parameter not in _flat_slices:
         _flat_slices[parameter] = rank, torch.distributed.get_world_size()

@@ -14,7 +14,12 @@ from torch.optim import Optimizer
 
 from numscope.capture.agent import Capture, attach
 from numscope.capture.optimizers import live, parameters_of
-from numscope.capture.torch_private import compiler_callback, never_compiled, watch_compiling
+from numscope.capture.torch_private import (
+    compiler_callback,
+    is_built,
+    never_compiled,
+    watch_compiling,
+)
 from numscope.errors import InputError
 from numscope.schema.config import load_settings
 from numscope.schema.settings import Settings
@@ -121,7 +126,7 @@ class _ModelFinder:
             held = sum(id(parameter) in parameters for parameter in module.parameters())
             return held, sum(1 for _ in module.modules())
 
-        built = (module for module in live(nn.Module) if "_modules" in vars(module))
+        built = filter(is_built, live(nn.Module))
         model = max(built, key=rank, default=None)
         if model is not None and rank(model)[0]:
             self.stop()

@@ -1,15 +1,53 @@
-"""Every private torch API that capture relies on, in one place."""
+"""Every private torch API that numscope relies on, in one place."""
 
 import contextlib
+import functools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.autograd.graph import Node
 
 from numscope.errors import NumscopeError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _lacking(error: Exception) -> NumscopeError:
+    return NumscopeError(
+        f"Capture needs a private API that torch {torch.__version__} lacks ({error}). "
+        "Upgrade numscope, or use torch 2.13."
+    )
+
+
+def _needed(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For APIs that cannot be checked without a distributed job or a live object."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except (ImportError, AttributeError) as error:
+            raise _lacking(error) from error
+
+    return call
+
+
+# Looked up only when they are used. Checked here too, so that none fails in the middle of a run.
+_USED_LATER = (
+    "Tensor._base",
+    "Tensor._version",
+    "_C._set_grad_enabled",
+    "_dynamo.convert_frame.output_codes.seen",
+    "_dynamo.eval_frame._stance.stance",
+    "_dynamo.reset_code_caches",
+    "autograd.graph.Node._sequence_nr",
+    "nn.Module._compiled_call_impl",
+)
 
 try:
     import torch._dynamo
@@ -31,16 +69,19 @@ try:
     will_run = torch._C._will_engine_execute_node
     _compile_callbacks = torch._dynamo.callback_handler
     _compile_graph = OutputGraph.call_user_compiler
+    without_function_modes = torch._C.DisableTorchFunction
+    Convolution = torch.nn.modules.conv._ConvNd
+    operator.attrgetter(*_USED_LATER)(torch)
+    operator.attrgetter("_parameters", "_modules")(torch.nn.Module())
 except (ImportError, AttributeError) as error:
-    raise NumscopeError(
-        f"Capture needs a private API that torch {torch.__version__} lacks ({error}). "
-        "Upgrade numscope, or use torch 2.13."
-    ) from error
+    raise _lacking(error) from error
 
 # Not None while torch.compile watches Python frames. It is a C function, so calling it makes no
 # frame for torch.compile to see.
 compiler_callback = get_eval_frame_callback
 next_sequence_number = _get_sequence_nr
+# Where torch.compile, FSDP1 and checkpoint wrappers keep their module.
+WRAPPER_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,16 +143,29 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def is_built(module: torch.nn.Module) -> bool:
+    """False until its `__init__` has called nn.Module's."""
+    return "_modules" in vars(module)
+
+
+def is_flattened(parameter: Any) -> bool:
+    """Whether FSDP1 has put it in a flat parameter, or it is one."""
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_local_shard")
+
+
+@_needed
 def local_tensor(distributed: Any) -> torch.Tensor:
     """`to_local` goes through autograd."""
     return distributed._local_tensor
 
 
+@_needed
 def scale_of(scaler: Any) -> torch.Tensor | None:
     """`get_scale` waits for the device."""
     return scaler._scale
 
 
+@_needed
 def found_inf_of(scaler: Any, optimizer: Any) -> list[torch.Tensor]:
     """After its `step`: for each device, a number that is not zero if the update was skipped."""
     return list(scaler._found_inf_per_device(optimizer).values())
@@ -134,6 +188,7 @@ def before_clipping(tell: Callable[[Any], None]) -> Iterator[None]:
         names["_group_tensors_by_device_and_dtype"] = _group_gradients
 
 
+@_needed
 def first_index_of(distributed: Any) -> tuple[int, ...]:
     """Where this rank's piece of a DTensor begins."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -142,6 +197,7 @@ def first_index_of(distributed: Any) -> tuple[int, ...]:
     return compute_local_shape_and_global_offset(distributed.shape, mesh, placements)[1]
 
 
+@_needed
 def flat_slices(wrapper: Any) -> list[tuple[torch.Tensor, int, int]]:
     """Each parameter of an FSDP1 wrapper: which slice this rank holds, and of how many."""
     if (handle := wrapper._handle) is None:
@@ -150,6 +206,7 @@ def flat_slices(wrapper: Any) -> list[tuple[torch.Tensor, int, int]]:
     return [(p, *piece) for p in (handle.flat_param, *(handle.flat_param._params or ()))]
 
 
+@_needed
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -161,7 +218,6 @@ def hook_kwargs(depth: int) -> dict[str, Any]:
 
 
 without_dispatch_modes = _disable_current_modes
-without_function_modes = torch._C.DisableTorchFunction
 
 
 class Isolated:

@@ -14,6 +14,7 @@ from numscope.analysis.planning.scores import (
     Unit,
     predict,
 )
+from numscope.capture.torch_private import is_flattened
 from numscope.errors import InputError
 from numscope.schema.plan_file import load_plan
 from numscope.simulation.handle import simulate
@@ -63,7 +64,7 @@ def validate(
     loaded, kept = load_plan(plan), [] if isinstance(batches, Tensor | Mapping) else list(batches)
     if not isinstance(model, nn.Module) or not kept:
         raise InputError("validate takes a model, a plan, and a list of one or more batches.")
-    if any(hasattr(p, "device_mesh") or hasattr(p, "_fsdp_flattened") for p in model.parameters()):
+    if any(hasattr(p, "device_mesh") or is_flattened(p) for p in model.parameters()):
         raise InputError("validate needs whole parameters. Call it before sharding the model.")
     files.assignment_of(loaded, [])
     if not loaded.gemms_in():

@@ -1,0 +1,76 @@
+"""torch's private APIs stay in one file, which says so when one is gone."""
+
+import ast
+import re
+import runpy
+
+import pytest
+import torch
+
+from numscope import NumscopeError
+from numscope.capture import torch_private
+from tests.processes import ROOT
+
+HOME = "numscope/capture/torch_private.py"
+# Private names of other libraries: those of named tuples, Python, Numba and Megatron.
+NOT_TORCHS = {"_asdict", "_fields", "_replace", "_exit", "_nrt", "_BaseDataParallel"}
+# The kernels lie below capture, and want only the extension's file, to find torch's OpenMP.
+EXCEPTIONS = {("numscope/kernels/cpu/backend.py", "_C")}
+PRIVATE = re.compile(r"_[A-Za-z]\w*")
+
+
+def names_used(tree):
+    """As an attribute, in an import, or as the text that getattr or a lookup in vars takes."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(value=owner, attr=name) if ast.unparse(owner) != "self":
+                yield name
+            case ast.Import() | ast.ImportFrom():
+                yield from re.findall(r"\w+", ast.unparse(node))
+            case ast.Call(
+                func=ast.Name("getattr" | "hasattr" | "setattr"),
+                args=[_, ast.Constant(str(name)), *_],
+            ):
+                yield name
+            case ast.Compare() | ast.Subscript() | ast.Call() if "vars(" in ast.unparse(node):
+                yield from re.findall(r"'(\w+)'", ast.unparse(node))
+
+
+def names_defined(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name) | ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
+def test_no_other_file_uses_a_private_name_that_is_not_ours():
+    trees = {
+        path.relative_to(ROOT).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
+        for path in ROOT.glob("numscope/**/*.py")
+    }
+    torchs = {name for name in names_used(trees.pop(HOME)) if PRIVATE.fullmatch(name)}
+    assert {"_C", "_dynamo", "_local_tensor", "_fsdp_flattened", "_modules"} <= torchs
+    ours = {name for tree in trees.values() for name in names_defined(tree)} - torchs
+    found = {
+        (path, name)
+        for path, tree in trees.items()
+        for name in names_used(tree)
+        if PRIVATE.fullmatch(name) and name not in ours | NOT_TORCHS
+    }
+    assert found == EXCEPTIONS, f"Reach torch's private APIs through {HOME}."
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(torch._C, "_current_graph_task_id"), (torch.nn.Module, "_compiled_call_impl")],
+    ids=["bound at import", "used later"],
+)
+def test_a_missing_api_is_named_at_import(owner, name, monkeypatch):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(NumscopeError, match=f"private API that torch .* lacks .*{name}"):
+        runpy.run_path(torch_private.__file__)
+
+
+def test_a_missing_attribute_of_an_object_is_named_at_its_use():
+    with pytest.raises(NumscopeError, match=r"private API that torch .* lacks .*_scale"):
+        torch_private.scale_of(object())
