@@ -51,6 +51,8 @@ class Option:
                 raise InputError(f"It has more than {MAX_TEXT:,} characters.")
             if "\0" in value or value.encode(errors="replace").decode() != value:
                 raise InputError("It holds a NUL or a lone surrogate. Remove it.")
+        if self.item is not bool:
+            refuse_switches(value)
         if self.read:
             return self.read(value)
         try:
@@ -63,6 +65,13 @@ class Option:
     @functools.cached_property
     def _adapter(self) -> pydantic.TypeAdapter[Any]:
         return pydantic.TypeAdapter(self.item)
+
+
+def refuse_switches(value: Any) -> Any:
+    """pydantic would take true for the number 1."""
+    if any(isinstance(item, bool) for item in (value if isinstance(value, list) else [value])):
+        raise InputError("It takes no true or false. Give it a value, or leave it out.")
+    return value
 
 
 def _items(value: Any, most: int) -> list[Any]:

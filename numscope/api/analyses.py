@@ -11,6 +11,7 @@ from fastapi import APIRouter, Body, Query, Response
 from fastapi.concurrency import run_in_threadpool
 
 from numscope.analysis.engine.cache import key_of
+from numscope.analysis.options import refuse_switches
 from numscope.analysis.registry import ANALYSES, Analysis
 from numscope.api.answers import DEFAULT_LIMIT, Limit, Offset, answer, listing
 from numscope.api.jobs import Jobs, JobStatus
@@ -100,7 +101,10 @@ def _request_type(analysis: Analysis, in_url: bool) -> type[pydantic.BaseModel]:
             kind = list[str] if in_url else list[kind] | kind | str
         default = ",".join(map(str, default)) if isinstance(default, tuple) else default
         meaning = option.meaning + (f". Default: {default}" if default else "")
-        fields[name] = (kind | None, pydantic.Field(None, description=meaning))
+        kind = kind | None
+        if option.item is not bool and not in_url:
+            kind = Annotated[kind, pydantic.BeforeValidator(refuse_switches)]
+        fields[name] = (kind, pydantic.Field(None, description=meaning))
     if in_url:
         fields |= {"offset": (Offset, 0), "limit": (Limit, DEFAULT_LIMIT)}
     title = analysis.name.title().replace("-", "") + ("Query" if in_url else "Request")

@@ -4,6 +4,7 @@ import concurrent.futures
 import json
 import math
 import os
+import re
 import sys
 import threading
 
@@ -109,6 +110,17 @@ def test_pages_end_by_count_or_by_size_and_miss_nothing(client, monkeypatch, lim
 def test_bad_requests_get_the_cause(client, path, status, words):
     response = client.get(f"/api/{path}")
     assert (response.status_code, words in response.json()["detail"]) == (status, True)
+
+
+@pytest.mark.parametrize(
+    "body", [{"bins": True}, {"low": False}, {"steps": True}, {"tensor_ids": [1, True]}]
+)
+def test_true_is_no_number(client, body):
+    found = client.post("/api/jobs/distribution", json=body)
+    assert found.status_code == 422
+    assert re.search(f"{next(iter(body))}.*no true or false", found.text)
+    with pytest.raises(InputError, match="no true or false"):
+        ANALYSES["distribution"].arguments(body)
 
 
 def test_bad_bodies_get_the_cause(client):
