@@ -147,6 +147,14 @@ def test_a_large_gemm_gains_time_only_on_a_card_that_has_the_format():
     assert share("h100") > 1
 
 
+def test_a_scale_over_the_whole_tensor_costs_a_second_read():
+    unit = Unit(Key("big", "linear", "fprop"), "Linear", 0, {0: Shape(1, 8192, 8192, 8192)})
+    cost = budget_from([unit], "fp8", None, None, "100%", "h100").cost
+    # Half of a 2-byte read of each of two operands, as another GEMM shares each cast.
+    extra = 2 * 8192**2 / (load_card("h100").memory_gb_per_s * 1e9)
+    assert cost(unit, "fp8") - cost(unit, "fp8_delayed") == pytest.approx(extra)
+
+
 def test_frozen_layers_are_named_and_never_passed_over(tmp_path):
     model = wide_llama().requires_grad_(False)
     model.model.layers[2].requires_grad_(True)

@@ -1,9 +1,10 @@
 """The time of one matrix product: that of its FLOPs or that of its bytes, whichever is longer."""
 
 import functools
+from collections.abc import Iterable
 
 from numscope.analysis.cost.cards import Card, kind_of
-from numscope.formats import Gemm, Recipe, parse_recipe
+from numscope.formats import Gemm, Recipe, Scaling, parse_recipe
 
 WIDE_BYTES = 2
 
@@ -34,6 +35,15 @@ def gemm_bytes(
         left = right = None
     operands = rows * _value_bytes(left) + cols * _value_bytes(right)
     return depth * operands + rows * cols * WIDE_BYTES
+
+
+def cast_read_bytes(recipes: Iterable[Recipe]) -> int:
+    """For each value that is cast: one read, and one before it for a maximum over the tensor."""
+    twice = any(
+        r.scaling is Scaling.NVFP4 or (r.scaling is Scaling.AMAX and r.block == "tensor")
+        for r in recipes
+    )
+    return WIDE_BYTES * (1 + twice)
 
 
 def native_tflops(card: Card, left: Recipe | None, right: Recipe | None) -> float | None:

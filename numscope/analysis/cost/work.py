@@ -8,8 +8,14 @@ from numscope.analysis.cost.job import Job
 from numscope.analysis.cost.layout import Layout
 from numscope.analysis.cost.links import Group
 from numscope.analysis.cost.memory import copy_of, experts_on_rank, saved_tensors, size_of
-from numscope.analysis.cost.roofline import gemm_bytes, gemm_seconds, gemm_shape, native_tflops
-from numscope.formats import Gemm, Recipe, Scaling
+from numscope.analysis.cost.roofline import (
+    cast_read_bytes,
+    gemm_bytes,
+    gemm_seconds,
+    gemm_shape,
+    native_tflops,
+)
+from numscope.formats import Gemm
 
 # Keyed by "flops", "traffic" or "seconds", and then by the term.
 Work = defaultdict[tuple[str, str], float]
@@ -66,14 +72,8 @@ def _cast_bytes(job: Job, matrix: Matrix, role: str, rows: float, cols: int) -> 
     }
     if not copies:
         return 0
-    reads = 1 + any(_needs_tensor_maximum(recipe) for recipe, _ in copies)
     written = sum(sum(size_of(recipe, rows, cols, axis)) for recipe, axis in copies)
-    return reads * 2 * rows * cols + written
-
-
-def _needs_tensor_maximum(recipe: Recipe) -> bool:
-    whole = recipe.scaling is Scaling.AMAX and recipe.block == "tensor"
-    return whole or recipe.scaling is Scaling.NVFP4
+    return cast_read_bytes(recipe for recipe, _ in copies) * rows * cols + written
 
 
 def _attend(work: Work, job: Job, attention: Attention, layout: Layout, forwards: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from numscope.analysis.cost.cards import load_card
-from numscope.analysis.cost.roofline import gemm_seconds, gemm_shape
+from numscope.analysis.cost.roofline import cast_read_bytes, gemm_seconds, gemm_shape
 from numscope.analysis.planning.scores import NONE, Unit
 from numscope.errors import InputError
 from numscope.formats import Gemm, Recipe, parse_scheme
@@ -91,8 +91,10 @@ def spell_cost(unit: str, cost: float) -> str:
 
 
 def _cast_bytes(recipe: Recipe | None) -> float:
-    """For each value: its write, and half of its 16-bit read, which two GEMMs share."""
-    return 0.0 if recipe is None or recipe.is_layer_dtype else 1 + recipe.bits_per_value / 8
+    """For each value: its write, and half of its reads, which two GEMMs share."""
+    if recipe is None or recipe.is_layer_dtype:
+        return 0.0
+    return cast_read_bytes([recipe]) / 2 + recipe.bits_per_value / 8
 
 
 def _bytes(unit: Unit, recipe: str) -> float:
