@@ -1,5 +1,6 @@
 """The `numscope` program: its commands and its exit status."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -67,6 +68,9 @@ def _program(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As stderr does: a name that the terminal's encoding lacks must not end the command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="numscope")
     except NumscopeError as error:

@@ -10,6 +10,7 @@ import typer
 from numscope.cli.options import JsonOption, RunOption, StoreOption
 from numscope.cli.printing import print_json, print_table, print_text, visible
 from numscope.errors import InputError
+from numscope.schema.user_files import expanded
 
 if TYPE_CHECKING:
     from numscope.analysis.cost.results import Cost, LayoutSearch
@@ -95,10 +96,10 @@ def cost(
 
     if output and output.suffix.lower() not in SUFFIXES:
         raise InputError(f"Cannot write {output}. End it in {', '.join(SUFFIXES)}.")
-    if output and output.exists():
+    if output and expanded(output).exists():
         inputs = [plan, card, *([config, f"{config}/config.json"] if config else [])]
-        for read in map(Path, inputs):
-            if read.is_file() and read.samefile(output):
+        for read in map(expanded, inputs):
+            if read.is_file() and read.samefile(expanded(output)):
                 raise InputError(f"{output} is an input of this command. Write to another file.")
     if search and (gpus is None or global_batch is None):
         raise InputError("A search needs --gpus, and --global-batch to compare equal steps.")

@@ -11,6 +11,7 @@ from numscope.cli.options import JsonOption, RunOption, StoreOption
 from numscope.cli.printing import print_json, print_table, print_text, visible
 from numscope.errors import InputError
 from numscope.schema import json_text
+from numscope.schema.user_files import expanded
 
 if TYPE_CHECKING:
     from numscope.analysis.planning.planner import Planned
@@ -67,9 +68,10 @@ def plan(
     from numscope.analysis.planning.files import yaml_text
     from numscope.store.reader import open_store
 
+    plans = [expanded(path).resolve() for path in (output, load) if path]
     if export and not target:
         raise InputError("--export needs --target: megatron, te or torchao.")
-    if export and export.resolve() in [path.resolve() for path in (output, load) if path]:
+    if export and expanded(export).resolve() in plans:
         raise InputError("--export would overwrite the plan. Give it a file of its own.")
     opened = open_store(store)
     if load:
@@ -109,7 +111,8 @@ def plan(
     )
     if output:
         text = yaml_text(planned.plan, [visible(_headline(planned))])
-        _write(output, json_text.dumps(planned.plan, 2) if output.suffix == ".json" else text)
+        is_json = output.suffix.lower() == ".json"
+        _write(output, json_text.dumps(planned.plan, 2) if is_json else text)
     if export and target:
         _write(export, analysis.export_plan(opened, planned.run, plan=planned.plan, target=target))
     if json:
@@ -124,7 +127,7 @@ def plan(
 
 def _write(path: Path, text: str) -> None:
     try:
-        path.write_text(text, encoding="utf-8")
+        expanded(path).write_text(text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
 

@@ -9,6 +9,7 @@ import typer
 from numscope.cli.options import JsonOption, StoreOption
 from numscope.cli.printing import print_json, print_table
 from numscope.errors import InputError
+from numscope.schema.user_files import decoded
 
 # Laying out a table takes about a millisecond a row, and no one reads a million of them.
 TABLE_ROWS = 2000
@@ -32,25 +33,16 @@ def sql(
 
     if json and csv:
         raise InputError("Choose one of --json and --csv.")
-    result = open_store(store).sql(_standard_input() if query == "-" else query)
+    opened = open_store(store)
+    result = opened.sql(decoded(sys.stdin.buffer.read(), "The query") if query == "-" else query)
     if json:
         print_json(list(row_objects(result)))
     elif csv:
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(newline="")
+            sys.stdout.reconfigure(encoding="utf-8", newline="")
         write_csv(result, sys.stdout)
     else:
         print_table(result.column_names, row_tuples(result.slice(0, TABLE_ROWS)))
         if len(result) > TABLE_ROWS:
             note = f"The first {TABLE_ROWS:,} of {len(result):,} rows. --csv and --json print all."
             print(note, file=sys.stderr)
-
-
-def _standard_input() -> str:
-    data = sys.stdin.buffer.read()
-    # Windows PowerShell saves UTF-16, and Notepad may add a byte order mark.
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise InputError(f"The query is not UTF-8 (byte {error.start}). Save it as that.") from None

@@ -4,7 +4,6 @@ import json
 import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from numscope.errors import InputError
 from numscope.exchange.discovery import discover
@@ -14,6 +13,7 @@ from numscope.exchange.storing import Storing
 from numscope.exchange.survey import survey
 from numscope.formats import DEFAULT_RECIPES, parse_scheme
 from numscope.schema.records import Run
+from numscope.schema.user_files import expanded
 from numscope.store import layout
 
 MAX_DEFAULT_JOBS = 8
@@ -33,7 +33,7 @@ def import_path(
     layout.run_folder(run)
     schemes = tuple(dict.fromkeys(map(parse_scheme, recipes)))
     jobs = jobs or min(os.cpu_count() or 1, MAX_DEFAULT_JOBS)
-    files, skipped = discover(Path(path).expanduser())
+    files, skipped = discover(expanded(path))
     result = Imported(run, skipped=skipped)
     stored = stored_rows(store, run)
     if any(row["source"] is None for row in stored):

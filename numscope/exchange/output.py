@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from numscope.errors import InputError, NumscopeError
+from numscope.schema.user_files import expanded
 
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
+    target = expanded(target)
     draft = target.parent / f".numscope-{secrets.token_hex(4)}.tmp"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -111,7 +111,9 @@ class Reader:
     ) -> tuple[Any, ...]:
         """A lone item stands for a list of one."""
         if isinstance(value, str) and split:
-            value = re.split(r"\s*,\s*|(?<![-:=\s])\s+(?![-:=\s])", value.strip(" ,"))
+            # One space for each run of them, or matching takes time as the square of its length.
+            text = " ".join(value.split()).strip(" ,")
+            value = re.split(r" ?, ?|(?<![-:=]) (?![-:=])", text)
         elif isinstance(value, str | Mapping) or not isinstance(value, Iterable):
             value = [value]
         elif isinstance(value, range) and value.step == 1 and value and read is span_of:

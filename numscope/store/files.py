@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from numscope.errors import InputError
+from numscope.schema.user_files import expanded
 
 DEFAULT_STORE = "numscope-data"
 
@@ -92,7 +93,7 @@ def files_at(location: str) -> Files:
 class LocalFiles(Files):
     def __init__(self, location: str) -> None:
         # Absolute, as a training script may change its directory after attaching.
-        self.root = Path(location).expanduser().absolute()
+        self.root = expanded(location).absolute()
 
     def locate(self, path: str = "") -> str:
         return str(self.root / path)

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from numscope.errors import InputError
+from numscope.schema.user_files import expanded
 from numscope.schema.validation import Reader
 from numscope.schema.values import switch_of, whole_number
 from numscope.schema.yaml_file import YamlFile
@@ -24,7 +24,7 @@ class ConfigFile:
                 f"A config is a config.json, its folder or a dict, not {type(source).__name__}. "
                 "For a transformers model, pass model.config.to_dict()."
             )
-        path = Path(source).expanduser()
+        path = expanded(source)
         if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
             path /= "config.json"
         if not os.path.exists(path):  # noqa: PTH110

@@ -13,6 +13,7 @@ from pathlib import Path
 import pyarrow as pa
 
 import numscope
+from numscope.schema.user_files import expanded
 from numscope.store.checksums import checksum
 from numscope.store.files import cache_folder
 
@@ -55,7 +56,7 @@ def decode(data: bytes | memoryview) -> pa.Table:
 
 class Cache:
     def __init__(self) -> None:
-        self._folder = Path(cache_folder()).expanduser() / "analyses"
+        self._folder = expanded(cache_folder()) / "analyses"
 
     def __contains__(self, key: str) -> bool:
         return os.access(self._folder / key, os.R_OK)

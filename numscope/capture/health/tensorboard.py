@@ -7,7 +7,6 @@ import os
 import socket
 import struct
 import time
-from pathlib import Path
 from typing import Any
 
 import google_crc32c
@@ -16,6 +15,7 @@ import numpy as np
 from numscope.capture.identity import Identity
 from numscope.errors import InputError
 from numscope.schema.records import Event, GradientPiece, Record, Scalar, TensorRecord
+from numscope.schema.user_files import expanded
 from numscope.store.layout import run_folder
 
 try:
@@ -31,7 +31,7 @@ _Value = summary_pb2.Summary.Value
 
 class TensorBoard:
     def __init__(self, folder: str, identity: Identity) -> None:
-        path = Path(folder).expanduser().absolute() / run_folder(identity.run).partition("/")[2]
+        path = expanded(folder).absolute() / run_folder(identity.run).partition("/")[2]
         path = path / f"rank-{identity.rank}" if identity.world_size > 1 else path
         # TensorBoard reads a folder's files in the order of their names.
         self._path = (

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from numscope.errors import InputError, StoreError
+from numscope.schema.user_files import expanded
 from numscope.simulation.adaptive.state import Tree
 
 
@@ -43,7 +44,7 @@ class FolderShelf:
     """One file for each step and rank. It gets its name only once all of it is on the disk."""
 
     def __init__(self, folder: str | os.PathLike[str], rank: int) -> None:
-        self._folder, self._suffix = Path(folder).expanduser(), f".rank-{rank}.pt"
+        self._folder, self._suffix = expanded(folder), f".rank-{rank}.pt"
         self._unfinished = self._folder / f"unfinished.rank-{rank}"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
