@@ -1,18 +1,19 @@
 """See which low-precision formats each layer of a PyTorch model can train in.
 
-Names load on first use, so that a training process imports only what capture needs.
+The public names are those in `__all__`: here, in `capture` and in `analysis`. Every other module
+is private. Names load on first use, so that a training process imports only what capture needs.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from numscope import capture
+    from numscope import analysis, capture
     from numscope.errors import NumscopeError
     from numscope.formats import define_recipe
     from numscope.kernels.delayed import AmaxHistory
     from numscope.kernels.functions import measure, quantize, summarize
-    from numscope.simulation import simulate
+    from numscope.simulation.handle import simulate
     from numscope.simulation.validation import validate
     from numscope.store.reader import open_store as open
 
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AmaxHistory",
     "NumscopeError",
+    "analysis",
     "capture",
     "define_recipe",
     "measure",
@@ -38,15 +40,15 @@ _HOMES = {
     "measure": ("kernels.functions", "measure"),
     "open": ("store.reader", "open_store"),
     "quantize": ("kernels.functions", "quantize"),
-    "simulate": ("simulation", "simulate"),
+    "simulate": ("simulation.handle", "simulate"),
     "summarize": ("kernels.functions", "summarize"),
     "validate": ("simulation.validation", "validate"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "capture":
-        return importlib.import_module("numscope.capture")
+    if name in ("analysis", "capture"):
+        return importlib.import_module(f"numscope.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'numscope' has no attribute {name!r}")
     module, attribute = _HOMES[name]

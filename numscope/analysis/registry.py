@@ -20,7 +20,7 @@ class Analysis:
     name: str
     function: Callable[..., Any]
     # The flags of the example in its help.
-    example: str
+    example: str = ""
     # The field of its result that is paged.
     rows: str = "rows"
 

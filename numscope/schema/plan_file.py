@@ -19,6 +19,7 @@ from numscope.schema.yaml_file import YamlFile
 _OWN_KEYS = tuple(field.name for field in dataclasses.fields(Plan))
 KEYS = (*_OWN_KEYS, "weight_quantization", "recipes")
 _GEMM_KEYS = ("recipe", *Gemm)
+RULE_KEYS = (*_GEMM_KEYS, "steps", "products")
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -109,9 +110,8 @@ def _rules(layers: Any, reader: Reader) -> tuple[Rule, ...]:
         several = isinstance(entry, list | tuple) and len(entry) > 0
         for index, value in enumerate(entry if several else [entry]):
             path: Path = ("layers", pattern, index) if several else ("layers", pattern)
-            keys = (*_GEMM_KEYS, "steps", "products")
             # A bare key is more often a slip of indentation than a wish for `none`.
-            schemes = () if value in (None, [], ()) else _schemes(value, keys, reader, path)
+            schemes = () if value in (None, [], ()) else _schemes(value, RULE_KEYS, reader, path)
             if not schemes:
                 raise reader.refusal(path, "It names no recipe. Give it one, or 'none'.")
             if index and not (rules[-1].steps or rules[-1].products):

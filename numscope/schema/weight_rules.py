@@ -13,6 +13,7 @@ from numscope.schema.validation import Path, Reader
 from numscope.schema.values import pattern_of, switch_of, whole_number
 
 _INTEGER_KEYS = ("bits", "group", "symmetric", "compute")
+KEYS = (*_INTEGER_KEYS, "axis", "recipe")
 _DEEPSPEED_KEYS = ("num_bits", "group_size", "group_dim", "symmetric")
 _BLOCKS = ("post_init_quant", "quantized_initialization")
 
@@ -29,7 +30,7 @@ def _rule(pattern: Any, entry: Any, reader: Reader) -> WeightRule:
     entry = entry if isinstance(entry, Mapping) else {"recipe": entry}
     if entry.get("recipe", "") is None:
         raise reader.refusal(path, "It names no recipe. Give it one, or 'none'.")
-    reader.check_keys(entry, (*_INTEGER_KEYS, "axis", "recipe"), path)
+    reader.check_keys(entry, KEYS, path)
     axis = reader.one(entry.get("axis", -1), _among(-1, 0, 1), (*path, "axis"))
     recipe = None
     if "recipe" not in entry and "bits" in entry:

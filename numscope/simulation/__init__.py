@@ -6,7 +6,6 @@ recipes, noise and scales, and `replays` hands the same calls to a checkpoint's 
 `adaptive` rolls a diverging run back and raises its precision.
 """
 
-from numscope.simulation.adaptive.controller import Controller, Switch
-from numscope.simulation.handle import Simulation, simulate
+from numscope.simulation.handle import simulate
 
-__all__ = ["Controller", "Simulation", "Switch", "simulate"]
+__all__ = ["simulate"]

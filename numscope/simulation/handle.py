@@ -99,7 +99,7 @@ class Simulation:
         """
         if self not in _installed or self._choices.plan.is_empty:
             raise InputError("There is no precision to raise: this simulation rounds nothing.")
-        if self._controller and not self._controller.closed:
+        if self._controller and not self._controller._closed:
             raise InputError("This simulation has a controller. Close it before making another.")
         self._controller = Controller(self, optimizer, scheduler, Options.read(options))
         return self._controller

@@ -53,6 +53,7 @@ _B200 = replace(
 CARDS = {card.name: card for card in (_H100, _H200, _B200)}
 
 _FIELDS = tuple(item.name for item in dataclasses.fields(Card))
+KEYS = ("like", *_FIELDS)
 # Wide enough for any card, and narrow enough to catch most figures given in another unit.
 _RANGES = {
     "memory_gib": (0.001, 1e4),
@@ -85,7 +86,7 @@ def load_card(name_or_path: str) -> Card:
     if not isinstance(file.values, dict):
         raise InputError(f"{text} must hold keys with values, such as `memory_gib: 80`.")
     reader = Reader(file.locate)
-    reader.check_keys(file.values, ("like", *_FIELDS), ())
+    reader.check_keys(file.values, KEYS, ())
     values: dict[str, Any] = {}
     if "like" in file.values:
         values = dataclasses.asdict(reader.one(file.values["like"], _built_in, ("like",)))

@@ -48,11 +48,11 @@ class ConfigFile:
             raise self.refusal(key, f"Expected a number from {least} to {most:,}, not {number}.")
         return number
 
-    def optional_size(self, key: str, default: int | None = None, least: int = 1) -> int | None:
+    def optional_size(self, key: str, default: int | None = None) -> int | None:
         """None if it is null, and `default` if it is left out."""
         if key not in self.values:
             return default
-        return None if self.values[key] is None else self.size(key, least)
+        return None if self.values[key] is None else self.size(key)
 
     def numbers(self, key: str) -> tuple[int, ...]:
         return self._reader.each(self.values.get(key) or (), whole_number, (key,))

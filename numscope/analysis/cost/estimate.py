@@ -4,7 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from numscope.analysis.cost.config_file import ConfigSource
 from numscope.analysis.cost.job import MAX_GPUS, Job, counted, job_of
-from numscope.analysis.cost.layout import Layout, batch_fault, ep_fault, pp_fault, tp_fault
+from numscope.analysis.cost.layout import (
+    Layout,
+    batch_fault,
+    ep_fault,
+    micro_batches_in,
+    pp_fault,
+    tp_fault,
+)
 from numscope.analysis.cost.results import Cost
 from numscope.analysis.cost.stages import Pipeline
 from numscope.errors import InputError
@@ -48,7 +55,7 @@ def estimate_cost(
         or batch_fault(layout, batch)
     ):
         raise InputError(fault)
-    stages = Pipeline(job).stages(layout, layout.micro_batches(batch))
+    stages = Pipeline(job).stages(layout, micro_batches_in(layout, batch))
     peak = max(sum(stage.memory_bytes.values()) for stage in stages)
     seconds = sum(stages[0].seconds.values())
     return Cost(

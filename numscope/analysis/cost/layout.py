@@ -22,12 +22,14 @@ class Layout:
     def gpus(self) -> int:
         return self.tp * self.pp * self.dp
 
-    def copies(self, routed: bool) -> int:
-        """The ranks that have the same piece of a weight, and over which ZeRO shards it."""
-        return self.dp // self.ep if routed else self.dp
 
-    def micro_batches(self, global_batch: int) -> int:
-        return global_batch // (self.dp * self.micro_batch)
+def copies_of(layout: Layout, routed: bool) -> int:
+    """The ranks that have the same piece of a weight, and over which ZeRO shards it."""
+    return layout.dp // layout.ep if routed else layout.dp
+
+
+def micro_batches_in(layout: Layout, global_batch: int) -> int:
+    return global_batch // (layout.dp * layout.micro_batch)
 
 
 def stage_layers(layers: int, pp: int) -> list[range]:

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 from numscope.analysis.cost.config_file import ConfigSource
 from numscope.analysis.cost.estimate import subject_of
 from numscope.analysis.cost.job import MAX_GPUS, Job, counted, job_of
-from numscope.analysis.cost.layout import Layout, batch_fault, ep_fault, pp_fault, tp_fault
+from numscope.analysis.cost.layout import (
+    Layout,
+    batch_fault,
+    ep_fault,
+    micro_batches_in,
+    pp_fault,
+    tp_fault,
+)
 from numscope.analysis.cost.results import Candidate, LayoutSearch
 from numscope.analysis.cost.stages import Pipeline
 from numscope.errors import InputError
@@ -53,7 +60,7 @@ def search_layouts(
         raise InputError(f"No layout of {gpus:,} GPUs is possible. The last tried: {faults[-1]}")
     pipeline, fitting, peaks = Pipeline(job), [], []
     for layout in layouts:
-        count = layout.micro_batches(batch)
+        count = micro_batches_in(layout, batch)
         peaks.append(max(pipeline.memory(layout, count, i).total() for i in range(layout.pp)))
         if peaks[-1] <= job.usable_bytes:
             stages = pipeline.stages(layout, count)

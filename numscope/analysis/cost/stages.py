@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from numscope.analysis.cost.architecture import PARTS
 from numscope.analysis.cost.job import Job
-from numscope.analysis.cost.layout import Layout, stage_layers
+from numscope.analysis.cost.layout import Layout, copies_of, stage_layers
 from numscope.analysis.cost.links import Group
 from numscope.analysis.cost.memory import (
     ADAM_HOLDS,
@@ -48,7 +48,8 @@ class Pipeline:
         for (kind, is_layer), count in self._contents(layout.pp)[stage].items():
             whole = Bytes()
             for routed in (False, True):
-                state, copies = self._of(state_bytes, kind, layout, routed), layout.copies(routed)
+                state = self._of(state_bytes, kind, layout, routed)
+                copies = copies_of(layout, routed)
                 for names, level in ((_WEIGHTS, 3), (_GRADIENTS, 2), (("parameters",), 1)):
                     shards = copies if layout.zero >= level else 1
                     for name in names:
@@ -123,7 +124,7 @@ class Pipeline:
     def _add_updates(
         self, repeated: Work, once: Work, layout: Layout, kind: int, routed: bool, count: int
     ) -> None:
-        state, copies = self._of(state_bytes, kind, layout, routed), layout.copies(routed)
+        state, copies = self._of(state_bytes, kind, layout, routed), copies_of(layout, routed)
         if not state["parameters"] and not state["weight_copies"]:
             return
         stride = layout.tp * (layout.ep if routed else 1)

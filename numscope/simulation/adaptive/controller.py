@@ -77,7 +77,7 @@ class Controller:
         self._worst = WorstLayers(simulation._passes.ledger, self._ranks, bool(options.worst))
         self._was_by_hand, simulation._clock.by_hand = simulation._clock.by_hand, True
         simulation._choices.fallback = RECIPES[options.fallback]
-        self.closed = False
+        self._closed = False
         try:
             self._begin()
         except BaseException:
@@ -93,7 +93,7 @@ class Controller:
 
         After a rollback that is an earlier one, and everything is as it was before that step.
         """
-        if self.closed:
+        if self._closed:
             raise InputError("The controller is closed, as is one whose simulation was removed.")
         if self._snapshots.has_one_on_trial:
             # Before ranks meet, so that none gets two snapshots ahead of another.
@@ -124,8 +124,8 @@ class Controller:
 
     def close(self) -> None:
         """Finish writing, and leave every layer to the plan. Calling it again does nothing."""
-        if not self.closed:
-            self.closed, self._simulation._clock.by_hand = True, self._was_by_hand
+        if not self._closed:
+            self._closed, self._simulation._clock.by_hand = True, self._was_by_hand
             self._raise([])
             self._worst.close()
             self._snapshots.close()
