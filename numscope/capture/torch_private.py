@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
@@ -289,22 +290,55 @@ def wrapping_recomputation(wrap: Callable[[Any], Any]) -> Iterator[None]:
         _CheckpointFrame.__init__ = construct  # type: ignore[method-assign]
 
 
-@contextlib.contextmanager
-def wrapping_functions(wrap: Callable[[type, Callable[[], Any]], Any]) -> Iterator[None]:
-    """`wrap(class, run)` stands around every autograd.Function's forward pass.
+FunctionWrapper = Callable[[type, Callable[[], Any], Node | None], Any]
 
-    It lies below `Function.apply`, which libraries bind to names of their own as they load.
+
+def wrapping_functions(wrap: FunctionWrapper) -> contextlib.AbstractContextManager[None]:
+    """`wrap(class, run, node)` stands around every autograd.Function's forward pass.
+
+    It lies below `Function.apply`, which libraries bind to names of their own as they load. `node`
+    is None where what `run` returns has it as `grad_fn` already.
     """
+    in_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    return _wrapping_apply(wrap) if in_python else _wrapping_forward(wrap)
+
+
+@contextlib.contextmanager
+def _wrapping_apply(wrap: FunctionWrapper) -> Iterator[None]:
     base: Any = _SingleLevelFunction
 
     def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-        return wrap(kind, lambda: super(base, kind).apply(*args, **kwargs))
+        return wrap(kind, lambda: super(base, kind).apply(*args, **kwargs), None)
 
     base.apply = classmethod(apply)
     try:
         yield
     finally:
         del base.apply
+
+
+@contextlib.contextmanager
+def _wrapping_forward(wrap: FunctionWrapper) -> Iterator[None]:
+    """In torch 2.16 `apply` is all C. It makes the node, then looks `forward` up and calls it."""
+    classes: Any = type(_SingleLevelFunction)
+    nodes: Any = torch.autograd.function.BackwardCFunction
+    newest = threading.local()
+
+    def remember(node: Any) -> None:
+        newest.node = node
+
+    def look_up(kind: type, name: str) -> Any:
+        found = type.__getattribute__(kind, name)
+        node = vars(newest).pop("node", None) if name == "forward" else None
+        if node is None:
+            return found
+        return lambda *args, **kwargs: wrap(kind, lambda: found(*args, **kwargs), node)
+
+    nodes.__init__, classes.__getattribute__ = remember, look_up
+    try:
+        yield
+    finally:
+        del nodes.__init__, classes.__getattribute__
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

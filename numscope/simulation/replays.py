@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from numscope.capture import torch_private
@@ -75,12 +76,13 @@ def _wrap_recomputation(recompute: Callable[..., Any]) -> Callable[..., Any]:
     return again
 
 
-def _hook_function(kind: type, result: Any, mark: _Mark, calls: list[Call]) -> None:
+def _node_of(kind: type, result: Any) -> Node | None:
     results = result if isinstance(result, tuple | list) else [result]
     nodes = (x.grad_fn for x in results if isinstance(x, torch.Tensor) and x.grad_fn)
-    node = next((node for node in nodes if node.name() == f"{kind.__name__}Backward"), None)
-    if node is None:
-        return
+    return next((node for node in nodes if node.name() == f"{kind.__name__}Backward"), None)
+
+
+def _hook_function(kind: type, node: Node, mark: _Mark, calls: list[Call]) -> None:
     name, wanted = kind.__name__, tuple(getattr(node, "needs_input_grad", ()))
     entered: list[tuple[Replay, contextlib.ExitStack]] = []
 
@@ -104,13 +106,14 @@ def _hook_function(kind: type, result: Any, mark: _Mark, calls: list[Call]) -> N
     node.register_hook(after)
 
 
-def _wrap_function(kind: type, run: Callable[[], Any]) -> Any:
+def _wrap_function(kind: type, run: Callable[[], Any], node: Node | None) -> Any:
     marks = [_Mark(follower) for follower in REPLAYS.members]
     result = run()
     for mark in marks:
         if calls := mark.calls_since():
             with torch_private.without_function_modes():
-                _hook_function(kind, result, mark, calls)
+                if node := node or _node_of(kind, result):
+                    _hook_function(kind, node, mark, calls)
     return result
 
 

@@ -1,7 +1,7 @@
 import logging
 
 import pytest
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils.checkpoint import _CheckpointFrame
 
@@ -18,6 +18,8 @@ def nothing_is_left_behind():
     assert left == []
     assert _CheckpointFrame.__init__ is construct
     assert "apply" not in vars(_SingleLevelFunction)
+    assert "__init__" not in vars(BackwardCFunction)
+    assert "__getattribute__" not in vars(type(_SingleLevelFunction))
     assert _get_current_function_mode_stack() == []
 
 
