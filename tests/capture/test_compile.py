@@ -19,6 +19,7 @@ from tests.capture.loops import (
     tiny,
     train,
     train_mlp,
+    value,
     values_of,
 )
 
@@ -150,10 +151,20 @@ def test_a_graph_that_cannot_be_replayed_is_reported():
             y.register_hook(lambda gradient: gradient * 2)
             return y.sin()
 
-    model, sink = Hooked(8, 2), capture.MemorySink()
-    with capture.attach(model, sink):
-        torch.compile(model, backend="aot_eager")(inputs(0) * 1).sum().backward()
-    assert [event.kind for event in sink.events] == ["graph_not_captured", "no_records"]
+    model, sink, backend = (
+        Hooked(8, 2),
+        capture.MemorySink(),
+        CompileCounterWithBackend("aot_eager"),
+    )
+    with capture.attach(model, sink, raw=True):
+        torch.compile(model, backend=backend)(inputs(0) * 1).sum().backward()
+    kinds = [event.kind for event in sink.events]
+    if "autograd_function_apply" in backend.graphs[0].code:
+        # torch 2.11 turns the hook into an op of the graph, which can be replayed.
+        assert kinds == []
+        torch.testing.assert_close(value(sink, "", "grad_weight"), model.weight.grad)
+    else:
+        assert kinds == ["graph_not_captured", "no_records"]
 
 
 def test_a_compiled_function_that_calls_backward_and_the_optimizer():

@@ -80,7 +80,8 @@ CASES = {
     "own backward": (lambda: Odd(lambda x, w: OwnBackward.apply(x, w)), "inside OwnBackward"),
     "own backward, bound early": (lambda: Odd(early_own_backward), "inside OwnBackward"),
     "opaque": (lambda: Opaque(8, 8), "where torch does not see it"),
-    "script": (lambda: torch.jit.script(nn.Linear(8, 8)), "TorchScript"),
+    # torch 2.16 keeps TorchScript, but no longer as `torch.jit.script`.
+    "script": (lambda: torch.jit._script.script(nn.Linear(8, 8)), "TorchScript"),
     "quantized": (quantized, "kernels cannot read"),
     "no softmax": (lambda: Odd(lambda x, _: x @ x.T @ x), "no softmax follows"),
     "einsum attention": (
