@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# DeepSpeed, a test oracle, would else look for a GPU and a compiler while it installs.
-PIP := DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/python -m pip install --constraint constraints.txt
-PIP += $(PIP_OPTIONS)
+PIP := $(BIN)/python -m pip install --constraint constraints.txt $(PIP_OPTIONS)
+# What installs everything but torch. CI names a quicker one.
+INSTALL := $(PIP)
 
 .PHONY: demo test test-all lint benchmarks gpu
 
@@ -42,9 +42,10 @@ $(BIN)/python:
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) torch
-	$(PIP) --editable .
+	$(INSTALL) --editable .
 	touch $@
 
+# DeepSpeed, a test oracle, would else look for a GPU and a compiler while it installs.
 .venv/installed-for-tests: .venv/installed
-	$(PIP) --editable ".[test]"
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(INSTALL) --editable ".[test]"
 	touch $@
