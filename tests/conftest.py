@@ -1,8 +1,10 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -27,6 +29,18 @@ LONGEST = (
     *("test_distributed", "test_processes", "test_h100_build", "test_compile", "test_backends"),
     *("test_deployment", "test_frameworks", "test_pretrained", "test_commands", "test_service"),
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def old_objects_are_frozen():
+    """Else each full collection, and each search for an optimizer, walks every library's."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    # Triton's bindings report frozen objects as leaks.
+    gc.unfreeze()
 
 
 def pytest_collection_modifyitems(items):

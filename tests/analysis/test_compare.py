@@ -8,7 +8,7 @@ from numscope import analysis, capture
 from numscope.analysis import Filter
 from numscope.errors import InputError
 from tests.capture.loops import tiny, train
-from tests.processes import torchrun
+from tests.ranks import on_ranks
 from tests.records import record_of, writer_for
 
 PLANTED = "model.layers.1.mlp.up_proj"
@@ -122,7 +122,7 @@ torch.distributed.destroy_process_group()
 
 def test_a_real_rank_whose_weights_fell_out_of_step_is_named(tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
-    torchrun("train.py", cwd=tmp_path, ranks=3)
+    on_ranks("train.py", cwd=tmp_path, ranks=3)
     store = numscope.open(tmp_path / "store")
     result = analysis.odd_rank(store)
     assert (result.rank, result.first.module, result.first.step) == (1, "2", 2)

@@ -7,14 +7,14 @@ import pytest
 
 import numscope
 from tests.capture.loops import ARCHITECTURES, LINEAR_ROLES, expected_counts, tiny
-from tests.processes import torchrun
+from tests.ranks import on_ranks
 from tests.records import rows
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun(Path(__file__).with_name("ranks.py"), cwd=folder)
+    on_ranks(Path(__file__).with_name("ranks.py"), cwd=folder)
     return numscope.open(folder / "numscope-data")
 
 

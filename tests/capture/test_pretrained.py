@@ -24,7 +24,10 @@ def trained(name, before):
 @pytest.mark.parametrize(
     ("name", "checked"),
     [
-        (pretrained.DISTILGPT2, ["*.h.0.*", "*.h.5.mlp.c_proj"]),
+        # tests/analysis/test_real_model.py captures this one too.
+        pytest.param(
+            pretrained.DISTILGPT2, ["*.h.0.*", "*.h.5.mlp.c_proj"], marks=pytest.mark.thorough
+        ),
         (pretrained.SMOLLM2, ["*.layers.0.*_proj", "*.layers.11.mlp.*", "*.layers.29.*_proj"]),
     ],
 )

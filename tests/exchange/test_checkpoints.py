@@ -16,7 +16,7 @@ from numscope.exchange import importer, storing
 from numscope.exchange.tensors import export_tensors
 from numscope.store.writer import RunWriter
 from tests.pretrained import SMOLLM2
-from tests.processes import torchrun
+from tests.ranks import on_ranks
 from tests.records import record_of, rows, writer_for
 
 
@@ -119,7 +119,7 @@ torch.distributed.destroy_process_group()
 
 def test_a_distributed_checkpoint_is_put_together_from_its_ranks(source, imported, tmp_path):
     (tmp_path / "save.py").write_text(SAVE_ON_TWO_RANKS)
-    torchrun("save.py", cwd=tmp_path)
+    on_ranks("save.py", cwd=tmp_path)
     result, store = imported()
     assert exported(store, tmp_path) == {
         "model.fc.weight": bits(torch.arange(15.0).view(3, 5).bfloat16()),

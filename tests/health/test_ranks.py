@@ -11,7 +11,7 @@ from numscope import analysis
 from numscope.schema.live import earliness
 from numscope.schema.records import Event
 from tests.health.receiver import receiver
-from tests.processes import torchrun
+from tests.ranks import on_ranks
 from tests.records import rows
 
 
@@ -19,7 +19,7 @@ from tests.records import rows
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with receiver() as server:
-        torchrun(Path(__file__).with_name("ranks.py"), server.url, cwd=folder)
+        on_ranks(Path(__file__).with_name("ranks.py"), server.url, cwd=folder)
     expected = json.loads((folder / "expected.json").read_text())
     store = numscope.open(folder / "numscope-data")
     return SimpleNamespace(store=store, expected=expected, posts=server.posts)

@@ -9,6 +9,7 @@ import torch
 from numscope.formats import Use, parse_recipe
 from numscope.kernels.reduction import Reduction, rounded
 from numscope.kernels.reference.backend import ReferenceBackend
+from tests.kernels.interpreter import patch_language_once_a_launch
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -47,6 +48,7 @@ def engine_named(name, **options):
 
     if torch.cuda.is_available():
         return Engine(TritonBackend(**options), "cuda")
+    patch_language_once_a_launch()
     # The interpreter's time goes with the number of chunks, not their size.
     return Engine(TritonBackend(**{"chunk": 2**15, **options}))
 

@@ -12,15 +12,16 @@ import numscope
 from numscope.cli.demo import comparison, training
 from numscope.errors import InputError
 from tests.capture.loops import mlp, tiny, tokens, train_mlp
-from tests.processes import python, torchrun
+from tests.processes import python
+from tests.ranks import on_ranks
 from tests.records import rows
 from tests.simulation.oracles import assert_equal, assert_same_but_for_order, heavy, results
 
 
 def test_two_ranks(tmp_path):
-    done = torchrun(Path(__file__).with_name("ranks.py"), cwd=tmp_path)
-    assert done.stdout.count("passed ") == 2 * 5
-    assert "NOT SIMULATED" not in done.stderr
+    printed = on_ranks(Path(__file__).with_name("ranks.py"), cwd=tmp_path)
+    assert printed.count("passed ") == 2 * 5
+    assert "NOT SIMULATED" not in printed
 
 
 @pytest.mark.parametrize("autocast", [False, True])
