@@ -109,5 +109,11 @@ def conditions(where: Filter) -> dict[str, dict[str, str]]:
     return {name: each for name, each in found.items() if each}
 
 
+def any_of(tests: list[str]) -> str:
+    """Balanced, as DuckDB limits how deep an expression may be."""
+    half = len(tests) // 2
+    return f"({any_of(tests[:half])} OR {any_of(tests[half:])})" if half else tests[0]
+
+
 def _text(value: str) -> str:
     return "'" + value.replace("'", "''") + "'"

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from numscope.schema.live import Heartbeat
-from numscope.schema.records import Event, Scalar, Watched
+from numscope.schema.records import Event, Run, Scalar, Watched
 from numscope.store.board import Board
 from numscope.store.reader import Store
 
@@ -37,9 +37,6 @@ def health(store: Store, run: str | None = None) -> Health:
     firsts = [
         Event(**row) for row in rows("SELECT * EXCLUDE (run) FROM first_nonfinite ORDER BY attempt")
     ]
-    lead_up = []
-    for last in firsts[-1:]:
-        lead_up = rows(_LEAD_UP, last.attempt, last.rank, last.step, last.execution_order)
     [skipped] = rows(
         "SELECT count(DISTINCT (attempt, step)) AS steps FROM events WHERE kind = 'skipped_step'"
     )
@@ -47,12 +44,19 @@ def health(store: Store, run: str | None = None) -> Health:
         run=found.run,
         watched=bool(json.loads(found.config).get("watch")),
         first_nonfinite=tuple(firsts),
-        lead_up=tuple(Watched(**row) for row in reversed(lead_up)),
+        lead_up=lead_up_to(store, found, firsts[-1]) if firsts else (),
         alerts=tuple(Event(**row) for row in reversed(rows(_ALERTS, MAX_ALERTS))),
         skipped_steps=skipped["steps"],
         scalars=tuple(Scalar(**row) for row in rows(_SCALARS)),
         heartbeats=tuple(Board(store._files, found.run).heartbeats()),
     )
+
+
+def lead_up_to(store: Store, run: Run, event: Event) -> tuple[Watched, ...]:
+    """What the flight recorder has of the event's tensor, on the steps up to it."""
+    place = event.attempt, event.rank, event.step, event.execution_order
+    rows = store._sql(_LEAD_UP, place, [run]).to_pylist()
+    return tuple(Watched(**row) for row in reversed(rows))
 
 
 _LEAD_UP = """

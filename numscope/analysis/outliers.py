@@ -101,6 +101,12 @@ def outliers(
     )
 
 
+def as_matrix(x: raw.Tensor, row: raw.Row) -> raw.Tensor:
+    """Tokens × channels, with any heads side by side."""
+    x = x.transpose(-3, -2).flatten(-2) if raw.has_heads(row) else x
+    return x.reshape(-1, x.shape[-1] if x.dim() else 1)
+
+
 @dataclass(frozen=True)
 class _Profiles:
     factor: float
@@ -115,9 +121,8 @@ class _Profiles:
         return rows
 
     def _of_tensor(self, piece: Piece, row: raw.Row) -> Outliers:
-        x, heads = piece.segment.tensor(row), row["shape"][-3] if raw.has_heads(row) else 0
-        x = x.transpose(-3, -2).flatten(-2) if heads else x
-        x = x.reshape(-1, x.shape[-1] if x.dim() else 1)
+        x = as_matrix(piece.segment.tensor(row), row)
+        heads = row["shape"][-3] if raw.has_heads(row) else 0
         # Each is the maxima, and the sums of squares.
         channels, tokens = np.zeros((2, x.shape[1])), np.zeros((2, x.shape[0]))
         height = max(1, PIECE // x.shape[1])

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from numscope.analysis.schemes import recipe_of
+from numscope.formats import ElementFormat, Scaling
 from numscope.schema.fingerprint import Fingerprint
+from numscope.schema.records import Run
 from numscope.store.reader import Store
 
 
@@ -20,11 +22,20 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Range:
-    """The magnitudes that a recipe with one scale for the whole tensor can hold."""
+    """The magnitudes that a format holds under one scale."""
 
     recipe: str
     zero_below: float
+    normal_from: float
     largest: float
+    # For a block recipe: `largest` or `smallest`, of the scales of the tensor's blocks.
+    block: str | None = None
+    gemm: str | None = None
+
+    @classmethod
+    def of(cls, recipe: str, grid: ElementFormat, scale: float = 1.0, **about: Any) -> "Range":
+        edges = grid.min_positive / 2, grid.min_normal, grid.max_value
+        return cls(recipe, *(scale * edge for edge in edges), **about)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -34,8 +45,6 @@ class TensorView:
     errors: tuple[dict[str, Any], ...]
     histogram: Histogram
     ranges: tuple[Range, ...]
-    # The tensor_id of each role of the same call.
-    roles: dict[str, int]
 
 
 def histogram_of(fingerprint: Fingerprint) -> Histogram:
@@ -52,25 +61,29 @@ def histogram_of(fingerprint: Fingerprint) -> Histogram:
 def tensor_view(store: Store, tensor_id: int) -> TensorView:
     segment, row = store._find(tensor_id)
     run = store._run(row["run"])
-    same_call = ("attempt", "step", "micro_batch", "rank", "module", "call", "expert", "training")
-    condition = " AND ".join(f'"{name}" IS NOT DISTINCT FROM ?' for name in same_call)
-    query = f"SELECT * FROM tensors WHERE {condition} ORDER BY execution_order"
-    call = store._sql(query, [row[name] for name in same_call], [run]).to_pylist()
-    # A module may hold several weights.
-    call = [other for other in call if row["name"] is None or other["name"] in (None, row["name"])]
-    query = "SELECT * FROM format_errors WHERE step = ? AND tensor_id = ?"
-    errors = store._sql(query, [row["step"], tensor_id], [run]).to_pylist()
-    ranges = []
-    for error in errors:
-        if error["blocks"] is None and not error["operand_recipe"].count(":shift="):
-            element, scale = recipe_of(run, error["operand_recipe"]).grid, error["scale_max"] or 1.0
-            ranges.append(
-                Range(error["recipe"], element.min_positive / 2 * scale, element.max_value * scale)
-            )
+    own, place = "WHERE step = ? AND tensor_id = ?", [row["step"], tensor_id]
+    errors = store._sql(f"FROM format_errors {own}", place, [run]).to_pylist()
     return TensorView(
-        tensor=next(other for other in call if other["tensor_id"] == tensor_id),
+        tensor=store._sql(f"FROM tensors {own}", place, [run]).to_pylist()[0],
         errors=tuple(errors),
         histogram=histogram_of(segment.fingerprints([row])[0]),
-        ranges=tuple(ranges),
-        roles={other["role"]: other["tensor_id"] for other in call} | {row["role"]: tensor_id},
+        ranges=tuple(held for error in errors for held in _ranges(run, error)),
     )
+
+
+def _ranges(run: Run, error: dict[str, Any]) -> list[Range]:
+    name, recipe = error["recipe"], recipe_of(run, error["operand_recipe"])
+    if recipe.scaling is Scaling.NONE:
+        return [Range.of(name, recipe.grid, 2.0**-recipe.shift)]
+    # A rotation or a zero point moves the values before they are rounded.
+    moved = recipe.hadamard or (recipe.scaling is Scaling.INTEGER and not recipe.symmetric)
+    if moved or not error["scale_max"]:
+        return []
+    if error["blocks"] is None:
+        return [Range.of(name, recipe.grid, error["scale_max"])]
+    scales = {"largest": error["scale_max"], "smallest": error["scale_min"]}
+    return [
+        Range.of(name, recipe.grid, scale, block=block, gemm=error["gemm"])
+        for block, scale in scales.items()
+        if scale
+    ]

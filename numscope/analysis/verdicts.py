@@ -147,7 +147,7 @@ def _decide(rows: list[Overflow], thresholds: Thresholds, complete: bool) -> Ver
     findings.sort(key=lambda finding: (finding.level, finding.weight), reverse=True)
     finding, gemms = findings[0], []
     for gemm in Gemm:
-        if own := next((f for f in findings if gemm in _gemms_of(f.row)), None):
+        if own := next((f for f in findings if gemm in gemms_of(f.row)), None):
             place = own.worst.tensor_id, own.worst.step
             gemms.append(GemmVerdict(gemm.value, GRADES[own.level], _reason(own), *place))
     row, worst = finding.row, finding.worst
@@ -175,7 +175,7 @@ def lowest(figures: Iterable[float]) -> float:
     return min((figure for figure in figures if not math.isnan(figure)), default=math.nan)
 
 
-def _gemms_of(row: Overflow) -> list[str]:
+def gemms_of(row: Overflow) -> list[str]:
     """One scale for the whole tensor serves both GEMMs that read it."""
     if row.gemm:
         return [row.gemm]

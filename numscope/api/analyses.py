@@ -1,13 +1,12 @@
 """For each analysis, a GET that waits for it and a POST that starts a job."""
 
-import asyncio
 import dataclasses
 import functools
 import operator
 from typing import Annotated, Any
 
 import pydantic
-from fastapi import APIRouter, Body, Query, Response
+from fastapi import APIRouter, Body, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from numscope.analysis.engine.cache import key_of
@@ -22,7 +21,7 @@ _STRICT = pydantic.ConfigDict(extra="forbid")
 
 
 def analysis_router(store: Store, waited: Jobs, background: Jobs) -> APIRouter:
-    """Two queues, so that long jobs do not hold up the dashboard."""
+    """Two queues, so that long jobs do not hold up those who wait."""
     router = APIRouter(prefix="/api")
     for analysis in ANALYSES.values():
         _add_routes(router, analysis, store, waited, background)
@@ -55,18 +54,16 @@ def analysis_router(store: Store, waited: Jobs, background: Jobs) -> APIRouter:
 def _add_routes(
     router: APIRouter, analysis: Analysis, store: Store, waited: Jobs, background: Jobs
 ) -> None:
-    query, body = _request_type(analysis, in_url=True), _request_type(analysis, in_url=False)
+    query, body = request_type(analysis, in_url=True), request_type(analysis, in_url=False)
     name = analysis.function.__name__
 
-    async def get(options: Annotated[query, Query()]) -> Response:  # type: ignore[valid-type]
+    async def get(request: Request, options: Annotated[query, Query()]) -> Response:  # type: ignore[valid-type]
         flat = dict(options)  # type: ignore[var-annotated]
         page = flat.pop("offset"), flat.pop("limit")
         arguments = analysis.arguments(flat)
         key = name, repr(arguments), await run_in_threadpool(_contents, store, arguments)
-        job = waited.start(analysis, arguments, key)
-        # Others may be waiting for the same job.
-        await asyncio.shield(asyncio.wrap_future(job.future))
-        return job.result().page(*page)
+        pages = await waited.awaited(waited.start(analysis, arguments, key), request)
+        return pages.page(*page)
 
     async def post(options: Annotated[body | None, Body()] = None) -> Response:  # type: ignore[valid-type]
         job = background.start(analysis, analysis.arguments(dict(options or {})))
@@ -92,7 +89,7 @@ def _contents(store: Store, arguments: dict[str, Any]) -> str:
     return key_of(runs, parts, [sorted(snapshot.raw_arrays(files, run.folder)) for run in runs])
 
 
-def _request_type(analysis: Analysis, in_url: bool) -> type[pydantic.BaseModel]:
+def request_type(analysis: Analysis, in_url: bool) -> type[pydantic.BaseModel]:
     fields: dict[str, Any] = {}
     for name, (option, default) in analysis.options.items():
         kind: Any = option.item
@@ -105,7 +102,7 @@ def _request_type(analysis: Analysis, in_url: bool) -> type[pydantic.BaseModel]:
         if option.item is not bool and not in_url:
             kind = Annotated[kind, pydantic.BeforeValidator(refuse_switches)]
         fields[name] = (kind, pydantic.Field(None, description=meaning))
-    if in_url:
+    if in_url and analysis.rows:
         fields |= {"offset": (Offset, 0), "limit": (Limit, DEFAULT_LIMIT)}
     title = analysis.name.title().replace("-", "") + ("Query" if in_url else "Request")
     return pydantic.create_model(title, __config__=_STRICT, **fields)

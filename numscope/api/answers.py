@@ -49,13 +49,21 @@ def listing(items: list[Any], offset: int, limit: int) -> Response:
 
 
 class Pages:
-    """An analysis's result, encoded once."""
+    """A result, encoded once. Without a field that is `paged`, it is only to be had `whole`."""
 
     def __init__(self, result: Any, paged: str) -> None:
         fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-        self._rows = [encode(row) for row in fields.pop(paged)]
-        self._start = encode(fields)[:-1] + f',"{paged}":['.encode()
+        self._rows = [encode(row) for row in fields.pop(paged, ())]
+        self._start = encode(fields)[:-1] + (f',"{paged}":[' if paged else "}").encode()
         self.size = len(self._start) + sum(map(len, self._rows))
+
+    def whole(self) -> Response:
+        if self.size > PAGE_BYTES:
+            raise InputError(
+                f"The answer would be over {PAGE_BYTES:,} bytes. Filter by layer or by step, or "
+                "use the command line."
+            )
+        return Response(self._start, media_type="application/json")
 
     def page(self, offset: int, limit: int) -> Response:
         rows: list[bytes] = []

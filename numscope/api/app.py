@@ -1,4 +1,4 @@
-"""The FastAPI application: its routes, its pages, and how errors become answers."""
+"""The FastAPI application: its routes, and how errors become answers."""
 
 import contextlib
 import functools
@@ -9,11 +9,9 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse
-from fastapi.staticfiles import StaticFiles
+from fastapi.middleware.gzip import GZipMiddleware
 
 import numscope
-from numscope import web
 from numscope.analysis.health import Health, health
 from numscope.analysis.tensor_view import TensorView, tensor_view
 from numscope.api.access import Gate
@@ -30,16 +28,15 @@ from numscope.api.answers import (
 )
 from numscope.api.heartbeats import watching_heartbeats
 from numscope.api.jobs import Jobs
+from numscope.api.pages import add_pages
 from numscope.api.sql import sql_router
+from numscope.api.views import view_router
 from numscope.errors import NumscopeError
 from numscope.schema.config import load_settings
 from numscope.store import layout
 from numscope.store.compaction import compacting
 from numscope.store.reader import Store
-from numscope.web.figures import histogram_figure
 
-# Plotly sets styles inline. Nothing may come from, or go to, another host.
-_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:"
 _NON_FINITE = {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]}
 
 
@@ -57,14 +54,9 @@ class RunRow:
     config: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class TensorPage(TensorView):
-    figure: dict[str, Any]
-
-
 def create_app(store: Store, token: str | None = None, scheduler: str | None = None) -> FastAPI:
     """Without a token it answers only to the names of loopback."""
-    queues = Jobs(store, scheduler), Jobs(store, scheduler)
+    waited, background, views = (Jobs(store, scheduler) for _ in range(3))
     webhooks = load_settings(None, {}).webhooks
 
     @contextlib.asynccontextmanager
@@ -72,8 +64,9 @@ def create_app(store: Store, token: str | None = None, scheduler: str | None = N
         with (
             compacting(store),
             watching_heartbeats(store, webhooks),
-            contextlib.closing(queues[0]),
-            contextlib.closing(queues[1]),
+            contextlib.closing(waited),
+            contextlib.closing(background),
+            contextlib.closing(views),
         ):
             yield
 
@@ -88,14 +81,15 @@ def create_app(store: Store, token: str | None = None, scheduler: str | None = N
         # Its redirects are absolute, and would lose a proxy's prefix.
         redirect_slashes=False,
     )
+    app.add_middleware(GZipMiddleware, minimum_size=2**14, compresslevel=1)
     app.add_middleware(Gate, token=token)
     for kind in (NumscopeError, RequestValidationError):
         app.add_exception_handler(kind, refusal)
-    routers = _data_routes(store), analysis_router(store, *queues), sql_router(store)
+    routers = [_data_routes(store), analysis_router(store, waited, background)]
+    routers += [sql_router(store), view_router(store, views)]
     for router in routers:
         app.include_router(router, dependencies=[Depends(refuse_unknown_options)])
-    app.include_router(_pages())
-    app.mount("/static", StaticFiles(directory=web.STATIC))
+    add_pages(app)
     describe = app.openapi
     app.openapi = functools.cache(lambda: _completed(describe(), token))  # type: ignore[method-assign]
     return app
@@ -124,25 +118,10 @@ def _data_routes(store: Store) -> APIRouter:
         """The first NaN or inf, alerts, latest scalars and heartbeats."""
         return answer(health(store, run))
 
-    @router.get("/tensors/{tensor_id}", response_model=TensorPage)
-    def tensor(tensor_id: int, recipe: str | None = None) -> Response:
-        """A tensor's rows and histogram, and a Plotly figure with the recipe's range marked."""
-        view = tensor_view(store, tensor_id)
-        return answer(TensorPage(**vars(view), figure=histogram_figure(view, recipe)))
-
-    return router
-
-
-def _pages() -> APIRouter:
-    router = APIRouter(include_in_schema=False)
-
-    @router.get("/")
-    def page() -> Response:
-        return FileResponse(web.STATIC / "index.html", headers={"Content-Security-Policy": _POLICY})
-
-    @router.get("/plotly.min.js")
-    def plotly() -> Response:
-        return FileResponse(web.plotly_script(), media_type="text/javascript")
+    @router.get("/tensors/{tensor_id}", response_model=TensorView)
+    def tensor(tensor_id: int) -> Response:
+        """A tensor's rows, its histogram, and the ranges that recipes give it."""
+        return answer(tensor_view(store, tensor_id))
 
     return router
 

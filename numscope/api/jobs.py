@@ -1,5 +1,6 @@
 """Analyses that run in the background, with progress, and can be cancelled."""
 
+import asyncio
 import logging
 import secrets
 import threading
@@ -8,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Request
 
 from numscope.analysis.engine.execution import running
 from numscope.analysis.registry import Analysis
@@ -23,6 +24,7 @@ MAX_WAITING = 64
 # The newest finished jobs are kept, within both.
 MAX_KEPT = 256
 MAX_KEPT_BYTES = 256 * 2**20
+HANG_UP_SECONDS = 0.2
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 
@@ -52,6 +54,8 @@ class Job:
     pages: Pages | None = None
     # A status of HTTP, and the cause.
     failure: tuple[int, str] | None = None
+    # Requests that wait for it.
+    waiters: int = 0
     future: Future[None] = field(default_factory=Future)
 
     @property
@@ -77,10 +81,10 @@ class Jobs:
         self._threads = ThreadPoolExecutor(MAX_RUNNING, "numscope-job")
 
     def start(self, analysis: Analysis, arguments: dict[str, Any], key: Hashable = None) -> Job:
-        """Those who give the same key share one job, unless it has failed."""
+        """Those who give the same key share one job, unless it has failed or was cancelled."""
         with self._lock:
             job = self._jobs.pop(key, None)
-            if job is None or job.failure:
+            if job is None or job.failure or job.state == "cancelled":
                 if (
                     live := sum(j.is_live for j in self._jobs.values())
                 ) >= MAX_RUNNING + MAX_WAITING:
@@ -90,6 +94,19 @@ class Jobs:
                 job.future = self._threads.submit(self._run, job)
             self._jobs[job.id if key is None else key] = job
             return job
+
+    async def awaited(self, job: Job, request: Request) -> Pages:
+        """It is cancelled once all who asked have hung up, as a page does when a filter changes."""
+        job.waiters += 1
+        ended = asyncio.wrap_future(job.future)
+        try:
+            while not ended.done() and not await request.is_disconnected():
+                await asyncio.wait([ended], timeout=HANG_UP_SECONDS)
+        finally:
+            job.waiters -= 1
+            if not job.waiters:
+                self.cancel(job)
+        return job.result()
 
     def all(self) -> list[Job]:
         with self._lock:

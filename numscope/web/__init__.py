@@ -1,4 +1,4 @@
-"""The dashboard: static files that call the API, and the Plotly figures that it returns."""
+"""The dashboard: static files that call the API, and the data of its views."""
 
 import importlib.metadata
 from pathlib import Path

@@ -31,7 +31,6 @@ def test_a_histogram_counts_each_binade(store):
         int((exponents == e).sum()) for e in view.histogram.exponents
     )
     assert sum(view.histogram.counts) == len(exponents)
-    assert len(view.roles) == 6
     [fp8] = [held for held in view.ranges if held.recipe == "fp8"]
     assert fp8.largest == pytest.approx(x.abs().max().item())
     assert fp8.zero_below == pytest.approx(fp8.largest / 448 * 2**-10)

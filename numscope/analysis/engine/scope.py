@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from numscope.analysis.engine import cache
 from numscope.analysis.engine.piece import Piece
-from numscope.analysis.filters import Filter, bounds, conditions, items
+from numscope.analysis.filters import Filter, any_of, bounds, conditions, items
 from numscope.errors import InputError, NotFoundError, did_you_mean
 from numscope.store import layout, snapshot
 from numscope.store.catalog import RunFolder
@@ -87,7 +87,7 @@ class Scope:
             current = "FROM tensors" + ("" if attempt is None else f" WHERE attempt = {attempt}")
         if self.training is not None:
             tests.append(f"training = {self.training}")
-        tests += [_any(list(each.values())) for each in conditions(self.where).values()]
+        tests += [any_of(list(each.values())) for each in conditions(self.where).values()]
         chosen = f"FROM current WHERE {' AND '.join(f'({test})' for test in tests)}"
         if not self._copies:
             # Copies are dropped after the filter, or rank 1 would have no weights.
@@ -195,12 +195,6 @@ class Scope:
             f"No tensor of run {self.run.run!r} matches {str(self.where)[:300]}."
             f"{next(filter(None, hints), '')} It holds {holds or 'no tensor yet'}."
         )
-
-
-def _any(tests: list[str]) -> str:
-    """Balanced, as DuckDB limits how deep an expression may be."""
-    half = len(tests) // 2
-    return f"({_any(tests[:half])} OR {_any(tests[half:])})" if half else tests[0]
 
 
 def _span_in(ids: np.ndarray, part: layout.PartName) -> tuple[int, int]:

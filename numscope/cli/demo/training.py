@@ -11,8 +11,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from torch import nn
 
 from numscope import capture
+from numscope.capture.schedule import is_due
 from numscope.cli.demo.model import ByteLlama
 from numscope.errors import InputError
+from numscope.schema.naming import describe
 
 TEXT = "\n".join(topics.values())
 LENGTH = 128
@@ -85,7 +87,14 @@ def fit(
 
 
 def train(task: Task, steps: int, store: str | None, run: str | None) -> str | None:
-    """Returns the run's name."""
-    with capture.attach(task.model, store, run) as cap:
+    """Captures something for each view of the dashboard, and returns the run's name."""
+    blocks = {name: describe(name).layer for name, _ in task.model.named_modules()}
+    last = max((name for name in blocks if blocks[name] is not None), key=blocks.get, default="*")  # type: ignore[arg-type]
+    # Raw tensors are large, so only one block's are kept, on the last step that is captured.
+    raw = {
+        "raw": [f"{last}*"],
+        "raw_steps": [max(step for step in range(steps) if is_due(step, None))],
+    }
+    with capture.attach(task.model, store, run, watch=True, sensitivity=True, **raw) as cap:  # type: ignore[arg-type]
         fit(task, steps, cap)
     return cap.run

@@ -1,0 +1,178 @@
+"""A run's events, where its first NaN arose, and the stored tensor that is nearest to an event."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from numscope.analysis.filters import Filter
+from numscope.errors import InputError, NotFoundError
+from numscope.schema.records import Event, Run
+from numscope.store.reader import Store
+from numscope.web.views.selection import KEPT, condition, outline_of
+from numscope.web.views.versions import remembered
+
+MAX_EVENTS = 200
+MAX_MESSAGE = 1000
+# A trigger captures the two steps after its alert's.
+_NEXT_STEPS = 3
+_COLUMNS = f"* EXCLUDE (run) REPLACE (left(message, {MAX_MESSAGE}) AS message)"
+
+# Each rank counts its own tensors, so ranks are set against each other by the place in the model.
+_FIRST_NON_FINITE = f"""
+    FROM (
+        FROM tensors WHERE nans + infs > 0 AND {KEPT} AND {{}}
+        QUALIFY 1 = row_number() OVER (
+            PARTITION BY rank ORDER BY attempt, step, role <> 'param', execution_order
+        )
+    )
+    ORDER BY
+        attempt, step, role <> 'param', micro_batch NULLS LAST, starts_with(role, 'grad_'),
+        coalesce(layer, if(component = 'embedding', -1, 1e9)) * if(starts_with(role, 'grad_'), -1, 1),
+        execution_order, rank
+    LIMIT 1
+"""
+_MOST_GROWN = f"""
+    WITH peaks AS (
+        SELECT step, module, role, name, expert, arg_max(tensor_id, amax) AS tensor_id,
+            max(amax / coalesce(nullif(loss_scale, 0), 1)) AS amax
+        FROM tensors WHERE rank = $1 AND {KEPT} AND (step, attempt) IN (($2, $3), ($4, $5))
+        GROUP BY ALL
+    )
+    SELECT now.tensor_id, now.amax / old.amax AS growth FROM peaks AS now JOIN peaks AS old
+        ON (now.module, now.role, now.name, now.expert)
+            IS NOT DISTINCT FROM (old.module, old.role, old.name, old.expert)
+    WHERE now.step = $4 AND old.step = $2 AND old.amax > 0 AND now.amax > 0
+    ORDER BY starts_with(now.role, 'grad_') OR now.role = 'param_grad', growth DESC LIMIT 1
+"""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Of the first NaN or inf. It has an `alert` if the watch saw it, and else a `tensor_id`."""
+
+    message: str
+    step: int
+    alert: str | None
+    tensor_id: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mark:
+    # Names the event to the tensor view.
+    key: str
+    step: int
+    attempt: int
+    rank: int
+    kind: str
+    message: str
+    alert: bool
+
+
+def key_of(event: Event) -> str:
+    return f"{event.attempt}-{event.step}-{event.rank}-{event.kind}"
+
+
+def marks_of(store: Store, run: Run, where: Filter | None) -> tuple[Mark, ...]:
+    """By step. Of too many, NaNs and alerts stay, the earliest and the latest first."""
+    where = where or Filter()
+    attempt = "true" if where.attempt is None else f"attempt = {where.attempt}"
+    query = f"""
+        FROM (
+            SELECT {_COLUMNS} FROM events WHERE {attempt} AND {condition(where, "steps", "ranks")}
+            QUALIFY 1 = row_number() OVER (
+                PARTITION BY attempt, step, kind, if(kind IN ('heartbeat_stopped', 'stalled'), rank, 0)
+                -- As in `first_nonfinite.sql`.
+                ORDER BY micro_batch NULLS LAST, starts_with(role, 'grad_'), inherited,
+                    execution_order, rank
+            )
+        )
+        ORDER BY kind <> 'first_nonfinite', NOT alert, least(
+            row_number() OVER (PARTITION BY kind ORDER BY attempt, step),
+            row_number() OVER (PARTITION BY kind ORDER BY attempt DESC, step DESC)
+        )
+        LIMIT {MAX_EVENTS}
+    """
+    events = [Event(**row) for row in store._sql(query, None, [run]).to_pylist()]
+    events.sort(key=lambda event: (event.attempt, event.step, event.time))
+    fields = ("step", "attempt", "rank", "kind", "message")
+    return tuple(
+        Mark(
+            key=key_of(event),
+            alert=bool(event.alert) or event.kind == "first_nonfinite",
+            **{name: getattr(event, name) for name in fields},
+        )
+        for event in events
+    )
+
+
+def origin_of(store: Store, run: Run) -> Origin | None:
+    query = f"SELECT {_COLUMNS} FROM first_nonfinite ORDER BY attempt LIMIT 1"
+    for row in store._sql(query, None, [run]).to_pylist():
+        event = Event(**row)
+        return Origin(event.message, event.step, key_of(event), None)
+    if not (row := _first_non_finite(store, run, "true")):
+        return None
+    advice = "" if json.loads(run.config).get("watch") else " Attach with watch=True to be sure."
+    message = (
+        f"Step {row['step']}, rank {row['rank']}: {'NaN' if row['nans'] else 'inf'} in the "
+        f"{row['role']} of {row['module'] or 'the model'}. That is the first among the captured "
+        f"tensors; it may have begun on an earlier step or in another module.{advice}"
+    )
+    return Origin(message, row["step"], None, row["tensor_id"])
+
+
+def event_named(store: Store, run: Run, key: str) -> Event:
+    if not (match := re.fullmatch(r"(\d{1,15})-(-?\d{1,15})-(\d{1,15})-(\w{1,80})", key, re.ASCII)):
+        raise InputError("An alert is named attempt-step-rank-kind, as in 0-212-3-loss_spike.")
+    query = f"""SELECT {_COLUMNS} FROM events
+        WHERE (attempt, step, rank, kind) = (?, ?, ?, ?) ORDER BY time LIMIT 1"""
+    for row in store._sql(query, [*map(int, match.groups()[:3]), match[4]], [run]).to_pylist():
+        return Event(**row)
+    raise NotFoundError(f"Run {run.run!r} has no event {key}. Choose one in the timeline.")
+
+
+def tensor_of(store: Store, run: Run, event: Event) -> tuple[int | None, str]:
+    """And how it stands to the event, whose own step may not have been captured."""
+
+    def rows(query: str, *parameters: Any) -> list[dict[str, Any]]:
+        return store._sql(query, parameters, [run]).to_pylist()
+
+    own = f"attempt = {event.attempt} AND rank = {event.rank}"
+    later = rows(
+        f"SELECT DISTINCT step FROM tensors WHERE {own} AND step >= {event.step} "
+        f"ORDER BY step LIMIT {_NEXT_STEPS}"
+    )
+    if not later:
+        return None, "No step was captured from that one on, so there is no tensor to show."
+    first, last = later[0]["step"], later[-1]["step"]
+    near = f"{own} AND step BETWEEN {first} AND {last}"
+    for row in rows(
+        f"""SELECT tensor_id, step FROM tensors WHERE {near} AND module = ? AND role = ?
+        ORDER BY step, nans + infs = 0, micro_batch IS DISTINCT FROM ?,
+            if(nans + infs > 0, execution_order, 0), amax DESC
+        LIMIT 1""",
+        *(event.module, event.role, event.micro_batch),
+    ):
+        if row["step"] == event.step:
+            return row["tensor_id"], "This is the tensor that the event names."
+        return row["tensor_id"], (
+            f"It was not captured on step {event.step}. This is the same tensor on step "
+            f"{row['step']}, the next on which it was."
+        )
+    if broken := _first_non_finite(store, run, f"{own} AND step = {first}"):
+        return broken["tensor_id"], f"This is the first captured NaN or inf of step {first}."
+    attempts = outline_of(store, run).attempts
+    for before in [step for step in attempts if step < event.step][-1:]:
+        earlier = min(attempts[before], event.attempt)
+        for row in rows(_MOST_GROWN, event.rank, before, earlier, first, event.attempt):
+            return row["tensor_id"], (
+                f"The event names no captured tensor. This one's largest magnitude grew the most "
+                f"from step {before} to step {first}: {row['growth']:.3g}×."
+            )
+    return None, "The event names no captured tensor, and no earlier step is there to compare."
+
+
+@remembered("tensors")
+def _first_non_finite(store: Store, run: Run, only: str) -> dict[str, Any] | None:
+    return next(iter(store._sql(_FIRST_NON_FINITE.format(only), None, [run]).to_pylist()), None)

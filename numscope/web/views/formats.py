@@ -1,0 +1,106 @@
+"""What each recipe's bits buy in each GEMM, and where its error comes from."""
+
+import collections
+import math
+import statistics
+from dataclasses import dataclass
+
+from numscope.analysis.filters import Filter
+from numscope.analysis.options import RunName
+from numscope.analysis.overflow import Overflow
+from numscope.analysis.schemes import Recipes, Scheme, scheme_of
+from numscope.analysis.verdicts import gemms_of
+from numscope.errors import NotFoundError
+from numscope.formats import Gemm
+from numscope.formats.gemms import OPERAND_ROLES, PARAMETER_ROLES, RESULT_OF
+from numscope.formats.uses import operand_recipe
+from numscope.store.reader import Store
+from numscope.web.views.summaries import errors_of
+
+# For tensors of `record` and of imports, which belong to no GEMM.
+OTHER = "other"
+_KINDS = ("overflow", "underflow", "rounding")
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Over operands: one role of one layer, with the energies of its tensors added up."""
+
+    recipe: str
+    gemm: str
+    bits_per_value: float
+    operands: int
+    # With each operand scaled to the same energy, so that the largest do not hide the others.
+    sqnr_db: float
+    overflow_pct: float
+    underflow_pct: float
+    rounding_pct: float
+    median_sqnr_db: float
+    lowest_sqnr_db: float
+    # The operand with the lowest, and its worst tensor.
+    module: str
+    role: str
+    tensor_id: int
+    exact: bool
+
+
+@dataclass(frozen=True)
+class FormatsPage:
+    run: str
+    notes: tuple[str, ...]
+    recipes: tuple[str, ...]
+    standings: tuple[Standing, ...]
+
+
+def formats(
+    store: Store, run: RunName = None, *, recipes: Recipes = None, where: Filter | None = None
+) -> FormatsPage:
+    """SQNR against bits per value, and each kind's share of the error, for each GEMM."""
+    described = store._run(run)
+    found = errors_of(store, described, recipes, where)
+    groups: dict[tuple[str, str], list[Overflow]] = collections.defaultdict(list)
+    for row in found.rows:
+        # Only 16-bit casts are measured on these, which would set them a harder test.
+        if row.role not in (*RESULT_OF, *PARAMETER_ROLES) and row.signal_energy > 0:
+            for gemm in gemms_of(row) or [OTHER]:
+                groups[row.recipe, gemm].append(row)
+    if not groups:
+        raise NotFoundError(
+            "Nothing that is covered is a GEMM's operand with a finite value. Choose a role such "
+            "as input, weight or grad_output, and steps before any NaN."
+        )
+    standings = (
+        _standing(scheme_of(described, recipe), str(gemm), groups[recipe, gemm])
+        for gemm in (*Gemm, OTHER)
+        for recipe in found.recipes
+        if (recipe, gemm) in groups
+    )
+    return FormatsPage(found.run, found.notes, found.recipes, tuple(standings))
+
+
+def _standing(scheme: Scheme, gemm: str, rows: list[Overflow]) -> Standing:
+    noises = [
+        statistics.fmean(getattr(row, f"{kind}_energy") / row.signal_energy for row in rows)
+        for kind in _KINDS
+    ]
+    noise, worst = sum(noises), min(rows, key=_sqnr)
+    product = Gemm.FPROP if gemm == OTHER else Gemm(gemm)
+    operands = (operand_recipe(scheme, role, product) for role in OPERAND_ROLES[product])
+    return Standing(
+        scheme.name,
+        gemm,
+        statistics.fmean(recipe.bits_per_value for recipe in operands),
+        len(rows),
+        -10 * math.log10(noise) + 0.0 if noise else math.inf,
+        *(100 * own / noise if noise else 0.0 for own in noises),  # type: ignore[call-arg]
+        median_sqnr_db=statistics.median(map(_sqnr, rows)),
+        lowest_sqnr_db=_sqnr(worst),
+        module=str(worst.module),
+        role=str(worst.role),
+        tensor_id=worst.lowest_sqnr_db.tensor_id,
+        exact=all(row.exact for row in rows),
+    )
+
+
+def _sqnr(row: Overflow) -> float:
+    return math.inf if row.sqnr_db is None else row.sqnr_db
