@@ -79,7 +79,9 @@ def _add_route(router: APIRouter, view: View, store: Store, jobs: Jobs) -> None:
         return (await jobs.awaited(jobs.start(view, arguments, key), request)).whole()
 
     name = f"view_{view.function.__name__}"
-    router.get(f"/{view.name}", name=name, response_model=view.result, description=view.summary)(get)
+    router.get(f"/{view.name}", name=name, response_model=view.result, description=view.summary)(
+        get
+    )
 
 
 def _version(store: Store, view: View, run: str, other_run: str | None) -> str:

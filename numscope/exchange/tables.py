@@ -1,7 +1,7 @@
 """A query's result as Parquet, CSV or xlsx. No text in it becomes a formula."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -27,10 +27,14 @@ def export_table(table: pa.Table, target: Path) -> int:
 
 
 def write_csv(table: pa.Table, file: TextIO) -> None:
+    write_csv_rows(table.column_names, row_tuples(table), file)
+
+
+def write_csv_rows(names: Iterable[str], rows: Iterable[Iterable[Any]], file: TextIO) -> None:
     # With any other line ending, the csv module leaves a lone carriage return unquoted.
     writer = csv.writer(file, lineterminator="\r\n")
-    writer.writerow(map(_csv_cell, table.column_names))
-    writer.writerows(map(_csv_cell, row) for row in row_tuples(table))
+    writer.writerow(map(_csv_cell, names))
+    writer.writerows(map(_csv_cell, row) for row in rows)
 
 
 def _csv_cell(value: Any) -> Any:

@@ -1,98 +1,199 @@
-// Draws what the URL says, so that links and the back button work.
+// Draws what the URL says, and draws it again when the run has changed.
 
-import { byId, element } from "./dom.js";
-import { drawMatrix, markChosen } from "./matrix.js";
-import { drawTensor, hideTensor } from "./tensor.js";
+import { get, Refusal, urlOf } from "./api.js";
+import { byId, element, present } from "./dom.js";
+import { drawFigures, loadPlotly } from "./figure.js";
+import { cleared, drawFilters, drawRuns, startFilters } from "./filters.js";
+import { empty, link } from "./parts.js";
+import { covered, FILTERS, href, query, remember, state, toAlert, toTensor, visit } from "./state.js";
+import { count, number } from "./text.js";
+import { startTheme } from "./theme.js";
+import { VIEWS } from "./views/index.js";
 
-let runs, result, drawnFilter;
-let latestDraw = 0;
+const POLL_MS = 2000;
+const main = byId("view");
+// What is on show, and the load that is under way.
+let shown = {};
+let loading = null;
+let pointerDown = false;
 
-async function get(path, parameters = {}) {
-  const response = await fetch(`api/${path}?${new URLSearchParams(parameters)}`);
-  const body = await response.json().catch(() => ({ detail: response.statusText }));
-  if (!response.ok) throw new Error(typeof body.detail === "string" ? body.detail : "Bad request.");
-  return body;
+const viewOf = (values) => (Object.hasOwn(VIEWS, values.view) ? values.view : "verdicts");
+
+// A view is a title, the filters that it heeds, its sources, and a function that renders them.
+function current() {
+  const values = state();
+  const view = VIEWS[viewOf(values)];
+  const filters = view.filters?.(values) ?? FILTERS;
+  return { values, view, filters, sources: view.sources(values, covered(values, filters)) };
 }
 
-async function everyVerdict(parameters) {
-  const found = await get("verdicts", parameters);
-  for (let offset = found.next_offset; offset !== null; ) {
-    const page = await get("verdicts", { run: found.run, offset });
-    found.verdicts.push(...page.verdicts);
-    offset = page.next_offset;
-  }
-  return found;
+function askStatus({ values, sources }, signal) {
+  const views = [...new Set(["overview", ...sources.map(([name]) => name)])];
+  const other_run = sources.find(([, parameters]) => parameters.other_run)?.[1].other_run;
+  return get("status", { run: values.run, tensor: values.run ? null : values.tensor, views, other_run }, signal);
 }
 
-function go(changes, replace = false) {
-  const state = new URLSearchParams(location.search);
-  for (const [key, value] of Object.entries(changes)) {
-    if (value === null) state.delete(key);
-    else state.set(key, value);
-  }
-  history[replace ? "replaceState" : "pushState"](null, "", `?${state}`);
-  draw();
-}
-
-async function draw() {
-  const mine = ++latestDraw;
-  // A slow answer to an earlier click must not replace a later one's.
-  const current = () => mine === latestDraw;
+async function load(refresh = false) {
+  loading?.abort();
+  const { signal } = (loading = new AbortController());
+  const started = performance.now();
+  const next = {};
+  busy(true, refresh);
+  drawFrame(shown.overview, !refresh);
   try {
-    const state = new URLSearchParams(location.search);
-    await drawRun(state, current);
-    if (current()) await drawChosenTensor(state, current);
+    // Asked first: data that is newer than its version only costs one more refresh.
+    next.status = await askStatus(current(), signal);
+    // A link should go on showing this run when a newer one begins.
+    remember({ run: next.status.run });
+    drawStatus(next.status);
+    const { values, view, sources } = current();
+    next.overview = await get("overview", { run: values.run }, signal);
+    drawFrame(next.overview, false);
+    next.lacking = view.lacking?.(values, next.overview);
+    const answers = Promise.all(next.lacking ? [] : sources.map(([name, parameters]) => get(name, parameters, signal)));
+    if (view.figures !== false) loadPlotly().catch(() => {});
+    next.data = await answers;
+    next.more = next.lacking ? null : await view.more?.(next.data, values, signal);
   } catch (error) {
-    const stopped = error instanceof TypeError && /fetch/i.test(error.message);
-    if (current()) say(stopped ? "The server does not answer. Start `numscope serve` again." : error.message);
+    next.error = error;
+  }
+  if (signal.aborted) return;
+  // What is on show is still worth reading while the server is away.
+  if (refresh && next.error?.status === 0 && !shown.error) drawLost();
+  else await show(next);
+  if (signal.aborted) return;
+  shown.took = performance.now() - started;
+  loading = null;
+  busy(false);
+}
+
+async function show(next) {
+  const { values, view } = current();
+  const moved = shown.view !== view;
+  shown = Object.assign(next, { view });
+  const focus = document.activeElement?.dataset?.focus;
+  const [scroll, inner] = [scrollY, [...main.querySelectorAll(".scroll")].map((node) => node.scrollTop)];
+  try {
+    if (next.error) throw next.error;
+    const context = { values, overview: next.overview, status: next.status, more: next.more };
+    const body = next.lacking ? [view.top?.(values), empty(...next.lacking)] : view.render(...next.data, context);
+    main.replaceChildren(...present(body));
+    main.querySelectorAll(".scroll").forEach((node, index) => (node.scrollTop = moved ? 0 : inner[index] ?? 0));
+    scrollTo(0, moved ? 0 : scroll);
+    if (focus) [...main.querySelectorAll("[data-focus]")].find((node) => node.dataset.focus === focus)?.focus({ preventScroll: true });
+    view.shown?.();
+    await drawFigures(query({ ...values, scale: null, at: null }));
+  } catch (error) {
+    main.replaceChildren(...present([view.top?.(values), failure(error, view, values)]));
   }
 }
 
-function say(message) {
-  byId("status").textContent = message;
+function failure(error, view, values) {
+  const action = (changes, words) => element("a.button", { href: href(changes) }, words);
+  const own = Object.keys(values).filter((key) => !["view", "run", ...FILTERS].includes(key));
+  const actions = [
+    FILTERS.some((name) => values[name]) && action(cleared(), "Clear the filter"),
+    own.length > 0 && action(Object.fromEntries(own.map((key) => [key, null])), "Reset this view"),
+    !shown.status && values.run && action({ run: null }, "Open the latest run"),
+    element("button", { type: "button", onclick: () => load() }, "Try again"),
+  ];
+  if (!(error instanceof Refusal)) console.error(error);
+  const title = { 400: "That cannot be shown", 404: "Nothing to show", 422: "That cannot be shown" }[error.status] ?? `${view.title} did not load`;
+  const node = empty(title, error.message, element("div.chips", { style: "justify-content: center" }, actions));
+  node.setAttribute("role", "alert");
+  return node;
 }
 
-async function drawRun(state, current) {
-  runs ??= await get("runs", { limit: 10000 });
-  const name = state.get("run") ?? runs.at(-1)?.run;
-  byId("run").replaceChildren(...runs.toReversed().map(({ run }) => element("option", { value: run }, run)));
-  byId("run").value = name ?? "";
-  if (!result || result.run !== name) {
-    say("Analysing the run…");
-    byId("matrix").replaceChildren();
-    [result, drawnFilter] = [null, null];
-    const found = await everyVerdict(name === undefined ? {} : { run: name });
-    if (!current()) return;
-    result = found;
-  }
-  const { steps, verdicts } = result;
-  say(verdicts.length ? "" : "This run has no recipe errors yet. Reload after its first captured step.");
-  byId("coverage").textContent = steps.length
-    ? `${steps.length} captured step${steps.length > 1 ? "s" : ""}, ${steps[0]} to ${steps.at(-1)}`
-    : "";
-  const filter = state.get("layers") ?? "";
-  if (byId("filter").value !== filter) byId("filter").value = filter;
-  if (filter !== drawnFilter) {
-    drawnFilter = filter;
-    drawMatrix(result, filter, (v) => go({ run: result.run, tensor: v.tensor_id, recipe: v.recipe }));
-  }
+function busy(on, quietly = false) {
+  main.setAttribute("aria-busy", on);
+  main.classList.toggle("stale", on && !quietly);
+  byId("busy").hidden = !on || quietly;
+  if (!on) byId("progress").textContent = "";
 }
 
-async function drawChosenTensor(state, current) {
-  const [id, recipe] = [state.get("tensor"), state.get("recipe") ?? ""];
-  if (id === null) {
-    markChosen(null, null);
-    return hideTensor();
-  }
-  const { figure, ...view } = await get(`tensors/${encodeURIComponent(id)}`, { recipe });
-  if (!current()) return;
-  const { module } = view.tensor;
-  const verdict = result.verdicts.find((v) => v.module === module && v.recipe === recipe);
-  markChosen(module, recipe);
-  drawTensor(view, figure, recipe, verdict, (tensor) => go({ tensor }));
+function drawFrame(overview, typed) {
+  const { values, view, filters, sources } = current();
+  const own = overview?.run === values.run ? overview : null;
+  const tabs = byId("tabs");
+  if (!tabs.children.length) tabs.append(...Object.values(VIEWS).map(({ title }) => element("a", {}, title)));
+  Object.keys(VIEWS).forEach((name, index) => {
+    tabs.children[index].href = href({ view: name, alert: null });
+    tabs.children[index].ariaCurrent = VIEWS[name] === view ? "page" : null;
+  });
+  document.title = [view.title, values.run, "numscope"].filter(Boolean).join(" · ");
+  byId("json").href = view.json?.(values) || urlOf(...sources[0]);
+  drawFilters(filters, own, typed);
+  byId("warning").replaceChildren(...present(own && warning(own, values)));
 }
 
-byId("run").addEventListener("change", (e) => go({ run: e.target.value, tensor: null, recipe: null }));
-byId("filter").addEventListener("input", (e) => go({ layers: e.target.value || null }, true));
-addEventListener("popstate", draw);
-draw();
+function warning({ first_nonfinite: origin, alerts }, values) {
+  const view = viewOf(values);
+  if (origin && ["verdicts", "formats", "timeline", "health"].includes(view)) {
+    const open = link(origin.alert ? toAlert(origin.alert) : toTensor(origin.tensor_id), "Open the tensor");
+    return element("p.banner.bad", { id: "origin" }, element("b", {}, "▲ First NaN or inf. "), origin.message, open,
+      view === "verdicts" && origin.step > 0 && !values.steps && link({ steps: `0-${origin.step - 1}` }, "Judge the steps before"));
+  }
+  return alerts > 0 && view === "verdicts" &&
+    element("p.banner.bad", {}, element("b", {}, `▲ This run raised ${count(alerts, "alert")}.`), link({ view: "timeline" }, "Open the timeline"));
+}
+
+function drawStatus({ runs, live }) {
+  drawRuns(runs);
+  if (byId("live").dataset.live === String(live)) return;
+  byId("live").dataset.live = live;
+  byId("live").replaceChildren(...present(live && [element("b", {}, "● "), "Live"]));
+}
+
+function drawLost() {
+  byId("live").dataset.live = "lost";
+  byId("live").textContent = "○ The server does not answer";
+}
+
+// A refresh replaces the view's controls, which would end a drag or lose what is being typed.
+const IN_USE = `select${CSS.supports("selector(:open)") ? ":open" : ":focus"}, input:not([type=range]):focus`;
+const inUse = () => pointerDown || main.querySelector(IN_USE) || !getSelection().isCollapsed;
+
+async function poll() {
+  const [url, under] = [location.search, loading];
+  try {
+    const status = document.hidden ? null : await askStatus(current());
+    if (status && url === location.search) {
+      drawStatus(status);
+      const changed = JSON.stringify(status.versions) !== JSON.stringify(shown.status?.versions) || shown.error?.status === 0;
+      if (loading && loading === under) sayProgress(status.progress);
+      else if (!loading && changed && !inUse()) await load(true);
+    }
+  } catch (error) {
+    if (error.status === 0) drawLost();
+  }
+  // A view that is slow to work out is asked for less often, as the server may share a trainer's cores.
+  setTimeout(poll, loading ? 1000 : POLL_MS + Math.min(2 * (shown.took ?? 0), 10_000));
+}
+
+function sayProgress(progress) {
+  if (byId("busy").hidden) return;
+  byId("progress").textContent = progress
+    ? `Building the run's summary: ${number(progress[0])} of ${number(progress[1])} segments. It is kept for the next time.`
+    : "Working. The first use after an install also compiles kernels, which can take a minute.";
+}
+
+addEventListener("click", (event) => {
+  const url = event.target.closest?.("a[href^='?']")?.getAttribute("href");
+  if (!url || event.button || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+  event.preventDefault();
+  visit(url);
+});
+addEventListener("pointerdown", () => (pointerDown = true), true);
+for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (pointerDown = false));
+addEventListener("visit", () => load());
+addEventListener("remembered", () => drawFrame(shown.overview, false));
+addEventListener("popstate", () => {
+  drawFilters(current().filters, shown.overview, "always");
+  load();
+});
+document.querySelector(".skip").addEventListener("click", (event) => (event.preventDefault(), main.focus()));
+new ResizeObserver(([{ target }]) => document.body.style.setProperty("--header", `${target.offsetHeight}px`)).observe(document.querySelector("header"));
+startTheme(byId("theme"), () => shown.view && !loading && show(shown));
+startFilters();
+load();
+setTimeout(poll, POLL_MS);

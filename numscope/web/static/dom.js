@@ -2,24 +2,27 @@
 
 export const byId = (id) => document.getElementById(id);
 
-export function element(tag, attributes = {}, ...children) {
-  const node = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
-    else node.setAttribute(name, value);
+export const present = (children) => [children].flat(Infinity).filter((child) => child || child === 0);
+
+// `tag` may carry classes, as in "p.note". Attributes and children that are absent are left out.
+export function element(tag, attributes, ...children) {
+  const [name, ...classes] = tag.split(".");
+  const node = document.createElement(name);
+  for (const [key, value] of Object.entries(attributes ?? {})) {
+    if (key.startsWith("on")) node.addEventListener(key.slice(2), value);
+    else if (value !== null && value !== undefined && value !== false) node.setAttribute(key, value);
   }
-  node.append(...children);
+  if (classes.length) node.classList.add(...classes);
+  node.append(...present(children));
   return node;
 }
 
-// The API sends NaN and infinities as text.
-export function number(value, decimals) {
-  if (value === null) return "–";
-  if (typeof value === "string") return value.replace("Infinity", "∞");
-  if (decimals !== undefined) return value.toFixed(decimals).replace(/^-(?=[0.]+$)/, "");
-  if (Number.isSafeInteger(value)) return value.toLocaleString("en-US");
-  const size = Math.abs(value);
-  return size < 1e-3 || size >= 1e5 ? value.toExponential(2) : value.toPrecision(3);
+export function download(name, url) {
+  element("a", { href: url, download: name }).click();
 }
 
-export const layerName = (module) => module || "(the model itself)";
+export function downloadBlob(name, blob) {
+  const url = URL.createObjectURL(blob);
+  download(name, url);
+  setTimeout(() => URL.revokeObjectURL(url), 60_000);
+}

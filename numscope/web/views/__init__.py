@@ -26,7 +26,7 @@ class View(Analysis):
 
 
 _ALL = (
-    View("overview", overview, reads=("tensors", "events")),
+    View("overview", overview, reads=("tensors", "events", "sensitivity")),
     View("verdicts", verdicts),
     View("tensor", tensor, reads=("tensors", "events", "watched")),
     View("formats", formats),

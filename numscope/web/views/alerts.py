@@ -28,7 +28,8 @@ _FIRST_NON_FINITE = f"""
     )
     ORDER BY
         attempt, step, role <> 'param', micro_batch NULLS LAST, starts_with(role, 'grad_'),
-        coalesce(layer, if(component = 'embedding', -1, 1e9)) * if(starts_with(role, 'grad_'), -1, 1),
+        coalesce(layer, if(component = 'embedding', -1, 1e9))
+            * if(starts_with(role, 'grad_'), -1, 1),
         execution_order, rank
     LIMIT 1
 """
@@ -81,7 +82,8 @@ def marks_of(store: Store, run: Run, where: Filter | None) -> tuple[Mark, ...]:
         FROM (
             SELECT {_COLUMNS} FROM events WHERE {attempt} AND {condition(where, "steps", "ranks")}
             QUALIFY 1 = row_number() OVER (
-                PARTITION BY attempt, step, kind, if(kind IN ('heartbeat_stopped', 'stalled'), rank, 0)
+                PARTITION BY attempt, step, kind,
+                    if(kind IN ('heartbeat_stopped', 'stalled'), rank, 0)
                 -- As in `first_nonfinite.sql`.
                 ORDER BY micro_batch NULLS LAST, starts_with(role, 'grad_'), inherited,
                     execution_order, rank

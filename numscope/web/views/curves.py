@@ -37,7 +37,10 @@ def series_of(
         GROUP BY ALL ORDER BY ALL
     """
     rows = store._sql(query, [names and list(names)], [run])
-    groups, steps, values = Grouping(rows, ["name"]), *(rows[n].to_numpy() for n in ("step", "value"))
+    groups, steps, values = (
+        Grouping(rows, ["name"]),
+        *(rows[n].to_numpy() for n in ("step", "value")),
+    )
     return {
         name: (steps[groups.members(i)], values[groups.members(i)])
         for i, name in enumerate(groups.keys["name"].to_pylist())

@@ -100,9 +100,9 @@ def _gradients(store: Store, run: Run, where: Filter) -> Gradients:
 
     steps = condition(where, "steps")
     # A block's norm is that of all its parameters, not the largest of theirs.
-    rows = f"level = 'parameter' AND {condition(where, 'modules', 'layers')}"
-    if not where.modules:
-        rows = f"(level = 'layer' OR level = 'parameter' AND layer IS NULL) AND {condition(where, 'layers')}"
+    blocks = "level = 'layer' OR level = 'parameter' AND layer IS NULL"
+    level = "level = 'parameter'" if where.modules else blocks
+    rows = f"({level}) AND {condition(where, 'modules', 'layers')}"
 
     def grid(value: str) -> Grid:
         source = f"""

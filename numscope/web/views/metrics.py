@@ -80,7 +80,9 @@ def recipe_named(run: Run, typed: str | None) -> str | None:
 
 def measured(metric: Metric, recipe: str | None) -> tuple[str, list[Any]]:
     """SQL on `chosen` for what `grids` takes, but for labels and columns; and its parameters."""
-    place = "tensor_id, module, name, expert, role, step, execution_order, nans + infs > 0 AS broken"
+    place = (
+        "tensor_id, module, name, expert, role, step, execution_order, nans + infs > 0 AS broken"
+    )
     if metric.table == "tensors":
         rows, parameters = f"SELECT {place}, {_BUILT_IN[metric]} AS value FROM chosen", []
     else:

@@ -121,7 +121,9 @@ def heads(store: Store, run: RunName = None, *, where: Filter | None = None) -> 
         micro_batches=micro_batch,
     )
     result = analysis.outliers(store, found.run, where=narrow, size=MAX_HEADS, top=1)
-    rows = {r.module: Attention(str(r.module), r.tensor_id, r.heads) for r in result.rows if r.heads}
+    rows = {
+        r.module: Attention(str(r.module), r.tensor_id, r.heads) for r in result.rows if r.heads
+    }
     notes = result.notes
     if len(rows) > MAX_ATTENTIONS:
         notes += (f"Only the first {MAX_ATTENTIONS} attentions are shown. Filter by layer.",)

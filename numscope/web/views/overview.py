@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from numscope.analysis.options import RunName
 from numscope.analysis.schemes import captured_recipes
+from numscope.store import layout
 from numscope.store.reader import Store
 from numscope.web.views.alerts import Origin, origin_of
 from numscope.web.views.selection import outline_of
@@ -24,6 +25,8 @@ class Overview:
     watched: bool
     has_raw: bool
     has_experts: bool
+    # Whether it has sensitivity scores.
+    scored: bool
     alerts: int
     first_nonfinite: Origin | None
 
@@ -46,6 +49,7 @@ def overview(store: Store, run: RunName = None) -> Overview:
         watched=bool(json.loads(found.config).get("watch")),
         has_raw=outline.has_raw,
         has_experts=outline.has_experts,
+        scored=bool(layout.committed(store._files, layout.run_folder(found.run), "sensitivity")),
         alerts=store._sql(query, None, [found])[0][0].as_py(),
         first_nonfinite=origin_of(store, found),
     )

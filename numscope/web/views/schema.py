@@ -40,7 +40,9 @@ select attempt, step, rank, kind, alert, message
 from events
 where run = {run}
 order by attempt, step, time""",
-    "Runs": "select run, make_timestamp((created * 1e6)::bigint) as created_utc, world_size\nfrom runs",
+    "Runs": """\
+select run, make_timestamp((created * 1e6)::bigint) as created_utc, world_size
+from runs""",
 }
 
 

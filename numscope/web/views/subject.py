@@ -49,7 +49,9 @@ def choose(
 ) -> dict[str, Any] | None:
     """Its row of `tensors`. With nothing to go by: the last step's most peaked operand."""
     store, run = selection.store, selection.run
-    anchor = store._find(given)[1] if (given := like if tensor is None else tensor) is not None else {}
+    anchor = (
+        store._find(given)[1] if (given := like if tensor is None else tensor) is not None else {}
+    )
     if tensor is not None:
         if anchor["run"] != run.run:
             raise NotFoundError(f"Tensor {tensor} is of run {anchor['run']!r}. Choose that run.")
@@ -59,7 +61,12 @@ def choose(
     wanted = {name: anchor[name] for name in (*SITE, "step", "rank", "micro_batch") if anchor}
     wanted |= {} if module is None else {"module": module}
     order = [f'"{name}" IS DISTINCT FROM ?' for name in wanted]
-    order += [f"NOT ({OPERANDS})", "step DESC", "amax / nullif(rms, 0) DESC NULLS LAST", "tensor_id"]
+    order += [
+        f"NOT ({OPERANDS})",
+        "step DESC",
+        "amax / nullif(rms, 0) DESC NULLS LAST",
+        "tensor_id",
+    ]
     query = f"SELECT tensor_id FROM chosen WHERE {only} ORDER BY {', '.join(order)} LIMIT 1"
     for row in selection.rows(query, list(wanted.values())):
         return choose(selection, row["tensor_id"], None, None, only)

@@ -66,7 +66,10 @@ def timeline(
                 "Choose one of the run's recipes, and a role such as input, weight or grad_output."
             )
         raise selection.nothing()
-    loss, events = series_of(store, found, where, ["loss"]).get("loss"), marks_of(store, found, where)
+    loss, events = (
+        series_of(store, found, where, ["loss"]).get("loss"),
+        marks_of(store, found, where),
+    )
     known = [steps[-1], *(event.step for event in events), *(loss[0][-1:] if loss else ())]
 
     def positions(own: object) -> np.ndarray:
@@ -100,5 +103,7 @@ def steps_grid(
     cells: int,
 ) -> tuple[Grid, list[int]]:
     selection, (rows, parameters) = Selection(store, run, where), measured(metric, recipe)
-    source = f"SELECT *, module AS label, step AS x FROM ({rows}) WHERE {selection.without_parameters}"
+    source = (
+        f"SELECT *, module AS label, step AS x FROM ({rows}) WHERE {selection.without_parameters}"
+    )
     return grid_of(selection.table, source, parameters, blocks=blocks, most_cells=cells)

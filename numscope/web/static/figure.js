@@ -1,0 +1,99 @@
+// Plotly figures: themed, saved as SVG or PNG, and drawn again without losing their zoom.
+
+import { download, element } from "./dom.js";
+import { colour } from "./theme.js";
+
+const CONFIG = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false, showAxisRangeEntryBoxes: false };
+const plots = new Map();
+let loading;
+
+// It is large, so tables do not wait for it.
+export function loadPlotly() {
+  return (loading ??= new Promise((onload, fail) => {
+    const onerror = () => ((loading = null), fail(new Error("Plotly did not load. Is the server running?")));
+    document.head.append(element("script", { src: "plotly.min.js", onload, onerror }));
+  }));
+}
+
+export const axis = (text, more = {}) => ({ title: { text, standoff: 6 }, ...more });
+export const logAxis = (text, more = {}) => axis(text, { type: "log", exponentformat: "power", minorloglabels: "complete", ...more });
+
+// `spec(zoom)` gives data and layout, with users' text made `plain`. The result has `redraw()`.
+export function figure(key, { title, about, height, spec, onClick, above, below }) {
+  const plot = plots.get(key) ?? { node: element("div.plot", { id: `figure-${key}`, role: "img" }), zoom: {} };
+  plots.set(key, plot);
+  const reset = () => ((plot.zoom = {}), draw(plot));
+  const tool = (words, label, onclick) =>
+    element("button.quiet", { type: "button", "aria-label": label, "data-focus": `${key} ${words}`, onclick }, words);
+  Object.assign(plot, { spec, onClick, height, reset: tool("Reset zoom", null, reset) });
+  plot.reset.hidden = true;
+  plot.node.style.height = `${height}px`;
+  plot.node.setAttribute("aria-label", title);
+  const savers = ["svg", "png"].map((format) =>
+    tool(format.toUpperCase(), `Save "${title}" as ${format.toUpperCase()}`, () => save(plot, key, format)));
+  const caption = element("figcaption", {}, element("h3", {}, title), plot.reset, savers);
+  const node = element("figure.card", {}, caption, about && element("p.note", {}, about), above, plot.node, below);
+  return Object.assign(node, { redraw: () => draw(plot) });
+}
+
+// After a view is in the page. Zooms last for as long as `subject` stays the same.
+export async function drawFigures(subject) {
+  if ([...plots.values()].some((plot) => plot.node.isConnected)) await loadPlotly();
+  for (const [key, plot] of [...plots]) {
+    if (!plot.node.isConnected) {
+      if (plot.listening) Plotly.purge(plot.node);
+      plots.delete(key);
+    } else {
+      if (plot.subject !== subject) Object.assign(plot, { subject, zoom: {} });
+      await draw(plot);
+    }
+  }
+}
+
+async function draw(plot) {
+  if (!window.Plotly || !plot.node.isConnected) return;
+  const { data, layout } = plot.spec(plot.zoom);
+  plot.reset.hidden = !Object.keys(plot.zoom).length;
+  const drawn = Plotly.react(plot.node, data, themed(layout, plot), CONFIG);
+  if (!plot.listening) {
+    plot.listening = true;
+    plot.node.on("plotly_click", ({ points }) => plot.onClick?.(points[0]));
+    plot.node.on("plotly_relayout", (changes) => zoomed(plot, changes));
+  }
+  await drawn;
+}
+
+// Plotly's own `uirevision` forgets a zoom when the range that it is given changes, as a live one does.
+function zoomed(plot, changes) {
+  const axes = Object.keys(changes).filter((key) => /^[xy]axis\d*\.range/.test(key)).map((key) => key.split(".")[0]);
+  for (const name of axes) plot.zoom[name] = [...plot.node.layout[name].range];
+  if (axes.length) setTimeout(() => draw(plot));
+}
+
+function themed(layout, { zoom, height }) {
+  const [paper, text, muted] = ["card", "text", "muted"].map(colour);
+  const found = {
+    height,
+    margin: { l: 10, r: 10, t: 10, b: 10 },
+    paper_bgcolor: paper,
+    plot_bgcolor: paper,
+    font: { color: text, size: 11, family: getComputedStyle(document.body).fontFamily },
+    hovermode: "closest",
+    hoverlabel: { bgcolor: paper, bordercolor: muted, font: { color: text, size: 12 }, align: "left", namelength: -1 },
+    showlegend: false,
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
+    xaxis: {},
+    yaxis: {},
+    ...layout,
+  };
+  for (const name of Object.keys(found).filter((key) => /^[xy]axis/.test(key))) {
+    const look = { gridcolor: colour("grid"), linecolor: colour("line"), zeroline: false, automargin: true, tickfont: { color: muted } };
+    found[name] = { ...look, ...found[name], ...(zoom[name] && { range: [...zoom[name]], autorange: false }) };
+  }
+  return found;
+}
+
+async function save(plot, key, format) {
+  const size = { width: plot.node.clientWidth, height: plot.height, scale: format === "png" ? 3 : 1 };
+  download(`numscope-${key}.${format}`, await Plotly.toImage(plot.node, { format, ...size }));
+}

@@ -1,0 +1,46 @@
+// All that a page shows follows from its URL, so links and the back button work.
+
+export const FILTERS = ["steps", "ranks", "micro_batches", "roles", "modules", "attempt"];
+
+export const state = () => Object.fromEntries(new URLSearchParams(location.search));
+
+// Null and undefined take a key out.
+export function query(values) {
+  const pairs = Object.entries(values).flatMap(([key, value]) => [value].flat().map((one) => [key, one]));
+  return String(new URLSearchParams(pairs.filter(([, value]) => value !== null && value !== undefined)));
+}
+
+export const href = (changes) => `?${query({ ...state(), ...changes })}`;
+
+export function visit(url) {
+  if (url !== location.search) history.pushState(null, "", url);
+  dispatchEvent(new Event("visit"));
+}
+
+export const go = (changes) => visit(href(changes));
+
+// For what a view has drawn already, such as a slider's position.
+export function remember(changes) {
+  history.replaceState(null, "", href(changes));
+  dispatchEvent(new Event("remembered"));
+}
+
+export const pick = (values, ...keys) => Object.fromEntries(keys.map((key) => [key, values[key]]));
+
+// A word without a star matches any name that holds it. After "=", only that name matches.
+function globs(pattern) {
+  const words = pattern.split(",").map((word) => word.trim()).filter(Boolean);
+  return words.map((word) => (word[0] === "=" ? word.slice(1) : /[*?[]/.test(word) ? word : `*${word}*`));
+}
+
+// The run, and those of the filters that a view heeds, as the API takes them.
+export function covered(values, names = FILTERS) {
+  const found = pick(values, "run", ...names);
+  return found.modules ? { ...found, modules: globs(found.modules) } : found;
+}
+
+const NO_SUBJECT = { tensor: null, like: null, module: null, alert: null, scale: null };
+
+export const toTensor = (tensor, changes = {}) => ({ ...NO_SUBJECT, view: "tensor", tensor, ...changes });
+export const toAlert = (alert) => ({ ...NO_SUBJECT, view: "tensor", alert });
+export const toNearest = (like, module = null) => ({ ...NO_SUBJECT, like, module });

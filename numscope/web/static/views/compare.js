@@ -1,0 +1,112 @@
+// The range of values by depth, with another run, step, rank or micro-batch over it.
+
+import { element } from "../dom.js";
+import { axis, figure, logAxis } from "../figure.js";
+import { labels, layerAxis } from "../heatmap.js";
+import { card, chips, field, heading, link, notes, row, rowsControl, select, table } from "../parts.js";
+import { FILTERS, go, pick, toTensor } from "../state.js";
+import { layerName, number, plain } from "../text.js";
+import { series } from "../theme.js";
+import { moreLosses, renderLosses } from "./losses.js";
+
+const PARTS = { ranges: "Range by depth", losses: "Loss curves" };
+const LINES = { amax: "largest", rms: "RMS", amin_nonzero: "smallest" };
+const LISTED = 10;
+
+const ofLosses = (values) => values.part === "losses";
+
+const top = (values) => heading("What differs?", ofLosses(values) ? "The loss of runs in simulated formats, against one to go by." : "Each layer's largest, RMS and smallest magnitude, with gradients divided by their loss scale.",
+  chips("Part", Object.entries(PARTS).map(([part, words]) => [words, { part }, (part === "losses") === ofLosses(values)])));
+
+// `other` is a kind and a value, such as rank:3.
+function overlay(values) {
+  const [, kind, value] = /^(run|step|rank|micro_batch):(.*)$/s.exec(values.other ?? "") ?? [];
+  return kind ? { [`other_${kind}`]: value } : {};
+}
+
+export default {
+  title: "Compare",
+  top,
+  filters: (values) => (ofLosses(values) ? ["steps"] : FILTERS),
+  sources: (values, where) => [ofLosses(values) ? ["losses", where] : ["compare", { ...where, ...overlay(values), ...pick(values, "by") }]],
+  more: ([page], values, signal) => ofLosses(values) && moreLosses(page, values, signal),
+  render: (page, context) => [top(context.values), (ofLosses(context.values) ? renderLosses : renderRanges)(page, context)],
+};
+
+function controls(values, overview, status) {
+  const many = (list) => (list.length > 1 ? list : []);
+  const choices = [
+    ["", "nothing"],
+    ...many(overview.ranks).map((rank) => [`rank:${rank}`, `rank ${rank}`]),
+    ...many(overview.micro_batches).map((index) => [`micro_batch:${index}`, `micro-batch ${index}`]),
+    ...status.runs.filter((run) => run !== values.run).map((run) => [`run:${run}`, `run ${run}`]),
+  ];
+  const step = overlay(values).other_step;
+  return row(
+    select("Overlay", "other", step ? [...choices, [values.other, `step ${step}`]] : choices, values.other),
+    field("or step", (text) => ({ other: text && `step:${text}` }), step, { type: "number", min: 0 }),
+    rowsControl(values.by),
+  );
+}
+
+function renderRanges({ sides, panels, notes: remarks }, { values, overview, status }) {
+  const pooled = (noun, chosen, all) => (chosen ? `${noun} ${chosen}` : all.length > 1 && `every ${noun}`);
+  const names = sides.map((side) =>
+    [side.run, `step ${side.step}`, pooled("rank", side.ranks, overview.ranks), pooled("micro-batch", side.micro_batches, overview.micro_batches)].filter(Boolean).join(", "));
+  const opened = (own, side) => toTensor(own.tensor_id, { run: sides[side].run });
+  return [controls(values, overview, status), notes(remarks), panels.map((panel) => ranges(panel, names, opened)), sides.length > 1 && differences(panels, opened)];
+}
+
+const ratio = (spans, index, key) => spans[1][index]?.[key] / spans[0][index]?.[key] || null;
+
+function ranges({ role, layers, spans }, names, opened) {
+  const [x, both] = [labels(layers), spans.length > 1];
+  const lines = (own, side) => Object.entries(LINES).map(([key, words]) => ({
+    type: "scatter", mode: key === "amax" && layers.length < 100 ? "lines+markers" : "lines", x, y: own.map((one) => one?.[key] || null), meta: side,
+    name: plain(names[side]), legendgroup: String(side), showlegend: key === "amax",
+    line: { color: series(side).color, dash: side ? "dot" : "solid", width: key === "amin_nonzero" ? 0.7 : 1.6 }, marker: { size: 5, symbol: series(side).symbol },
+    text: own.map((one, index) => `${x[index]}<br>${plain(names[side])}<br>${words}: <b>${number(one?.[key])}</b>`), hovertemplate: "%{text}<extra></extra>",
+  }));
+  const crosses = (own, side) => ({
+    type: "scatter", mode: "markers", x, y: own.map((one) => (one?.non_finite ? one.amax || 1 : null)), meta: side, name: "NaN or inf",
+    showlegend: own.some((one) => one?.non_finite), marker: { symbol: "x", size: 9, color: series(side).color }, hovertemplate: "%{x}<br>NaN or inf<extra></extra>",
+  });
+  const ratios = ["amax", "rms"].map((key, index) => ({
+    type: "scatter", mode: "lines", yaxis: "y2", x, y: layers.map((_, i) => ratio(spans, i, key)), meta: 1, name: `ratio of the ${LINES[key]}`,
+    line: { color: series(2 + index).color, dash: index ? "dash" : "solid", width: 1.3 }, hovertemplate: `%{x}<br>${LINES[key]}: %{y:.3g}×<extra></extra>`,
+  }));
+  const named = Object.entries(LINES).flatMap(([key, text]) => {
+    const last = spans[0].findLast((one) => one?.[key]);
+    return last ? [{ text, xref: "paper", x: 1, xanchor: "left", y: Math.log10(last[key]), showarrow: false }] : [];
+  });
+  return figure(`range-${role}`, {
+    title: role,
+    height: both ? 330 : 240,
+    spec: () => ({
+      data: [...spans.flatMap(lines), ...spans.map(crosses), ...(both ? ratios : [])],
+      layout: {
+        showlegend: true,
+        margin: { l: 10, r: 60, t: 10, b: 10 },
+        annotations: named,
+        xaxis: layerAxis(layers, { ...axis("layer"), tickangle: 0, nticks: 6, range: [-0.5, layers.length - 0.5], anchor: both ? "y2" : "y" }),
+        yaxis: logAxis("magnitude", { domain: [both ? 0.34 : 0, 1] }),
+        ...(both && { yaxis2: axis("overlay ÷ first", { domain: [0, 0.28], type: "log", nticks: 4, minorloglabels: "complete" }) }),
+      },
+    }),
+    onClick: ({ data: { meta }, pointNumber }) => go(opened(spans[meta][pointNumber], meta)),
+  });
+}
+
+function differences(panels, opened) {
+  const all = panels.flatMap(({ role, layers, spans }) => layers.flatMap((layer, index) => {
+    const [a, b] = [spans[0][index], spans[1][index]];
+    const ratios = ["amax", "rms"].map((key) => ratio(spans, index, key));
+    const size = Boolean(a?.non_finite) !== Boolean(b?.non_finite) ? 1e9 : Math.max(...ratios.map((value) => Math.abs(Math.log(value ?? 1))));
+    return a && b ? [{ layer, role, a, b, ratios, size }] : [];
+  }));
+  const words = (own) => (own.non_finite ? "NaN or inf" : number(own.amax));
+  const rows = all.sort((a, b) => b.size - a.size || 0).slice(0, LISTED).map(({ layer, role, a, b, ratios }) =>
+    [layerName(layer), role, link(opened(a, 0), words(a)), link(opened(b, 1), words(b)), ...ratios.map((value) => (value ? `${number(value)}×` : "–"))]);
+  const headings = ["Layer", "Role", "#Largest", "#Overlay's", "#Ratio of the largest", "#Ratio of the RMS"];
+  return card(element("h3", {}, "The largest differences"), rows.length ? table(headings, rows, { id: "differences" }) : element("p.muted", {}, "The two have no layer of the same name."));
+}

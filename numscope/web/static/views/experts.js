@@ -1,0 +1,38 @@
+// The experts of each layer side by side: their tokens, and any metric.
+
+import { axis, figure } from "../figure.js";
+import { gridFigure } from "../heatmap.js";
+import { columns, metricControls, notes, row, select } from "../parts.js";
+import { go, toTensor } from "../state.js";
+import { finite, number, plain, span } from "../text.js";
+import { series } from "../theme.js";
+
+export function renderExperts(page, { values, overview }) {
+  const { grid, tokens, metric, step } = page;
+  const changes = page.recipe ? { recipe: page.recipe } : {};
+  const what = `${metric.label}${page.recipe ? ` in ${page.recipe}` : ""}`;
+  const family = tokens.rows.includes(values.family) ? values.family : tokens.rows[0];
+  const bars = (key, from, label, index) => {
+    const i = from.rows.indexOf(family);
+    return i >= 0 && figure(key, {
+      title: `${family}: ${label}`,
+      height: 190,
+      spec: () => ({
+        data: [{
+          type: "bar", x: from.columns.map(([first]) => first), y: from.values[i].map(finite), marker: { color: series(index).color },
+          text: from.columns.map((own, j) => `expert ${span(own)}: ${number(from.values[i][j])}`), textposition: "none", hovertemplate: "%{text}<extra></extra>",
+        }],
+        layout: { xaxis: axis("expert", { dtick: Math.ceil(from.columns.length / 16) * from.stride }), yaxis: axis(plain(label)) },
+      }),
+      onClick: ({ pointNumber }) => go(toTensor(from.tensor_ids[i][pointNumber], changes)),
+    });
+  };
+  const none = !grid.rows.length && [`${what} was not measured on the experts' ${page.roles.join(" and ")}. Choose another role or recipe.`];
+  return [
+    row(metricControls(page, overview), family && select("Side by side", "family", tokens.rows, family), notes([...page.notes, ...(none || [])])),
+    columns("",
+      tokens.rows.length > 0 && gridFigure("tokens", tokens, { label: "tokens" }, "expert", { title: `Tokens of each expert on step ${step}`, about: "A blank is an expert that got none." }),
+      !none && gridFigure("experts", grid, metric, "expert", { title: `${what} of each expert's ${page.roles.join(" and ")}`, about: "Click a cell for its tensor.", changes })),
+    columns("", bars("token-bars", tokens, "tokens", 0), bars("expert-bars", grid, what, 2)),
+  ];
+}

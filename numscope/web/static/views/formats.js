@@ -1,0 +1,97 @@
+// What each recipe's bits buy in each GEMM, and where its error comes from.
+
+import { element } from "../dom.js";
+import { axis, figure } from "../figure.js";
+import { card, columns, heading, link, notes, table } from "../parts.js";
+import { go, pick, toTensor } from "../state.js";
+import { decibels, finite, layerName, number, percent, plain } from "../text.js";
+import { colour, kindMarker, series } from "../theme.js";
+import { recipesField } from "./verdicts.js";
+
+const GEMMS = { fprop: "input × weight", dgrad: "grad_output × weight", wgrad: "grad_output × input", other: "tensors of no GEMM" };
+const KINDS = ["rounding", "underflow", "overflow"];
+const HEIGHT = 290;
+const LABEL_PIXELS = 14;
+
+const opened = (own) => toTensor(own.tensor_id, { recipe: own.recipe, element: null, lanes: null });
+
+export default {
+  title: "Formats",
+  sources: (values, where) => [["formats", { ...where, ...pick(values, "recipes") }]],
+  render({ standings, recipes, notes: remarks }, { values }) {
+    const gemms = Object.keys(GEMMS).map((gemm) => [gemm, standings.filter((own) => own.gemm === gemm)]).filter(([, own]) => own.length);
+    const heights = standings.map((own) => finite(own.sqnr_db)).filter((value) => value !== null);
+    const range = [Math.min(10, ...heights) - 4, Math.max(20, ...heights) + 8];
+    const rows = standings.map((own) => [
+      own.gemm, own.recipe, number(own.bits_per_value, 2), `${decibels(own.sqnr_db)}${own.exact ? "" : " (approximate)"}`,
+      ...KINDS.map((kind) => percent(own[`${kind}_pct`])), decibels(own.median_sqnr_db), decibels(own.lowest_sqnr_db),
+      link(opened(own), `${layerName(own.module)} · ${own.role}`),
+    ]);
+    const headings = ["GEMM", "Recipe", "#Bits", "#SQNR", "#Rounding", "#Underflow", "#Overflow", "#Median", "#Lowest", "Lowest in"];
+    return [
+      heading("What do the bits buy?", "SQNR of each GEMM's operands. Every operand of every layer counts equally, so that the largest do not hide the others.", recipesField(values)),
+      columns("", gemms.map(([gemm, own]) => quality(gemm, own, recipes, range))),
+      columns("", gemms.map(([gemm, own]) => split(gemm, own))),
+      card(element("h3", {}, "All figures"), table(headings, rows, { id: "standings" }), notes(remarks)),
+    ];
+  },
+};
+
+function quality(gemm, standings, recipes, [low, high]) {
+  const height = (own) => finite(own.sqnr_db) ?? high - 3;
+  const bits = standings.map((own) => own.bits_per_value);
+  // Those that no other beats with as few bits.
+  const frontier = standings
+    .filter((own) => !standings.some((other) => other.bits_per_value <= own.bits_per_value && height(other) > height(own)))
+    .sort((a, b) => a.bits_per_value - b.bits_per_value);
+  // Many recipes have about 8 bits, so labels are moved down until they are clear of one another.
+  const pixels = (HEIGHT - 55) / (high - low);
+  const placed = [];
+  const annotations = standings.toSorted((a, b) => height(b) - height(a)).map((own) => {
+    const [x, y] = [own.bits_per_value, height(own) * pixels];
+    const at = Math.min(y + 8, ...placed.filter(([other]) => Math.abs(other - x) < 2).map(([, above]) => above - LABEL_PIXELS));
+    placed.push([x, at]);
+    const side = x > 12 ? -1 : 1;
+    return {
+      x, y: height(own), text: plain(own.recipe) + (finite(own.sqnr_db) === null ? " (no error)" : ""),
+      ax: 20 * side, ay: y - at, xanchor: side > 0 ? "left" : "right", arrowhead: 0, arrowwidth: 0.7, arrowcolor: colour("muted"), standoff: 5,
+    };
+  });
+  return figure(`quality-${gemm}`, {
+    title: `${gemm}: ${GEMMS[gemm]}`,
+    height: HEIGHT,
+    spec: () => ({
+      data: [
+        { type: "scatter", mode: "lines", x: frontier.map((own) => own.bits_per_value), y: frontier.map(height), hoverinfo: "skip", line: { color: colour("line"), dash: "dot" } },
+        {
+          type: "scatter", mode: "markers", x: bits, y: standings.map(height),
+          marker: { size: 10, ...Object.fromEntries(["color", "symbol"].map((key) => [key, standings.map((own) => series(recipes.indexOf(own.recipe))[key])])) },
+          text: standings.map((own) => `<b>${plain(own.recipe)}</b>: ${decibels(own.sqnr_db)} at ${number(own.bits_per_value, 2)} bits<br>lowest: ${decibels(own.lowest_sqnr_db)}, ${plain(own.module)}`),
+          hovertemplate: "%{text}<extra></extra>",
+        },
+      ],
+      layout: {
+        annotations,
+        xaxis: axis("bits per value, scales included", { range: [Math.min(...bits) - 1, Math.max(...bits.map((n) => n + (n > 12 ? 1 : 3)))] }),
+        yaxis: axis("SQNR (dB)", { range: [low, high] }),
+      },
+    }),
+    onClick: ({ pointNumber }) => go(opened(standings[pointNumber])),
+  });
+}
+
+function split(gemm, standings) {
+  const bars = (kind) => ({
+    type: "bar", orientation: "h", name: kind, marker: kindMarker(kind),
+    y: standings.map((own) => plain(own.recipe)), x: standings.map((own) => own[`${kind}_pct`]),
+    hovertemplate: `%{y}: %{x:.3g}% of the error is ${kind}<extra></extra>`,
+  });
+  return figure(`split-${gemm}`, {
+    title: `${gemm}: where the error comes from`,
+    height: 80 + 18 * standings.length,
+    spec: () => ({
+      data: KINDS.map(bars),
+      layout: { barmode: "stack", showlegend: true, xaxis: axis("share of the squared error (%)", { range: [0, 100] }), yaxis: { type: "category", autorange: "reversed", dtick: 1 } },
+    }),
+  });
+}

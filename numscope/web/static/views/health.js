@@ -1,0 +1,83 @@
+// Whether training is well: gradients, throughput, and every rank's heartbeat.
+
+import { element } from "../dom.js";
+import { eventList } from "../events.js";
+import { axis, figure, logAxis } from "../figure.js";
+import { curveTraces, gridFigure } from "../heatmap.js";
+import { card, columns, heading, table, tiles } from "../parts.js";
+import { ago, count, finite, number, percent, plain, span } from "../text.js";
+import { series } from "../theme.js";
+
+// A title and a unit for each of capture's own scalars.
+const KNOWN = new Map(Object.entries({
+  loss: ["Loss", "loss"],
+  grad_norm: ["Gradient norm", "L2 norm, before clipping"],
+  tokens_per_second: ["Throughput", "tokens/s for each rank"],
+  tflops: ["Compute", "TFLOP/s for each rank"],
+  step_time: ["Step time", "seconds"],
+  lr: ["Learning rate", "learning rate"],
+  loss_scale: ["Loss scale", "factor"],
+}));
+const LOGARITHMIC = ["grad_norm", "loss_scale"];
+const SILENT_SECONDS = 120;
+
+export default {
+  title: "Health",
+  filters: () => ["steps", "ranks", "modules", "attempt"],
+  sources: (values, where) => [["health", where]],
+  render(page, { overview, status }) {
+    const { model_norm: norm, norms, update_ratios: updates, vocabularies } = page.gradients;
+    const curves = page.scalars.filter((curve) => curve.name !== "grad_norm" || !norm).toSpliced(1, 0, ...(norm ? [norm] : []));
+    const latest = curves.filter((curve) => KNOWN.has(curve.name)).map(({ name, values }) =>
+      [name === "tokens_per_second" ? "Tokens/s" : name === "tflops" ? "TFLOP/s" : name === "step_time" ? "Step time (s)" : KNOWN.get(name)[0], number(values.at(-1))]);
+    const map = (key, grid, label, logarithmic, title) => grid.rows.length > 0 && gridFigure(key, grid, { label, logarithmic }, "step", { title, height: 280 });
+    return [
+      heading("Is training well?", page.ranks > 1 ? "Scalars are means over the ranks that are covered. Gradients are of all ranks." : "Thinned curves keep every spike and NaN."),
+      !overview.watched && element("p.banner", {}, "For gradient norms, the vocabulary's rows, throughput and the exact first NaN, attach with watch=True."),
+      latest.length > 0 && card(tiles([["Step", number(Math.max(...curves.map((curve) => curve.steps.at(-1))))], ...latest, ["Alerts", number(overview.alerts)]])),
+      columns("fill", curves.map(scalar)),
+      columns("",
+        map("norms", norms, "L2 norm", true, "Gradient norm by layer"),
+        map("zeros", page.zeros, "zeros (%)", false, "Zeros in the gradients, at most"),
+        map("updates", updates, "update ÷ weight", true, "Size of the update by layer")),
+      columns("", vocabularies.map(vocabulary)),
+      columns("left", eventList(page.events), heartbeats(page, status.now)),
+    ];
+  },
+};
+
+function scalar(curve) {
+  const [title, unit] = KNOWN.get(curve.name) ?? [curve.name, plain(curve.name)];
+  const heights = curve.values.map(finite).filter((value) => value > 0);
+  const wide = LOGARITHMIC.includes(curve.name) && Math.max(...heights) > 30 * Math.min(...heights);
+  const yaxis = wide ? logAxis(unit) : axis(unit, { exponentformat: "power", rangemode: curve.name === "loss" || !KNOWN.has(curve.name) ? "normal" : "tozero" });
+  const xaxis = axis("step", curve.steps.at(-1) - curve.steps[0] < 8 ? { dtick: 1 } : {});
+  return figure(`scalar-${curve.name}`, { title, height: 170, spec: () => ({ data: curveTraces(curve, series(0)), layout: { xaxis, yaxis } }) });
+}
+
+function vocabulary({ name, step, rows, zero_rows: zeros, median, largest, stride, norms }, index) {
+  const text = norms.map((norm, i) => `token ${span([i * stride, Math.min(rows, (i + 1) * stride) - 1])}: ${number(norm)}`);
+  return figure(`vocabulary-${index}`, {
+    title: `Gradient of each row of ${name}, on step ${step}`,
+    about: `${number(zeros)} of ${count(rows, "row")} (${percent((100 * zeros) / rows)}) got none. The median of the others is ${number(median)}.${stride > 1 ? ` A point is the largest of ${stride} rows.` : ""}`,
+    below: element("p.note", {}, `The largest: ${largest.map(([token, norm]) => `token ${token} (${number(norm)})`).join(", ")}.`),
+    height: 200,
+    spec: () => ({
+      data: [{ type: "scatter", mode: "markers", x: norms.map((_, i) => i * stride), y: norms.map((norm) => finite(norm) || null), text, hovertemplate: "%{text}<extra></extra>", marker: { size: 4, color: series(0).color } }],
+      layout: { xaxis: axis("token id", { range: [-0.01 * rows, 1.01 * rows] }), yaxis: logAxis("L2 norm") },
+    }),
+  });
+}
+
+function heartbeats({ heartbeats: beats, ranks }, now) {
+  const stateOf = ({ state, time }) =>
+    state === "failed" ? ["unsafe", "✕ failed"] : state === "closed" ? ["safe", "■ finished"] : now - time > SILENT_SECONDS ? ["unsafe", "✕ silent"] : ["safe", "● running"];
+  const rows = beats.map((beat) =>
+    [beat.rank, element(`span.badge.${stateOf(beat)[0]}`, {}, stateOf(beat)[1]), beat.step, ago(now - beat.time), ago(now - beat.progress)]);
+  return card(
+    element("h3", {}, `Heartbeats: ${number(beats.length)} of ${count(ranks, "rank")}`),
+    rows.length
+      ? table(["#Rank", "State", "#Step", "#Last sign of life", "#Last forward pass"], rows, { id: "heartbeats" })
+      : element("p.muted", {}, "None was given. Only a run that was captured, not imported, has them."),
+  );
+}

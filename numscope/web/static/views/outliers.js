@@ -1,0 +1,130 @@
+// Where the large values lie: in one raw tensor, among attention's heads, and among experts.
+
+import { element } from "../dom.js";
+import { axis, figure } from "../figure.js";
+import { heat, heightFor, labels, rowsAxis } from "../heatmap.js";
+import { card, chips, columns, heading, link, notes, select, table } from "../parts.js";
+import { picker } from "../picker.js";
+import { go, pick, remember, toTensor } from "../state.js";
+import { count, decibels, layerName, number, percent, span } from "../text.js";
+import { colour, series } from "../theme.js";
+import { renderExperts } from "./experts.js";
+
+const PARTS = { outliers: "One tensor", heads: "Attention by head", experts: "Experts" };
+const MAGNITUDE = { label: "largest magnitude", logarithmic: true };
+const HEADS_LISTED = 10;
+
+const partOf = (values) => (Object.hasOwn(PARTS, values.part) ? values.part : "outliers");
+const stretch = (index, size, total) => span([index * size, Math.min(total, (index + 1) * size) - 1]);
+
+const top = (values) => heading("Where are the outliers?", "A few large values set the scale for all that share it.",
+  chips("Part", Object.entries(PARTS).map(([part, words]) => [words, { part }, part === partOf(values)])));
+
+export default {
+  title: "Outliers",
+  top,
+  sources(values, where) {
+    const own = { outliers: ["tensor", "like", "module", "recipe"], heads: [], experts: ["metric", "recipe"] }[partOf(values)];
+    return [[partOf(values), { ...where, ...pick(values, ...own) }]];
+  },
+  lacking(values, overview) {
+    if (partOf(values) === "experts") {
+      return !overview.has_experts && ["This run has no experts", "They appear here when a mixture of experts is captured, with nothing to set."];
+    }
+    return !overview.has_raw && [
+      "This run has no raw tensors",
+      'Maps need the values themselves. Keep some with capture.attach(model, raw=["*.layers.0.*"], raw_steps=[100]),\nor ask a live run: numscope trigger --include "*.layers.0.*" --raw',
+    ];
+  },
+  render: (page, context) => [top(context.values), { outliers: renderTensor, heads: renderHeads, experts: renderExperts }[partOf(context.values)](page, context)],
+};
+
+function renderTensor(page, { values, overview }) {
+  const { tensor, profiles, factor } = page;
+  if (!values.tensor) remember({ tensor: tensor.tensor_id, like: null, module: null });
+  const [rows, cols] = tensor.role.includes("weight") || tensor.role.startsWith("param") ? ["output feature", "input feature"] : ["token", "channel"];
+  const recipes = select("Recipe", "recipe", [...new Set([...overview.recipes, page.recipe])], page.recipe);
+  return [
+    card(picker("outliers", tensor, page.neighbours, recipes, link(toTensor(tensor.tensor_id), "Histogram")), notes(page.notes)),
+    magnitudes(page, rows, cols),
+    columns("", profile("channels", profiles.channels, cols, factor), profile("tokens", profiles.tokens, rows, factor), profiles.heads && profile("heads", profiles.heads, "head", factor)),
+    columns("", page.blocks.map((blocks, index) => blockMap(blocks, index, page.recipe, profiles.heads ? ["row, head below head", "column"] : [rows, cols]))),
+  ];
+}
+
+function magnitudes({ magnitudes: { cell, amax }, profiles }, rows, cols) {
+  const hover = (i, j) => `${rows} ${stretch(i, cell[0], profiles.tokens.count)}, ${cols} ${stretch(j, cell[1], profiles.channels.count)}`;
+  // The smallest cells would take up most of the colours.
+  const sorted = amax.flat().filter(Boolean).sort((a, b) => a - b);
+  const floor = sorted[Math.floor(sorted.length / 20)] ?? 1;
+  return figure("magnitudes", {
+    title: `Largest magnitude by ${rows} and ${cols}`,
+    about: `A vertical stripe is an outlier ${cols}, and a horizontal one an outlier ${rows}. A cell holds ${cell.join(" × ")} values.`,
+    height: 290,
+    spec: () => ({
+      data: [heat(amax, MAGNITUDE, hover, { x0: cell[1] / 2, dx: cell[1], y0: cell[0] / 2, dy: cell[0] }, amax.map((own) => own.map((value) => Math.max(value, floor))))],
+      layout: { xaxis: axis(cols, { showgrid: false }), yaxis: axis(rows, { autorange: "reversed", showgrid: false }) },
+    }),
+  });
+}
+
+function profile(key, { amax, stride, median_amax: median, largest, outliers, count: total }, noun, factor) {
+  const line = (y, text, dash) => ({
+    type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour("muted"), width: 1, dash },
+    label: { text, textposition: "end", yanchor: "bottom", font: { color: colour("muted"), size: 10 } },
+  });
+  const bars = (over) => {
+    const own = [...amax.keys()].filter((index) => amax[index] > factor * median === over);
+    return {
+      type: "scatter", mode: "markers", x: own.map((index) => index * stride), y: own.map((index) => amax[index]),
+      marker: { color: series(Number(over)).color, size: over ? 8 : total > 64 ? 3 : 7, symbol: over ? "diamond" : "circle" },
+      text: own.map((index) => `${noun} ${stretch(index, stride, total)}: ${number(amax[index])}`), hovertemplate: "%{text}<extra></extra>",
+    };
+  };
+  const rows = largest.map((own) => [own.index, number(own.amax), `${number(own.ratio, 1)}×`, percent(own.energy_pct)]);
+  return figure(key, {
+    title: `${number(outliers)} of ${count(total, noun)} ${outliers === 1 ? "is" : "are"} over ${factor}× the median`,
+    height: 170,
+    below: table([`#${noun}`, "#Largest", "#Over the median", "#Share of energy"], rows, { id: `largest-${key}` }),
+    spec: () => ({
+      data: [bars(false), bars(true)],
+      layout: { shapes: [line(factor * median, `${factor}× the median`, "dot")], xaxis: axis(noun), yaxis: axis("largest magnitude", { rangemode: "tozero" }) },
+    }),
+  });
+}
+
+function blockMap({ sqnr_db_map: map, block, cell, gemm, sqnr_db: sqnr, lowest_sqnr: lowest }, index, recipe, [rows, cols]) {
+  const [dy, dx] = [0, 1].map((side) => block[side] * cell[side]);
+  return figure(`blocks-${index}`, {
+    title: `${recipe}${gemm ? ` in ${gemm}` : ""}: SQNR of each block of ${block.join(" × ")}`,
+    about: `The whole tensor has ${decibels(sqnr)}. Its worst block has ${decibels(lowest.sqnr_db)}, at row ${lowest.row} and column ${lowest.column}. A cell shows the worst of its blocks.`,
+    height: 280,
+    spec: () => ({
+      data: [heat(map, { label: "SQNR (dB)", worst: "smallest" }, (i, j) => `from row ${i * dy}, column ${j * dx}`, { x0: dx / 2, dx, y0: dy / 2, dy })],
+      layout: { xaxis: axis(cols, { showgrid: false }), yaxis: axis(rows, { autorange: "reversed", showgrid: false }) },
+    }),
+  });
+}
+
+function renderHeads({ attentions, role, step, rank, notes: remarks }) {
+  const names = attentions.map((own) => own.module);
+  const [y, width] = [labels(names), Math.max(...attentions.map((own) => own.heads.amax.length))];
+  const values = attentions.map(({ heads }) => Array.from({ length: width }, (_, j) => heads.amax[j] ?? null));
+  const opened = (own) => toTensor(own.tensor_id, { view: "outliers", part: null });
+  const rows = attentions.filter((own) => own.heads.largest.length).sort((a, b) => b.heads.largest[0].ratio - a.heads.largest[0].ratio).slice(0, HEADS_LISTED)
+    .map((own) => [link(opened(own), layerName(own.module)), own.heads.largest[0].index, number(own.heads.largest[0].amax), `${number(own.heads.largest[0].ratio, 1)}×`]);
+  return columns("left",
+    figure("heads", {
+      title: `Largest magnitude in each head's ${role}, on step ${step} and rank ${rank}`,
+      about: "Only attentions whose values were kept are here. For keys, values or probabilities, choose their role above.",
+      height: Math.max(200, heightFor(names.length, 560)),
+      spec: () => ({
+        data: [heat(values, MAGNITUDE, (i, j) => `${y[i]}<br>head ${j}`, { y, xgap: 1, ygap: 1, ...(width * names.length <= 300 && width <= 16 && {
+          texttemplate: "%{customdata}", customdata: values.map((own) => own.map((value) => number(value))) }) })],
+        layout: { xaxis: axis("head", { showgrid: false, dtick: Math.ceil(width / 16) }), yaxis: rowsAxis(names) },
+      }),
+      onClick: ({ pointNumber: [i] }) => go(opened(attentions[i])),
+    }),
+    card(element("h3", {}, "The heads that stand out most"), table(["Attention", "#Head", "#Largest", "#Over the median"], rows, { id: "top-heads" }), notes(remarks)),
+  );
+}

@@ -1,0 +1,150 @@
+// Along the curve of cost against damage: which GEMMs go low first, and the file for any point.
+
+import { get } from "../api.js";
+import { downloadBlob, element } from "../dom.js";
+import { axis, figure } from "../figure.js";
+import { chips, columns, field, heading, notes, row, select, table, tiles, toggled } from "../parts.js";
+import { covered, pick, remember } from "../state.js";
+import { layerName, number, percent, plain } from "../text.js";
+import { colour, series } from "../theme.js";
+
+const COSTS = [["", "FLOPs in the low recipe"], ["memory", "memory"], ["time", "GEMM time"]];
+const TARGETS = [["", "numscope"], ["megatron", "Megatron"], ["te", "TransformerEngine"], ["torchao", "torchao"]];
+const GEMMS = ["fprop", "dgrad", "wgrad"];
+const NEXT_LISTED = 5;
+
+const optionsOf = (values) => ({ ...pick(values, "cost", "card", "target", "exclude"), recipes: values.choices });
+const fresh = (key) => (value) => ({ [key]: value, at: null, ...(key === "target" && { choices: null }) });
+
+const top = (values, page) => heading("What should go low?", "Each point is the least damaging plan for its cost. Damage is a prediction: validate a plan before you train with it.",
+  select("Save", fresh("cost"), COSTS, values.cost),
+  page && values.cost === "time" && select("Card", fresh("card"), page.cards, values.card),
+  select("For", fresh("target"), TARGETS, values.target),
+  field("Leave out", fresh("exclude"), values.exclude, { placeholder: "lm_head", size: 12, title: "Globs on whole module names" }));
+
+export default {
+  title: "Plan",
+  top,
+  filters: () => ["steps", "modules"],
+  sources: (values, where) => [["plan", { ...where, ...optionsOf(values) }]],
+  lacking: (values, overview) => !overview.scored && [
+    "This run has no sensitivity scores",
+    'A plan needs them. Capture a few steps with\ncapture.attach(model, sensitivity=True, recipes=["mxfp8", "mxfp4"])',
+  ],
+  render(page, { values }) {
+    const { costs, damages } = page;
+    const wanted = values.at === undefined ? (costs[0] + costs.at(-1)) / 2 : Number(values.at);
+    let index = costs.some((cost) => cost <= wanted) ? costs.findIndex((cost) => cost <= wanted) : costs.length - 1;
+    const unit = unitOf(page);
+    const errors = damages.map((damage) => 100 * Math.sqrt(Math.max(0, damage)));
+    const gemms = page.layers.flatMap(({ module, gemms: own }) => Object.entries(own).map(([gemm, turns]) => ({ module, gemm, turns })));
+    const [readout, next, problem] = [element("div"), element("div"), element("p.note", { role: "alert" })];
+    const choose = (to) => (move(to), remember({ at: costs[to] }));
+    const slider = element("input", {
+      type: "range", min: 0, max: costs.length - 1, value: index, "aria-label": "Point on the curve", "data-focus": "point",
+      oninput: () => move(Number(slider.value)), onchange: () => choose(index),
+    });
+    const save = async () => {
+      problem.textContent = "";
+      try {
+        const file = await get("plan-file", { ...covered(values, ["steps"]), ...optionsOf(values), at: costs[index] });
+        downloadBlob(file.name, new Blob([file.text], { type: "text/plain" }));
+      } catch (error) {
+        problem.textContent = `✕ ${error.message}`;
+      }
+    };
+    const curve = figure("curve", {
+      title: "Cost against damage",
+      above: readout,
+      height: 250,
+      below: [row(slider, element("button.primary", { type: "button", "data-focus": "download", onclick: save }, "Download the config")), problem, next],
+      spec: () => curveSpec(costs.map(unit.of), errors, index, unit),
+      onClick: ({ curveNumber, pointNumber }) => curveNumber === 0 && choose(pointNumber),
+    });
+    const map = layerMap(gemms, page.recipes, page.low, () => index);
+    function read() {
+      const low = gemms.filter((own) => recipeAt(own, index) === page.low).length;
+      readout.replaceChildren(tiles([[unit.name, unit.words(costs[index])], ["Predicted gradient error", percent(errors[index])], [`GEMMs in ${page.low}`, `${number(low)} of ${number(gemms.length)}`]]));
+      const coming = gemms.flatMap((own) => own.turns.filter(([at]) => at > index).slice(0, 1).map(([at, recipe]) => ({ ...own, at, recipe })));
+      const rows = coming.sort((a, b) => a.at - b.at).slice(0, NEXT_LISTED).map((own) => [layerName(own.module), own.gemm, own.recipe]);
+      next.replaceChildren(table(["Next to change", "GEMM", "To"], rows, { id: "next" }));
+    }
+    function move(to) {
+      slider.value = index = to;
+      read();
+      curve.redraw();
+      map.redraw();
+    }
+    read();
+    const choices = ["none", ...page.scored].map((name) => {
+      const after = toggled(page.recipes, name);
+      // With fewer than two there is nothing to choose, so the last but one gives way to another.
+      const other = ["none", ...page.scored].find((spare) => !page.recipes.includes(spare));
+      return [name, { choices: (after.length > 1 ? after : [...after, other ?? name]).join(","), at: null }, page.recipes.includes(name)];
+    });
+    return [top(values, page), row(element("span.muted", {}, "Choose among"), chips("Recipes", choices)), columns("right", curve, map), notes(page.notes)];
+  },
+};
+
+const recipeAt = ({ turns }, index) => turns.findLast(([at]) => at <= index)[1];
+
+function unitOf({ cost_unit: unit, low }) {
+  if (unit === "high_share") {
+    const of = (cost) => Math.max(0, 100 * (1 - cost));
+    return { name: `FLOPs in ${low}`, axis: `FLOPs in ${plain(low)} (%)`, of, words: (cost) => percent(Number(of(cost).toFixed(6))) };
+  }
+  const [name, factor, sign] = unit === "bytes" ? ["Modelled memory", 1e-6, "MB"] : ["Modelled GEMM time", 1e3, "ms"];
+  return { name, axis: `${name.toLowerCase()} (${sign})`, reversed: true, of: (cost) => cost * factor, words: (cost) => `${number(cost * factor)} ${sign}` };
+}
+
+function curveSpec(x, y, index, unit) {
+  const hovertemplate = "%{x:.4g}: a gradient error of %{y:.3g}%<extra></extra>";
+  return {
+    data: [
+      { type: "scatter", mode: "lines", x, y, hovertemplate, line: { color: series(0).color } },
+      { type: "scatter", mode: "markers", x: [x[index]], y: [y[index]], hovertemplate, marker: { size: 12, color: series(1).color, line: { color: colour("card"), width: 2 } } },
+    ],
+    layout: { hovermode: "x", xaxis: axis(unit.axis, { autorange: unit.reversed ? "reversed" : true }), yaxis: axis("predicted gradient error (%)", { rangemode: "tozero" }) },
+  };
+}
+
+// Blocks go across and their GEMMs down, which fits hundreds of layers on a screen.
+function layerMap(gemms, recipes, low, indexOf) {
+  const split = gemms.map((own) => ({ ...own, parts: /^((?:.*?\.)??)(\d+)(?:\.(.*))?$/s.exec(own.module) }));
+  const stacks = new Set(split.filter((own) => own.parts).map((own) => own.parts[1]));
+  const placed = split.map(({ parts, ...own }) => ({
+    ...own,
+    x: parts ? parts[2] : "–",
+    kind: parts ? `${stacks.size > 1 ? `${parts[1]}*.` : ""}${parts[3] ?? "(the block)"}` : layerName(own.module),
+  }));
+  const kinds = [...new Set(placed.map((own) => own.kind))];
+  const blocks = [...new Set(placed.map((own) => own.x))].sort((a, b) => (Number(a) + 1 || Infinity) - (Number(b) + 1 || Infinity));
+  const y = (own) => kinds.indexOf(own.kind) + (GEMMS.indexOf(own.gemm) - 1) * 0.29;
+  const height = Math.min(1600, Math.max(300, 90 + 54 * kinds.length));
+  const size = Math.max(4, Math.min(12, (0.24 * (height - 90)) / kinds.length, 480 / blocks.length));
+  const used = [...new Set([...recipes, ...gemms.flatMap((own) => own.turns.map(([, recipe]) => recipe))])].filter((name) => name !== low);
+  const marks = (recipe, marker) => {
+    const own = placed.filter((one) => recipeAt(one, indexOf()) === recipe);
+    return {
+      type: "scatter", mode: "markers", name: plain(recipe), marker: { size, ...marker },
+      // An empty trace would drop out of the legend.
+      x: own.length ? own.map((one) => blocks.indexOf(one.x)) : [null], y: own.length ? own.map(y) : [null],
+      text: own.map((one) => `${plain(layerName(one.module))}<br>${one.gemm}: <b>${plain(recipe)}</b>`), hovertemplate: "%{text}<extra></extra>",
+    };
+  };
+  const every = Math.ceil(blocks.length / 32);
+  return figure("layers", {
+    title: "Each GEMM's recipe",
+    about: "The three marks of a layer are fprop, dgrad and wgrad, from the top.",
+    height,
+    spec: () => ({
+      data: [...used.map((recipe, n) => marks(recipe, { color: series(n && n + 1).color, symbol: `${["circle", "diamond", "triangle-up"][n % 3]}-open` })), marks(low, { color: series(1).color, symbol: "square" })],
+      layout: {
+        showlegend: true,
+        shapes: kinds.flatMap((_, n) => (n % 2 ? [] : [{ type: "rect", layer: "below", xref: "paper", x0: 0, x1: 1, y0: n - 0.5, y1: n + 0.5, fillcolor: colour("page"), line: { width: 0 } }])),
+        xaxis: axis("block", { showgrid: false, range: [-0.6, blocks.length - 0.4], tickvals: [...blocks.keys()].filter((n) => n % every === 0), ticktext: blocks.filter((_, n) => n % every === 0), tickangle: 0 }),
+        yaxis: { showgrid: false, range: [kinds.length - 0.5, -0.5], tickvals: [...kinds.keys()], ticktext: kinds.map(plain) },
+      },
+    }),
+  });
+}

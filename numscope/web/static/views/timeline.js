@@ -1,0 +1,109 @@
+// One metric by layer and step, under the loss and the events: where the run first went wrong.
+
+import { element } from "../dom.js";
+import { eventList, hasTensor } from "../events.js";
+import { axis, figure } from "../figure.js";
+import { columnAxis, curveTraces, gridTraces, heightFor, openCell, rowsAxis } from "../heatmap.js";
+import { card, columns, heading, link, metricControls, rowsControl, select, table } from "../parts.js";
+import { go, pick, toAlert, toTensor } from "../state.js";
+import { finite, layerName, number, plain, real, span } from "../text.js";
+import { colour, series } from "../theme.js";
+
+const [EVENTS_PIXELS, LOSS_PIXELS, GAP_PIXELS, AXIS_PIXELS] = [18, 100, 8, 55];
+const WORST_LISTED = 10;
+
+const controls = (values) => [rowsControl(values.by), select("Colour", "colour", [["", "the value"], ["change", "its change in the layer"]], values.colour)];
+
+export default {
+  title: "Timeline",
+  sources: (values, where) => [["timeline", { ...where, ...pick(values, "metric", "recipe", "by") }]],
+  render(page, { values, overview }) {
+    const over = values.roles ? `the ${values.roles}` : "the inputs, weights, outputs and gradients";
+    return [
+      heading("Where did the run go wrong?", `Each cell has the ${page.metric.worst} over ${over} that it covers.`, metricControls(page, overview), controls(values)),
+      chart(page, values),
+      columns("left", eventList(page.events), worstCells(page)),
+    ];
+  },
+};
+
+// Against each layer's own median, so that a jump shows whatever the layer's size.
+function changes({ grid, metric }) {
+  const coloured = grid.values.map((row) => {
+    const sorted = row.map(finite).filter((value) => value !== null).sort((a, b) => a - b);
+    const median = sorted[(sorted.length - 1) >> 1];
+    return row.map((value) => (value === null ? null : metric.logarithmic ? real(value) / median : real(value) - median));
+  });
+  return { coloured, colorbar: { title: { text: `${metric.logarithmic ? "times" : "less"} the layer's median`, side: "right" } } };
+}
+
+function chart(page, values) {
+  const { grid, metric, loss, events, captured_steps: end } = page;
+  const heights = [heightFor(grid.rows.length, Math.max(330, innerHeight - 400)) - 50, loss ? LOSS_PIXELS : 0, events.length ? EVENTS_PIXELS : 0];
+  const whole = heights.reduce((sum, own) => sum + own + GAP_PIXELS, 0);
+  const domain = (index) => {
+    const start = heights.slice(0, index).reduce((sum, own) => sum + own + GAP_PIXELS, 0);
+    return [start / whole, (start + heights[index]) / whole];
+  };
+  const marks = {
+    type: "scatter", mode: "markers", yaxis: "y3", x: page.events_at, y: events.map(() => 0), cliponaxis: false,
+    marker: { size: events.map((e) => (e.alert ? 13 : 7)), symbol: events.map((e) => (e.alert ? "triangle-down" : "circle-open")), color: events.map((e) => colour(e.alert ? "unsafe" : "muted")) },
+    text: events.map((e) => `<b>${plain(e.kind)}</b><br>${(e.message.match(/.{1,80}(\s|$)|.{80}/g) ?? []).map(plain).join("<br>")}`),
+    hovertemplate: "%{text}<extra></extra>",
+  };
+  const lines = events.flatMap((event, index) => (event.alert
+    ? [{ type: "line", x0: page.events_at[index], x1: page.events_at[index], yref: "paper", y0: domain(0)[1], y1: domain(2)[0], line: { color: colour("unsafe"), width: 1, dash: "dot" } }]
+    : []));
+  const relative = values.colour ? changes(page) : {};
+  const colorbar = { len: domain(0)[1], y: 0, yanchor: "bottom", ...relative.colorbar };
+  const narrow = element("button", { type: "button", hidden: true });
+  const pooled = grid.stride > 1 ? ` A column holds ${grid.stride} captured steps.` : "";
+  return figure("timeline", {
+    title: `${metric.label}${page.recipe ? ` in ${page.recipe}` : ""}, by layer and step`,
+    about: `Drag to zoom. Click a cell for its tensor, or an alert (▼) for its first bad one.${grid.non_finite.length ? " ✕ marks NaN or inf." : ""}${pooled}${loss ? "" : " For the loss, call cap.log(loss=loss) or attach with watch=True."}`,
+    height: whole + AXIS_PIXELS,
+    below: narrow,
+    spec(zoom) {
+      offerZoom(narrow, grid, zoom.xaxis);
+      return {
+        data: [
+          ...gridTraces(grid, metric, "step", { end, coloured: relative.coloured, colorbar }),
+          ...(loss ? curveTraces(loss, series(0), { x: page.loss_at, yaxis: "y2" }) : []),
+          ...(events.length ? [marks] : []),
+        ],
+        layout: {
+          shapes: lines,
+          xaxis: { ...columnAxis("step (captured steps are evenly spaced)", grid, zoom.xaxis, { end, most: 20 }), showspikes: true, spikemode: "across", spikethickness: 1, spikecolor: colour("muted"), spikedash: "solid" },
+          yaxis: rowsAxis(grid.rows, { domain: domain(0) }),
+          ...(loss && { yaxis2: axis("", { domain: domain(1), nticks: 4, side: "right", title: { text: "loss", standoff: 4 } }) }),
+          ...(events.length && { yaxis3: { domain: domain(2), fixedrange: true, showgrid: false, tickvals: [0], ticktext: ["events"] } }),
+        },
+      };
+    },
+    onClick(point) {
+      const event = point.data.yaxis === "y3" && events[point.pointNumber];
+      if (event && hasTensor(event)) go(toAlert(event.key));
+      else if (!event && point.data.yaxis !== "y2") openCell(grid, point, page.recipe ? { recipe: page.recipe } : {});
+    },
+  });
+}
+
+// A zoom only enlarges cells. A filter gets the steps inside them.
+function offerZoom(button, { columns: all, stride }, zoom) {
+  const seen = zoom ? all.filter((_, j) => (j + 1) * stride > zoom[0] && j * stride < zoom[1]) : [];
+  button.hidden = !seen.length || seen.length === all.length;
+  if (button.hidden) return;
+  button.textContent = `Filter to steps ${seen[0][0]}–${seen.at(-1)[1]}`;
+  button.onclick = () => go({ steps: `${seen[0][0]}-${seen.at(-1)[1]}` });
+}
+
+function worstCells({ grid, metric, recipe }) {
+  const badness = (value) => ({ largest: value, smallest: -value })[metric.worst] ?? Math.abs(value);
+  const worst = grid.values.flatMap((row, i) => {
+    const cells = row.map((value, j) => ({ i, j, value })).filter(({ value }) => value !== null && !Number.isNaN(real(value)));
+    return cells.length ? [cells.reduce((a, b) => (badness(real(b.value)) > badness(real(a.value)) ? b : a))] : [];
+  });
+  const rows = worst.sort((a, b) => badness(real(b.value)) - badness(real(a.value)) || 0).slice(0, WORST_LISTED).map(({ i, j, value }) =>
+    [link(toTensor(grid.tensor_ids[i][j], recipe ? { recipe } : {}), layerName(grid.rows[i])), span(grid.columns[j]), number(value)]);
+  return card(element("h3", {}, "The worst layers"), table(["Layer", "#Step", `#${metric.label}`], rows, { id: "worst" }));
+}
