@@ -2,9 +2,11 @@
 
 import { axis, figure } from "./figure.js";
 import { go, toTensor } from "./state.js";
+import { BROKEN } from "./theme.js";
 import { finite, layerName, number, plain, real, span } from "./text.js";
 
 const LONGEST_LABEL = 38;
+const MOST_CROSSES = 600;
 
 export const labels = (names) => names.map((name) => plain(layerName(name)));
 
@@ -28,6 +30,15 @@ export function columnAxis(title, { columns, stride }, zoom, { end = columns.len
   return axis(title, { range: [0, end], tickvals, ticktext: ticktext.map(String), showgrid: false });
 }
 
+// Up to six round numbers between two powers of ten.
+function roundMarks(low, high) {
+  const decades = Array.from({ length: Math.ceil(high) - Math.floor(low) + 1 }, (_, n) => Math.floor(low) + n);
+  const within = (digits) => decades.flatMap((decade) => digits.map((digit) => Number(`${digit}e${decade}`))).filter((mark) => mark >= 10 ** low && mark <= 10 ** high);
+  const ends = [low, high].map((end) => Number((10 ** end).toPrecision(3)));
+  const marks = [[1], [1, 2, 5], [1, 1.5, 2, 3, 4, 5, 6, 7, 8, 9]].map(within).find((found) => found.length > 2) ?? ends;
+  return marks.filter((_, n) => n % Math.ceil(marks.length / 6) === 0);
+}
+
 // The worst is always the brightest. `hover(i, j)` names a cell.
 export function heat(values, { label, logarithmic, worst }, hover, more = {}, coloured = values) {
   const scaled = coloured.map((row) => row.map((v) => (v === null ? null : logarithmic ? Math.log10(real(v)) : real(v))));
@@ -36,8 +47,7 @@ export function heat(values, { label, logarithmic, worst }, hover, more = {}, co
   if (low > high) [low, high] = [0, 1];
   if (worst === "farthest from zero") [low, high] = [-Math.max(-low, high), Math.max(-low, high)];
   if (low === high) [low, high] = worst === "smallest" ? [low - 1, high] : [low, high + 1];
-  const marks = [0, 0.25, 0.5, 0.75, 1].map((share) => low + share * (high - low));
-  const rounded = (at) => number(Number((10 ** at).toPrecision(high - low > 0.5 ? 2 : 3)));
+  const marks = logarithmic ? roundMarks(low, high) : [];
   return {
     type: "heatmap",
     z: scaled.map((row) => row.map((v) => (v === null || Number.isNaN(v) ? null : Math.min(high, Math.max(low, v))))),
@@ -54,33 +64,35 @@ export function heat(values, { label, logarithmic, worst }, hover, more = {}, co
       thickness: 10,
       outlinewidth: 0,
       ypad: 4,
-      ...(logarithmic && { tickvals: marks, ticktext: marks.map(rounded) }),
+      ...(logarithmic && { tickvals: marks.map(Math.log10), ticktext: marks.map((mark) => (mark < 1e-3 || mark >= 1e4 ? mark.toExponential() : String(mark))) }),
       ...more.colorbar,
     },
   };
 }
 
-// A grid from the server, with a cross on each cell that has a NaN or an inf.
+// A grid from the server. Cells with a NaN or an inf have a colour of their own, and a cross.
 export function gridTraces(grid, metric, noun, { end = grid.columns.length * grid.stride, coloured, ...more } = {}) {
   const y = labels(grid.rows);
   const x = [...grid.columns.map((_, j) => j * grid.stride), end];
-  const name = (i, j) => `${y[i]}<br>${noun} ${span(grid.columns[j])}`;
-  const crosses = {
-    type: "scatter",
-    mode: "markers",
-    yaxis: more.yaxis,
-    x: grid.non_finite.map(([, j]) => (x[j] + x[j + 1]) / 2),
-    y: grid.non_finite.map(([i]) => y[i]),
-    customdata: grid.non_finite,
-    text: grid.non_finite.map(([i, j]) => `${name(i, j)}<br><b>NaN or inf</b>`),
-    hovertemplate: "%{text}<extra></extra>",
-    marker: { symbol: "x", size: grid.rows.length > 80 ? 5 : 9, color: "#ff5a1f", line: { color: "#000000", width: 0.6 } },
-  };
-  return [heat(grid.values, metric, name, { x, y, ...more }, coloured), crosses];
+  const broken = grid.values.map((row) => row.map(() => null));
+  for (const [i, j] of grid.non_finite) broken[i][j] = 1;
+  const name = (i, j) => `${y[i]}<br>${noun} ${span(grid.columns[j])}${broken[i][j] ? "<br><b>NaN or inf</b>" : ""}`;
+  const values = heat(grid.values, metric, name, { x, y, ...more }, coloured);
+  if (!grid.non_finite.length) return [values];
+  // Of very many, only where a row turns bad.
+  const crossed = grid.non_finite.length > MOST_CROSSES ? grid.non_finite.filter(([i, j]) => !broken[i][j - 1]).slice(0, MOST_CROSSES) : grid.non_finite;
+  const { text, hovertemplate } = values;
+  return [
+    values,
+    { type: "heatmap", x, y, z: broken, text, hovertemplate, hoverongaps: false, showscale: false, colorscale: [[0, BROKEN], [1, BROKEN]] },
+    {
+      type: "scatter", mode: "markers", hoverinfo: "skip", x: crossed.map(([, j]) => (x[j] + x[j + 1]) / 2), y: crossed.map(([i]) => y[i]),
+      marker: { symbol: "x-thin", size: grid.rows.length > 80 ? 3 : 5, line: { color: "#000000", width: 1 } },
+    },
+  ];
 }
 
-export function openCell(grid, point, changes) {
-  const [i, j] = point.data.type === "heatmap" ? point.pointNumber : point.customdata;
+export function openCell(grid, { pointNumber: [i, j] }, changes) {
   if (grid.tensor_ids[i][j] !== null) go(toTensor(grid.tensor_ids[i][j], changes));
 }
 
@@ -112,7 +124,7 @@ export function curveTraces({ name, steps, values }, look, { x = steps, ...more 
       text: bad.map((index) => text[index]),
       mode: "markers",
       showlegend: false,
-      marker: { symbol: "x", size: 7, color: "#ff5a1f" },
+      marker: { symbol: "x", size: 7, color: BROKEN },
     },
   ];
 }

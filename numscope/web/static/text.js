@@ -35,6 +35,8 @@ export const span = ([first, last]) => (first === last ? `${first}` : `${first}â
 
 export const layerName = (module) => module || "(the model itself)";
 
+export const capital = (words) => words[0].toUpperCase() + words.slice(1);
+
 export function ago(seconds) {
   const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([s]) => seconds >= 2 * s) ?? [1, "s"];
   return `${Math.max(0, Math.round(seconds / size))} ${unit} ago`;

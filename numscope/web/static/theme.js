@@ -26,6 +26,9 @@ export const series = (index) => ({
   symbol: SYMBOLS[index % SYMBOLS.length],
 });
 
+// Of NaN and inf.
+export const BROKEN = "#ff7a45";
+
 // The same kind of error looks the same in every figure.
 export const kindMarker = (kind) => {
   const [color, shape] = { underflow: ["#e69f00", "/"], subnormal: ["#8fc7ea", "."], overflow: ["#d55e00", "x"] }[kind] ?? ["#2f7fc1", ""];

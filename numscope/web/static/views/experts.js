@@ -4,7 +4,7 @@ import { axis, figure } from "../figure.js";
 import { gridFigure } from "../heatmap.js";
 import { columns, metricControls, notes, row, select } from "../parts.js";
 import { go, toTensor } from "../state.js";
-import { finite, number, plain, span } from "../text.js";
+import { capital, finite, number, plain, span } from "../text.js";
 import { series } from "../theme.js";
 
 export function renderExperts(page, { values, overview }) {
@@ -32,7 +32,7 @@ export function renderExperts(page, { values, overview }) {
     row(metricControls(page, overview), family && select("Side by side", "family", tokens.rows, family), notes([...page.notes, ...(none || [])])),
     columns("",
       tokens.rows.length > 0 && gridFigure("tokens", tokens, { label: "tokens" }, "expert", { title: `Tokens of each expert on step ${step}`, about: "A blank is an expert that got none." }),
-      !none && gridFigure("experts", grid, metric, "expert", { title: `${what} of each expert's ${page.roles.join(" and ")}`, about: "Click a cell for its tensor.", changes })),
+      !none && gridFigure("experts", grid, metric, "expert", { title: `${capital(what)} of each expert's ${page.roles.join(" and ")}`, about: "Click a cell for its tensor.", changes })),
     columns("", bars("token-bars", tokens, "tokens", 0), bars("expert-bars", grid, what, 2)),
   ];
 }

@@ -6,7 +6,7 @@ import { heat, heightFor, labels, rowsAxis } from "../heatmap.js";
 import { card, chips, columns, heading, link, notes, select, table } from "../parts.js";
 import { picker } from "../picker.js";
 import { go, pick, remember, toTensor } from "../state.js";
-import { count, decibels, layerName, number, percent, span } from "../text.js";
+import { capital, count, decibels, layerName, number, percent, span } from "../text.js";
 import { colour, series } from "../theme.js";
 import { renderExperts } from "./experts.js";
 
@@ -69,15 +69,12 @@ function magnitudes({ magnitudes: { cell, amax }, profiles }, rows, cols) {
 }
 
 function profile(key, { amax, stride, median_amax: median, largest, outliers, count: total }, noun, factor) {
-  const line = (y, text, dash) => ({
-    type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour("muted"), width: 1, dash },
-    label: { text, textposition: "end", yanchor: "bottom", font: { color: colour("muted"), size: 10 } },
-  });
+  const limit = { type: "line", xref: "paper", x0: 0, x1: 1, y0: factor * median, y1: factor * median, line: { color: colour("muted"), width: 1, dash: "dot" } };
   const bars = (over) => {
     const own = [...amax.keys()].filter((index) => amax[index] > factor * median === over);
     return {
       type: "scatter", mode: "markers", x: own.map((index) => index * stride), y: own.map((index) => amax[index]),
-      marker: { color: series(Number(over)).color, size: over ? 8 : total > 64 ? 3 : 7, symbol: over ? "diamond" : "circle" },
+      marker: { color: series(Number(over)).color, size: over ? 6 : total > 64 ? 3 : 7, symbol: over ? "diamond" : "circle" },
       text: own.map((index) => `${noun} ${stretch(index, stride, total)}: ${number(amax[index])}`), hovertemplate: "%{text}<extra></extra>",
     };
   };
@@ -85,10 +82,10 @@ function profile(key, { amax, stride, median_amax: median, largest, outliers, co
   return figure(key, {
     title: `${number(outliers)} of ${count(total, noun)} ${outliers === 1 ? "is" : "are"} over ${factor}× the median`,
     height: 170,
-    below: table([`#${noun}`, "#Largest", "#Over the median", "#Share of energy"], rows, { id: `largest-${key}` }),
+    below: table([`#${capital(noun)}`, "#Largest", "#Over the median", "#Share of energy"], rows, { id: `largest-${key}` }),
     spec: () => ({
       data: [bars(false), bars(true)],
-      layout: { shapes: [line(factor * median, `${factor}× the median`, "dot")], xaxis: axis(noun), yaxis: axis("largest magnitude", { rangemode: "tozero" }) },
+      layout: { shapes: [limit], xaxis: axis(noun), yaxis: axis("largest magnitude", { rangemode: "tozero" }) },
     }),
   });
 }

@@ -75,13 +75,13 @@ function advice({ best, points, fitting_exponent: fitting }, format) {
   const near = points.filter((point) => real(point.sqnr_db) >= real(best.sqnr_db) - 0.1).map((point) => point.exponent);
   return [
     element("b", {}, `In ${format}, divide it by ${power(best.exponent)}`),
-    ` before the cast, for ${decibels(best.sqnr_db)}.`,
+    ` before the cast, for ${decibels(best.sqnr_db)} with one scale for all its values.`,
     near.length > 1 && ` From ${power(near[0])} to ${power(near.at(-1))} is within 0.1 dB of that.`,
     ` Nothing is past the format's maximum from ${power(fitting)} up.`,
   ];
 }
 
-const lane = (name, held, shift) => ({ name, edges: [held.zero_below, held.normal_from, held.largest].map((edge) => Math.log2(edge) + shift) });
+const lane = (name, held, shift) => ({ name, block: held.block, edges: [held.zero_below, held.normal_from, held.largest].map((edge) => Math.log2(edge) + shift) });
 
 function extentOf(exponents, lanes) {
   const [left, right] = exponents.length ? [exponents[0] - 1, exponents.at(-1) + 2] : [-1, 1];
@@ -94,10 +94,11 @@ function histogramSpec({ exponents, counts }, lanes, [left, right], shaded) {
   const words = (edges, band) =>
     [band > 0 && `from ${number(2 ** edges[band - 1])}`, band < 3 && `to ${number(2 ** edges[band])}`].filter(Boolean).join(" ");
   const bands = BANDS.map((name, band) => ({
-    type: "bar", orientation: "h", name, yaxis: "y2", width: 0.8, marker: kindMarker(name),
+    type: "bar", orientation: "h", name, yaxis: "y2", width: 0.7, marker: kindMarker(name),
     y: lanes.map((own) => plain(own.name)),
     base: lanes.map((own) => clamped(own.edges)[band]),
-    x: lanes.map((own) => clamped(own.edges)[band + 1] - clamped(own.edges)[band]),
+    // Values above the smallest block's range are in other blocks, and do not overflow.
+    x: lanes.map((own) => (band === 3 && own.block === "smallest" ? 0 : clamped(own.edges)[band + 1] - clamped(own.edges)[band])),
     customdata: lanes.map((own) => words(own.edges, band)),
     hovertemplate: `%{y}<br>${name}: %{customdata}<extra></extra>`,
   }));

@@ -7,7 +7,7 @@ import { card, columns, link, table, tiles } from "../parts.js";
 import { picker } from "../picker.js";
 import { go, pick, remember, toTensor } from "../state.js";
 import { decibels, finite, layerName, number, percent, plain, power, real } from "../text.js";
-import { series } from "../theme.js";
+import { BROKEN, series } from "../theme.js";
 import { scaleFigures } from "./scales.js";
 
 export default {
@@ -39,7 +39,7 @@ function statistics(tensor) {
   const share = (n) => (n ? `${number(n)} (${percent((100 * n) / tensor.numel)})` : "0");
   const alarming = (n) => element(n ? "span.badge.unsafe" : "span", {}, share(n));
   return tiles([
-    [tensor.dtype, tensor.shape.join(" × ") || "scalar"],
+    [`Shape, in ${tensor.dtype}`, tensor.shape.join(" × ") || "scalar"],
     ["Zeros", share(tensor.zeros)],
     ["NaNs", alarming(tensor.nans)],
     ["Infs", alarming(tensor.infs)],
@@ -63,7 +63,7 @@ function leadUp({ lead_up: rows }) {
     line: { color: series(index).color, dash: series(index).dash },
   });
   const mark = (own) => ({
-    type: "line", x0: own.step, x1: own.step, yref: "paper", y0: 0, y1: 1, line: { color: "#ff5a1f", width: 2 },
+    type: "line", x0: own.step, x1: own.step, yref: "paper", y0: 0, y1: 1, line: { color: BROKEN, width: 2 },
     label: { text: `${number(own.min)} to ${number(own.max)}`, textposition: "end", xanchor: "right", yanchor: "top", textangle: 0 },
   });
   return figure("lead-up", {
@@ -93,7 +93,7 @@ function history({ history: steps, view }) {
       data: [
         heat(shares, { label: "share of non-zero values (%)", logarithmic: true }, (i, j) => `step ${steps[j].step}, from ${power(y[i])}`,
           { x: [...steps.keys(), steps.length], y: [...y, y.at(-1) + 1] }),
-        { type: "scatter", mode: "markers", x: broken.map((j) => j + 0.5), y: broken.map(() => y.at(-1) + 2), marker: { symbol: "x", size: 9, color: "#ff5a1f" },
+        { type: "scatter", mode: "markers", x: broken.map((j) => j + 0.5), y: broken.map(() => y.at(-1) + 2), marker: { symbol: "x", size: 9, color: BROKEN },
           text: broken.map((j) => plain(`${number(steps[j].non_finite)} NaNs and infs`)), hovertemplate: "%{text}<extra></extra>" },
       ],
       layout: {

@@ -6,7 +6,7 @@ import { axis, figure } from "../figure.js";
 import { columnAxis, curveTraces, gridTraces, heightFor, openCell, rowsAxis } from "../heatmap.js";
 import { card, columns, heading, link, metricControls, rowsControl, select, table } from "../parts.js";
 import { go, pick, toAlert, toTensor } from "../state.js";
-import { finite, layerName, number, plain, real, span } from "../text.js";
+import { capital, finite, layerName, number, plain, real, span } from "../text.js";
 import { colour, series } from "../theme.js";
 
 const [EVENTS_PIXELS, LOSS_PIXELS, GAP_PIXELS, AXIS_PIXELS] = [18, 100, 8, 55];
@@ -57,10 +57,11 @@ function chart(page, values) {
   const relative = values.colour ? changes(page) : {};
   const colorbar = { len: domain(0)[1], y: 0, yanchor: "bottom", ...relative.colorbar };
   const narrow = element("button", { type: "button", hidden: true });
+  const blank = grid.tensor_ids.some((own) => own.includes(null));
   const pooled = grid.stride > 1 ? ` A column holds ${grid.stride} captured steps.` : "";
   return figure("timeline", {
-    title: `${metric.label}${page.recipe ? ` in ${page.recipe}` : ""}, by layer and step`,
-    about: `Drag to zoom. Click a cell for its tensor, or an alert (▼) for its first bad one.${grid.non_finite.length ? " ✕ marks NaN or inf." : ""}${pooled}${loss ? "" : " For the loss, call cap.log(loss=loss) or attach with watch=True."}`,
+    title: `${capital(metric.label)}${page.recipe ? ` in ${page.recipe}` : ""}, by layer and step`,
+    about: `Drag to zoom. Click a cell for its tensor, or an alert (▼) for its first bad one.${grid.non_finite.length ? " ✕ marks NaN or inf." : ""}${blank ? " A blank was not captured." : ""}${pooled}${loss ? "" : " For the loss, call cap.log(loss=loss) or attach with watch=True."}`,
     height: whole + AXIS_PIXELS,
     below: narrow,
     spec(zoom) {
@@ -105,5 +106,5 @@ function worstCells({ grid, metric, recipe }) {
   });
   const rows = worst.sort((a, b) => badness(real(b.value)) - badness(real(a.value)) || 0).slice(0, WORST_LISTED).map(({ i, j, value }) =>
     [link(toTensor(grid.tensor_ids[i][j], recipe ? { recipe } : {}), layerName(grid.rows[i])), span(grid.columns[j]), number(value)]);
-  return card(element("h3", {}, "The worst layers"), table(["Layer", "#Step", `#${metric.label}`], rows, { id: "worst" }));
+  return card(element("h3", {}, "The worst layers"), table(["Layer", "#Step", `#${capital(metric.label)}`], rows, { id: "worst" }));
 }

@@ -22,10 +22,10 @@ export const recipesField = (values) =>
 export default {
   title: "Verdicts",
   sources: (values, where) => [["verdicts", { ...where, ...pick(values, "recipes", "only", "order", "page", ...Object.keys(LIMITS)) }]],
-  render: (page, { values, overview }) => [
+  render: (page, { values }) => [
     heading(
       "Which format can each layer use?",
-      [`By its worst tensor on ${values.steps ? `steps ${values.steps}` : count(overview.captured_steps, "captured step")}. `, element("b", { id: "caveat" }, page.caveat)],
+      element("span", { id: "caveat" }, page.caveat),
       recipesField(values),
       !values.only && select("Order", (order) => ({ order, page: null }), [["", "by depth"], ["worst", "worst first"]], values.order),
     ),
@@ -52,7 +52,7 @@ function thresholds(given, values) {
       };
       const label = `${words}: ${GRADES[index + 1]}`;
       const range = unit === "%" ? { min: 0, max: 100 } : {};
-      return field(SIGNS[GRADES[index + 1]], changes, given[name][index], { type: "number", step: "any", "aria-label": label, "data-focus": label, ...range });
+      return field(badge(GRADES[index + 1], ""), changes, given[name][index], { type: "number", step: "any", "aria-label": label, "data-focus": label, ...range });
     };
     return element("span.chips", {}, element("span", {}, `${words} `), input(0), input(1), element("span.muted", {}, unit));
   };
@@ -67,7 +67,7 @@ function map({ layers, recipes, total }) {
   const [x, y] = [labels(layers.map((layer) => layer.module)), recipes.map(plain)];
   const cells = (of) => recipes.map((_, i) => layers.map((layer, j) => (layer.verdicts[i] ? of(layer.verdicts[i], j) : null)));
   return figure("verdicts", {
-    title: layers.length < total ? "This page at a glance" : `All ${count(total, "layer")} at a glance`,
+    title: layers.length < total ? "The layers of this page, each by its worst tensor" : `All ${count(total, "layer")}, each by its worst tensor`,
     height: 34 + Math.min(15 * recipes.length, 300),
     spec: () => ({
       data: [{
@@ -102,7 +102,7 @@ function matrix({ layers, recipes, counts }, { only }) {
     return element("th", { scope: "col", "data-recipe": recipe },
       only ? recipe : element("a", { href: href({ only: recipe, page: null }), title: `The layers that cannot take ${recipe}` }, recipe),
       element("div.meter", {}, meter),
-      element("small", {}, parts.map((grade) => `${SIGNS[grade]} ${counts[recipe][grade]}`).join("  ")));
+      element("small", {}, parts.map((grade) => `${counts[recipe][grade]}${SIGNS[grade]}`).join(" · ")));
   };
   const cell = (verdict) => {
     if (!verdict) return element("td.muted", { title: "Not measured" }, "–");
@@ -120,7 +120,7 @@ function matrix({ layers, recipes, counts }, { only }) {
   const why = (verdict) => element("td.why", {}, verdict.reason, " ", element("span.muted", {}, verdict.gemms.map((own) => `${SIGNS[own.verdict]} ${own.gemm}`).join(" ")));
   const rows = layers.map(({ module, verdicts }) =>
     element("tr", {}, element("th", { scope: "row" }, layerName(module)), verdicts.map(cell), only && why(verdicts[0])));
-  const corner = element("th", { scope: "col" }, "Layer", element("small", {}, "the deciding figure, @ its step"));
+  const corner = element("th", { scope: "col" }, "Layer", element("small", {}, "its worst figure, @ the step"));
   const node = element("table", { id: "matrix", onkeydown: move },
     element("thead", {}, element("tr", {}, corner, recipes.map(head), only && element("th", { scope: "col" }, "Why"))),
     element("tbody", {}, rows));
