@@ -47,7 +47,7 @@ def choose(
     module: str | None,
     only: str = "true",
 ) -> dict[str, Any] | None:
-    """Its row of `tensors`. With nothing to go by: the last step's most peaked operand."""
+    """Its row of `tensors`. With nothing to go by: the last step's most peaked input."""
     store, run = selection.store, selection.run
     anchor = (
         store._find(given)[1] if (given := like if tensor is None else tensor) is not None else {}
@@ -62,6 +62,7 @@ def choose(
     wanted |= {} if module is None else {"module": module}
     order = [f'"{name}" IS DISTINCT FROM ?' for name in wanted]
     order += [
+        "role <> 'input'",
         f"NOT ({OPERANDS})",
         "step DESC",
         "amax / nullif(rms, 0) DESC NULLS LAST",

@@ -1,0 +1,52 @@
+"""Really captured runs, with something for each view."""
+
+import math
+
+import torch
+from torch import nn
+
+import numscope
+from numscope import capture
+from tests.capture.loops import mlp, mlp_loss, tiny, train
+
+HOSTILE = '<img src=x onerror="document.title=1"><b>%{x}\'=1+1'
+RECIPES = ["fp8", "mxfp8", "mxfp4"]
+BAD_STEP = 3
+
+
+def fit(model, cap, steps, before=lambda step: None):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in steps:
+        before(step)
+        loss = mlp_loss(model, step)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        cap.log(loss=loss)
+
+
+def fill(folder):
+    everything = {"every": 1, "raw": True, "watch": True, "sensitivity": True, "recipes": RECIPES}
+    model = nn.Sequential()
+    model.add_module(HOSTILE, mlp())
+    with capture.attach(model, folder, HOSTILE, **everything) as cap:
+        fit(model, cap, range(2))
+        cap.log(**{HOSTILE: 1.0})
+
+    for plan in ("none", "mxfp4"):
+        with numscope.simulate(model := mlp(), plan), capture.attach(model, folder, plan) as cap:
+            fit(model, cap, range(10))
+
+    def spoil(step):
+        if step == BAD_STEP:
+            model[2].weight.data[1, 1] = math.inf
+
+    with capture.attach(model := mlp(), folder, "diverged", every=2, watch=True) as cap:
+        fit(model, cap, range(6), spoil)
+    with capture.attach(model := mlp(), folder, "unwatched", every=1) as cap:
+        fit(model, cap, range(5), spoil)
+
+    with capture.attach(model := tiny("mixtral"), folder, "moe", recipes=RECIPES):
+        train(model, steps=1)
+    with capture.attach(model := tiny("llama"), folder, "llama", **everything):
+        train(model, steps=3)
