@@ -253,7 +253,7 @@ def test_the_tensor_view_counts_values_and_finds_the_scale(board, store):
     )
 
     board.click("value")
-    board.click("Later ›")
+    board.click("Later ›")  # noqa: RUF001
     board.choose("Module", "model.layers.1.self_attn")
     assert board.text("subject") == "model.layers.1.self_attn · value · step 2"
     board.type("[name=steps]", "0")

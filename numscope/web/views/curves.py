@@ -29,10 +29,11 @@ def series_of(
 ) -> dict[str, Series]:
     """Steps and values by name: the mean over ranks, of each step's latest attempt."""
     where = where or Filter()
-    attempt = "max(attempt) OVER (PARTITION BY step)" if where.attempt is None else where.attempt
+    latest = "QUALIFY attempt = max(attempt) OVER (PARTITION BY step)"
+    attempt = latest if where.attempt is None else f"AND attempt = {where.attempt}"
     query = f"""
         SELECT name, step, avg(value) AS value
-        FROM (FROM scalars WHERE {condition(where, "steps")} QUALIFY attempt = {attempt})
+        FROM (FROM scalars WHERE {condition(where, "steps")} {attempt})
         WHERE {condition(where, "ranks")} AND ($1 IS NULL OR list_contains($1, name))
         GROUP BY ALL ORDER BY ALL
     """

@@ -8,13 +8,13 @@ import { card, columns, heading, table, tiles } from "../parts.js";
 import { ago, count, finite, number, percent, plain, span } from "../text.js";
 import { series } from "../theme.js";
 
-// A title and a unit for each of capture's own scalars.
+// For each of capture's own scalars: a title, a unit, and any other name for its latest value.
 const KNOWN = new Map(Object.entries({
   loss: ["Loss", "loss"],
   grad_norm: ["Gradient norm", "L2 norm, before clipping"],
-  tokens_per_second: ["Throughput", "tokens/s for each rank"],
-  tflops: ["Compute", "TFLOP/s for each rank"],
-  step_time: ["Step time", "seconds"],
+  tokens_per_second: ["Throughput", "tokens/s for each rank", "Tokens/s"],
+  tflops: ["Compute", "TFLOP/s for each rank", "TFLOP/s"],
+  step_time: ["Step time", "seconds", "Step time (s)"],
   lr: ["Learning rate", "learning rate"],
   loss_scale: ["Loss scale", "factor"],
 }));
@@ -25,15 +25,17 @@ export default {
   title: "Health",
   filters: () => ["steps", "ranks", "modules", "attempt"],
   sources: (values, where) => [["health", where]],
-  render(page, { overview, status }) {
-    const { model_norm: norm, norms, update_ratios: updates, vocabularies } = page.gradients;
+  render(page, { values, overview, status }) {
+    const { model_norm: merged, norms, update_ratios: updates, vocabularies } = page.gradients;
+    const norm = values.attempt ? null : merged;
     const curves = page.scalars.filter((curve) => curve.name !== "grad_norm" || !norm).toSpliced(1, 0, ...(norm ? [norm] : []));
-    const latest = curves.filter((curve) => KNOWN.has(curve.name)).map(({ name, values }) =>
-      [name === "tokens_per_second" ? "Tokens/s" : name === "tflops" ? "TFLOP/s" : name === "step_time" ? "Step time (s)" : KNOWN.get(name)[0], number(values.at(-1))]);
+    const latest = curves.filter((curve) => KNOWN.has(curve.name)).map(({ name, values: own }) =>
+      [KNOWN.get(name)[2] ?? KNOWN.get(name)[0], number(own.at(-1))]);
     const map = (key, grid, label, logarithmic, title) => grid.rows.length > 0 && gridFigure(key, grid, { label, logarithmic }, "step", { title, height: 280 });
     return [
       heading("Is training well?", page.ranks > 1 ? "Scalars are means over the ranks that are covered. Gradients are of all ranks." : "Thinned curves keep every spike and NaN."),
       !overview.watched && element("p.banner", {}, "For gradient norms, the vocabulary's rows, throughput and the exact first NaN, attach with watch=True."),
+      values.attempt && element("p.banner", {}, "Norms by layer, updates and the vocabulary are of each step's latest attempt, whichever is chosen."),
       latest.length > 0 && card(tiles([["Step", number(Math.max(...curves.map((curve) => curve.steps.at(-1))))], ...latest, ["Alerts", number(overview.alerts)]])),
       columns("fill", curves.map(scalar)),
       columns("",
