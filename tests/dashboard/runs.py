@@ -9,7 +9,7 @@ import numscope
 from numscope import capture
 from tests.capture.loops import mlp, mlp_loss, tiny, train
 
-HOSTILE = '<img src=x onerror="document.title=1"><b>%{x}\'=1+1'
+HOSTILE = '<img src=x onerror="alert(1)"><b>%{x}\'=1+1'
 RECIPES = ["fp8", "mxfp8", "mxfp4"]
 BAD_STEP = 3
 

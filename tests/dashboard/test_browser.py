@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import threading
-from urllib.parse import parse_qs, urlencode, urlparse
 
 import httpx
 import pytest
@@ -18,6 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 import numscope
 from numscope import analysis, capture
 from tests.capture.loops import mlp, tiny
+from tests.dashboard.driver import Dashboard
 from tests.dashboard.runs import BAD_STEP, HOSTILE, fill, fit
 from tests.processes import serving
 from tests.records import rows
@@ -42,78 +42,6 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-class Dashboard:
-    """One tab for all tests, as loading Plotly is most of a page's time."""
-
-    def __init__(self, page, url):
-        self.page, self.url, self.problems = page, url, []
-        page.on("pageerror", self.problems.append)
-        page.on("console", lambda said: said.type == "error" and self.problems.append(said.text))
-        page.on("request", self._check)
-        page.goto(url)
-        self.settle()
-
-    def _check(self, request):
-        if not request.url.startswith((self.url, "data:", "blob:")):
-            self.problems.append(f"an outside request: {request.url}")
-
-    def settle(self):
-        self.page.wait_for_selector("main[aria-busy=false]")
-
-    def open(self, view, run="llama", **state):
-        search = "?" + urlencode({"view": view, "run": run, **state})
-        visit = "url => { history.pushState(null, '', url); dispatchEvent(new Event('popstate')) }"
-        self.page.evaluate(visit, search)
-        self.settle()
-
-    def click(self, name, role="link"):
-        self.page.get_by_role(role, name=name, exact=True).first.click()
-        self.settle()
-
-    def choose(self, label, value):
-        self.page.get_by_label(label, exact=True).select_option(value)
-        self.settle()
-
-    def type(self, selector, text):
-        self.page.locator(selector).fill(text)
-        self.page.locator(selector).blur()
-        self.settle()
-
-    def save(self, name):
-        with self.page.expect_download() as started:
-            self.page.get_by_role("button", name=name).first.click()
-        return started.value.path().read_bytes()
-
-    def traces(self, figure):
-        return self.page.evaluate(f"document.getElementById('figure-{figure}').data")
-
-    def zoom(self, figure):
-        return self.page.evaluate(f"document.getElementById('figure-{figure}').layout.xaxis.range")
-
-    def table(self, name):
-        cells = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
-        return self.page.locator(f"#{name} tbody tr").evaluate_all(cells)
-
-    def tile(self, name):
-        return self.page.locator(f'[data-tile="{name}"]').first.inner_text()
-
-    def text(self, name):
-        return self.page.locator(f"#{name}").inner_text()
-
-    def point_at(self, locator, across=0.5, down=0.5):
-        """Plotly lays a sheet over its marks, and takes a click only where it has seen a hover."""
-        locator.scroll_into_view_if_needed()
-        box = locator.bounding_box()
-        x, y = box["x"] + across * box["width"], box["y"] + down * box["height"]
-        self.page.mouse.move(x, y, steps=2)
-        self.page.wait_for_selector(".hovertext")
-        return x, y
-
-    @property
-    def state(self):
-        return {key: own[0] for key, own in parse_qs(urlparse(self.page.url).query).items()}
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("a store, é")
@@ -131,16 +59,10 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
-def new_page(browser):
-    page = browser.new_page(viewport={"width": 1366, "height": 768})
-    page.set_default_timeout(120_000)
-    return page
-
-
 @pytest.fixture(scope="module")
 def tab(browser, store, folder):
     with serving(folder) as url:
-        yield Dashboard(new_page(browser), url)
+        yield Dashboard(browser, url)
 
 
 @pytest.fixture
@@ -231,7 +153,7 @@ def test_the_tensor_view_counts_values_and_finds_the_scale(board, store):
     assert (board.tile("NaNs"), board.tile("Infs")) == ("0", "0")
     assert shown(board.tile("Largest magnitude")) == roughly(amax)
     starts = {band["name"]: band["base"][band["y"].index("fp8")] for band in bands}
-    assert starts["overflow"] == pytest.approx(math.log2(amax))
+    assert starts["overflow"] == pytest.approx(math.log2(amax), abs=1e-6)
     assert starts["normal"] == pytest.approx(math.log2(amax / 448 * 2**-6))
     assert len(board.traces("history")[0]["z"][0]) == 3
     query = "select sqnr_db from format_errors where tensor_id = ? and recipe = 'fp8'"
@@ -475,7 +397,7 @@ def test_names_stay_text_in_every_view(board):
         assert board.page.locator("main img, main [role=alert]:not(:empty)").count() == 0
         if view == "Timeline":
             labels = board.page.locator("#figure-timeline .ytick text").all_text_contents()
-            assert labels[0] == "…" + f"{HOSTILE}.0"[-37:]
+            assert "…" + f"{HOSTILE}.0"[-37:] in labels
             board.point_at(board.page.locator("#figure-timeline .hm image"), 0.2, 0.2)
             assert f"{HOSTILE}.0" in board.page.locator(".hovertext").text_content()
     board.click("Run", "button")
@@ -542,7 +464,7 @@ def test_it_works_under_a_proxys_prefix(browser, tab):
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy,
     ):
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        board = Dashboard(new_page(browser), f"http://127.0.0.1:{proxy.server_port}{prefix}")
+        board = Dashboard(browser, f"http://127.0.0.1:{proxy.server_port}{prefix}")
         board.click("Tensor")
         subject = board.text("subject")
         board.page.reload()

@@ -71,7 +71,7 @@ function ranges({ role, layers, spans }, names, opened) {
     type: "scatter", mode: "markers", x, y: own.map((one) => (one?.non_finite ? one.amax || 1 : null)), meta: side, name: "NaN or inf",
     showlegend: own.some((one) => one?.non_finite), marker: { symbol: "x", size: 9, color: series(side).color }, hovertemplate: "%{x}<br>NaN or inf<extra></extra>",
   });
-  const ratios = ["amax", "rms"].map((key, index) => ({
+  const ratios = (both ? ["amax", "rms"] : []).map((key, index) => ({
     type: "scatter", mode: "lines", yaxis: "y2", x, y: layers.map((_, i) => ratio(spans, i, key)), meta: 1, name: `ratio of the ${LINES[key]}`,
     line: { color: series(2 + index).color, dash: index ? "dash" : "solid", width: 1.3 }, hovertemplate: `%{x}<br>${LINES[key]}: %{y:.3g}×<extra></extra>`,
   }));
@@ -83,7 +83,7 @@ function ranges({ role, layers, spans }, names, opened) {
     title: role,
     height: both ? 330 : 240,
     spec: () => ({
-      data: [...spans.flatMap(lines), ...spans.map(crosses), ...(both ? ratios : [])],
+      data: [...spans.flatMap(lines), ...spans.map(crosses), ...ratios],
       layout: {
         showlegend: true,
         margin: { l: 10, r: 60, t: 10, b: 10 },

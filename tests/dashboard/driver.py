@@ -1,0 +1,83 @@
+"""Drives the dashboard in a browser, and notes every error and outside request."""
+
+from urllib.parse import parse_qs, urlencode, urlparse
+
+from playwright.sync_api import expect
+
+# A first request may compile kernels, on a machine that is busy with other tests.
+PATIENCE_MS = 120_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+class Dashboard:
+    """One tab for all tests, as loading Plotly is most of a page's time."""
+
+    def __init__(self, browser, url):
+        page = browser.new_page(viewport={"width": 1366, "height": 768})
+        page.set_default_timeout(PATIENCE_MS)
+        self.page, self.url, self.problems = page, url, []
+        page.on("pageerror", self.problems.append)
+        page.on("console", lambda said: said.type == "error" and self.problems.append(said.text))
+        page.on("request", self._check)
+        page.goto(url)
+        self.settle()
+
+    def _check(self, request):
+        if not request.url.startswith((self.url, "data:", "blob:")):
+            self.problems.append(f"an outside request: {request.url}")
+
+    def settle(self):
+        self.page.wait_for_selector("main[aria-busy=false]")
+
+    def open(self, view, run="llama", **state):
+        search = "?" + urlencode({"view": view, "run": run, **state})
+        visit = "url => { history.pushState(null, '', url); dispatchEvent(new Event('popstate')) }"
+        self.page.evaluate(visit, search)
+        self.settle()
+
+    def click(self, name, role="link"):
+        self.page.get_by_role(role, name=name, exact=True).first.click()
+        self.settle()
+
+    def choose(self, label, value):
+        self.page.get_by_label(label, exact=True).select_option(value)
+        self.settle()
+
+    def type(self, selector, text):
+        self.page.locator(selector).fill(text)
+        self.page.locator(selector).blur()
+        self.settle()
+
+    def save(self, name):
+        with self.page.expect_download() as started:
+            self.page.get_by_role("button", name=name).first.click()
+        return started.value.path().read_bytes()
+
+    def traces(self, figure):
+        return self.page.evaluate(f"document.getElementById('figure-{figure}').data")
+
+    def zoom(self, figure):
+        return self.page.evaluate(f"document.getElementById('figure-{figure}').layout.xaxis.range")
+
+    def table(self, name):
+        cells = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
+        return self.page.locator(f"#{name} tbody tr").evaluate_all(cells)
+
+    def tile(self, name):
+        return self.page.locator(f'[data-tile="{name}"]').first.inner_text()
+
+    def text(self, name):
+        return self.page.locator(f"#{name}").inner_text()
+
+    def point_at(self, locator, across=0.5, down=0.5):
+        """Plotly lays a sheet over its marks, and takes a click only where it has seen a hover."""
+        locator.scroll_into_view_if_needed()
+        box = locator.bounding_box()
+        x, y = box["x"] + across * box["width"], box["y"] + down * box["height"]
+        self.page.mouse.move(x, y, steps=2)
+        self.page.wait_for_selector(".hovertext")
+        return x, y
+
+    @property
+    def state(self):
+        return {key: own[0] for key, own in parse_qs(urlparse(self.page.url).query).items()}
