@@ -282,7 +282,7 @@ def test_experts_stand_side_by_side(board, store):
 def test_compare_overlays_a_micro_batch_or_a_run_and_gives_the_gaps_in_loss(board, store):
     board.open("compare")
     board.choose("Overlay", "micro_batch:1")
-    largest, rms, _, other_largest, *_ = board.traces("range-input")
+    largest, rms, other_largest, *_ = board.traces("range-input")
     at, own = largest["x"].index(DOWN), "where run = 'llama' and step = 2 and module = ?"
     merged = one(store, f"select amax, rms from merged_tensors {own} and role = 'input'", DOWN)
     assert (largest["y"][at], rms["y"][at]) == pytest.approx(merged)
@@ -290,14 +290,14 @@ def test_compare_overlays_a_micro_batch_or_a_run_and_gives_the_gaps_in_loss(boar
     assert other_largest["y"][at] == one(store, query, DOWN)[0]
 
     board.open("compare", "none", other="run:mxfp4")
-    assert board.traces("range-weight")[3]["name"] == "mxfp4, step 8"
+    assert board.traces("range-weight")[2]["name"] == "mxfp4, step 8"
     board.click("Loss curves")
     query = """select a.value - b.value from scalars a join scalars b using (step, name)
         where name = 'loss' and a.run = 'mxfp4' and b.run = 'none' order by step"""
     gaps = [gap for (gap,) in rows(store, query)]
     assert board.traces("gap")[0]["y"] == gaps
     run, plan, *_, final, _ = board.table("losses")[1]
-    assert (run, plan, shown(final)) == ("mxfp4", "mxfp4", roughly(gaps[-1]))
+    assert (run, plan, shown(final)) == ("mxfp4", "mxfp4 in linear", roughly(gaps[-1]))
 
 
 def test_health_has_gradients_the_vocabulary_throughput_and_heartbeats(board, store):
@@ -351,7 +351,7 @@ def test_moving_along_the_curve_changes_the_layers_and_the_file(board, store):
     board.choose("For", "torchao")
     slider.press("End")
     assert b"def apply(" in board.save("Download the config")
-    board.choose("Save", "memory")
+    board.choose("Budget", "memory")
     assert board.tile("Modelled memory").endswith(" MB")
 
 

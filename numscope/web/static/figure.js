@@ -87,7 +87,7 @@ function themed(layout, { zoom, height }) {
     ...layout,
   };
   for (const name of Object.keys(found).filter((key) => /^[xy]axis/.test(key))) {
-    const look = { gridcolor: colour("grid"), linecolor: colour("line"), zeroline: false, exponentformat: "e", automargin: true, tickfont: { color: muted } };
+    const look = { gridcolor: colour("grid"), linecolor: colour("line"), zeroline: false, exponentformat: name[0] === "x" ? "none" : "e", automargin: true, tickfont: { color: muted } };
     found[name] = { ...look, ...found[name], ...(zoom[name] && { range: [...zoom[name]], autorange: false }) };
   }
   return found;

@@ -10,14 +10,29 @@ const MOST_CROSSES = 600;
 
 export const labels = (names) => names.map((name) => plain(layerName(name)));
 
+function shortened(name) {
+  const own = name.replace(/^(model|transformer)\./, "");
+  return own.length > LONGEST_LABEL ? `…${own.slice(1 - LONGEST_LABEL)}` : own;
+}
+
 // Plotly thins a category's labels as it has room, also under a zoom.
 export function layerAxis(names, more = {}) {
-  const short = (name) => (name.length > LONGEST_LABEL ? `…${name.slice(1 - LONGEST_LABEL)}` : name);
-  const labelalias = Object.fromEntries(names.map((name) => [plain(name), plain(short(name.replace(/^(model|transformer)\./, "")))]));
+  const labelalias = Object.fromEntries(names.map((name) => [plain(name), plain(shortened(name))]));
   return { type: "category", categoryorder: "array", categoryarray: labels(names), labelalias, showgrid: false, ...more };
 }
 
 export const rowsAxis = (names, more = {}) => layerAxis(names, { range: [names.length - 0.5, -0.5], ...more });
+
+// With no room for every name, a label beside a thin row would be taken for that row's.
+export function blockTicks(names, zoom, pixels) {
+  const [last, first] = zoom ?? [names.length, 0];
+  const most = pixels / 13;
+  const blocks = names.map((name) => /^(.*?\.)??\d+(?=\.|$)/s.exec(name)?.[0] ?? name);
+  const starts = [...names.keys()].filter((i) => i >= first && i <= last && blocks[i] !== blocks[i - 1]);
+  if (last - first <= most || starts.length < 2) return {};
+  const ticks = starts.filter((_, n) => n % Math.ceil(starts.length / most) === 0);
+  return { tickvals: ticks, ticktext: ticks.map((i) => plain(shortened(blocks[i]))) };
+}
 
 export const heightFor = (rows, most = 420) => Math.min(most, 70 + 20 * rows);
 
@@ -62,6 +77,7 @@ export function heat(values, { label, logarithmic, worst }, hover, more = {}, co
     colorbar: {
       title: { text: plain(label), side: "right" },
       thickness: 10,
+      exponentformat: "e",
       outlinewidth: 0,
       ypad: 4,
       ...(logarithmic && { tickvals: marks.map(Math.log10), ticktext: marks.map((mark) => (mark < 1e-3 || mark >= 1e4 ? mark.toExponential() : String(mark))) }),

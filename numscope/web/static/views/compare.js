@@ -15,7 +15,7 @@ const LISTED = 10;
 
 const ofLosses = (values) => values.part === "losses";
 
-const top = (values) => heading("What differs?", ofLosses(values) ? "The loss of runs in simulated formats, against one to go by." : "Each layer's largest, RMS and smallest magnitude, with gradients divided by their loss scale.",
+const top = (values) => heading("What differs?", ofLosses(values) ? "The loss of runs in simulated formats, against one to go by." : "Each layer's largest magnitude and RMS, with gradients divided by their loss scale.",
   chips("Part", Object.entries(PARTS).map(([part, words]) => [words, { part }, (part === "losses") === ofLosses(values)])));
 
 // `other` is a kind and a value, such as rank:3.
@@ -46,6 +46,7 @@ function controls(values, overview, status) {
     select("Overlay", "other", step ? [...choices, [values.other, `step ${step}`]] : choices, values.other),
     field("or step", (text) => ({ other: text && `step:${text}` }), step, { type: "number", min: 0 }),
     rowsControl(values.by),
+    chips("Lines", [["Smallest magnitude too", { smallest: values.smallest ? null : 1 }, values.smallest]]),
   );
 }
 
@@ -54,14 +55,16 @@ function renderRanges({ sides, panels, notes: remarks }, { values, overview, sta
   const names = sides.map((side) =>
     [side.run, `step ${side.step}`, pooled("rank", side.ranks, overview.ranks), pooled("micro-batch", side.micro_batches, overview.micro_batches)].filter(Boolean).join(", "));
   const opened = (own, side) => toTensor(own.tensor_id, { run: sides[side].run });
-  return [controls(values, overview, status), notes(remarks), panels.map((panel) => ranges(panel, names, opened)), sides.length > 1 && differences(panels, opened)];
+  return [controls(values, overview, status), notes(remarks), panels.map((panel) => ranges(panel, names, opened, values)), sides.length > 1 && differences(panels, opened)];
 }
 
 const ratio = (spans, index, key) => spans[1][index]?.[key] / spans[0][index]?.[key] || null;
 
-function ranges({ role, layers, spans }, names, opened) {
+function ranges({ role, layers, spans }, names, opened, { smallest }) {
+  // It lies so far below that it flattens the other two.
+  const shown = Object.entries(LINES).filter(([key]) => smallest || key !== "amin_nonzero");
   const [x, both] = [labels(layers), spans.length > 1];
-  const lines = (own, side) => Object.entries(LINES).map(([key, words]) => ({
+  const lines = (own, side) => shown.map(([key, words]) => ({
     type: "scatter", mode: key === "amax" && layers.length < 100 ? "lines+markers" : "lines", x, y: own.map((one) => one?.[key] || null), meta: side,
     name: plain(names[side]), legendgroup: String(side), showlegend: key === "amax",
     line: { color: series(side).color, dash: side ? "dot" : "solid", width: key === "amin_nonzero" ? 0.7 : 1.6 }, marker: { size: 5, symbol: series(side).symbol },
@@ -72,15 +75,15 @@ function ranges({ role, layers, spans }, names, opened) {
     showlegend: own.some((one) => one?.non_finite), marker: { symbol: "x", size: 9, color: series(side).color }, hovertemplate: "%{x}<br>NaN or inf<extra></extra>",
   });
   const ratios = (both ? ["amax", "rms"] : []).map((key, index) => ({
-    type: "scatter", mode: "lines", yaxis: "y2", x, y: layers.map((_, i) => ratio(spans, i, key)), meta: 1, name: `ratio of the ${LINES[key]}`,
+    type: "scatter", mode: "lines", yaxis: "y2", x, y: layers.map((_, i) => ratio(spans, i, key)), meta: 1, name: `overlay's ${LINES[key]} ÷ the first's`,
     line: { color: series(2 + index).color, dash: index ? "dash" : "solid", width: 1.3 }, hovertemplate: `%{x}<br>${LINES[key]}: %{y:.3g}×<extra></extra>`,
   }));
-  const named = Object.entries(LINES).flatMap(([key, text]) => {
+  const named = shown.flatMap(([key, text]) => {
     const last = spans[0].findLast((one) => one?.[key]);
     return last ? [{ text, xref: "paper", x: 1, xanchor: "left", y: Math.log10(last[key]), showarrow: false }] : [];
   });
   return figure(`range-${role}`, {
-    title: role,
+    title: `The ${role} of each layer`,
     height: both ? 330 : 240,
     spec: () => ({
       data: [...spans.flatMap(lines), ...spans.map(crosses), ...ratios],
@@ -90,7 +93,7 @@ function ranges({ role, layers, spans }, names, opened) {
         annotations: named,
         xaxis: layerAxis(layers, { ...axis("layer"), tickangle: 0, nticks: 6, range: [-0.5, layers.length - 0.5], anchor: both ? "y2" : "y" }),
         yaxis: logAxis("magnitude", { domain: [both ? 0.34 : 0, 1] }),
-        ...(both && { yaxis2: axis("overlay ÷ first", { domain: [0, 0.28], type: "log", nticks: 4, minorloglabels: "complete" }) }),
+        ...(both && { yaxis2: axis("ratio", { domain: [0, 0.28], type: "log", nticks: 4, minorloglabels: "complete" }) }),
       },
     }),
     onClick: ({ data: { meta }, pointNumber }) => go(opened(spans[meta][pointNumber], meta)),

@@ -31,8 +31,8 @@ export function renderExperts(page, { values, overview }) {
   return [
     row(metricControls(page, overview), family && select("Side by side", "family", tokens.rows, family), notes([...page.notes, ...(none || [])])),
     columns("",
-      tokens.rows.length > 0 && gridFigure("tokens", tokens, { label: "tokens" }, "expert", { title: `Tokens of each expert on step ${step}`, about: "A blank is an expert that got none." }),
-      !none && gridFigure("experts", grid, metric, "expert", { title: `${capital(what)} of each expert's ${page.roles.join(" and ")}`, about: "Click a cell for its tensor.", changes })),
+      tokens.rows.length > 0 && gridFigure("tokens", tokens, { label: "tokens" }, "expert", { title: `Tokens of each expert on step ${step}`, about: "Over all ranks and micro-batches that are covered." }),
+      !none && gridFigure("experts", grid, metric, "expert", { title: `${capital(what)} of each expert's ${page.roles.join(" and ")}`, about: "Click a cell for its tensor. A blank is an expert that got no token.", changes })),
     columns("", bars("token-bars", tokens, "tokens", 0), bars("expert-bars", grid, what, 2)),
   ];
 }

@@ -11,9 +11,9 @@ import { series } from "../theme.js";
 // For each of capture's own scalars: a title, a unit, and any other name for its latest value.
 const KNOWN = new Map(Object.entries({
   loss: ["Loss", "loss"],
-  grad_norm: ["Gradient norm", "L2 norm, before clipping"],
-  tokens_per_second: ["Throughput", "tokens/s for each rank", "Tokens/s"],
-  tflops: ["Compute", "TFLOP/s for each rank", "TFLOP/s"],
+  grad_norm: ["Gradient norm, before clipping", "L2 norm", "Gradient norm"],
+  tokens_per_second: ["Throughput of a rank", "tokens/s", "Tokens/s"],
+  tflops: ["Compute of a rank", "TFLOP/s", "TFLOP/s"],
   step_time: ["Step time", "seconds", "Step time (s)"],
   lr: ["Learning rate", "learning rate"],
   loss_scale: ["Loss scale", "factor"],
@@ -40,7 +40,7 @@ export default {
       columns("fill", curves.map(scalar)),
       columns("",
         map("norms", norms, "L2 norm", true, "Gradient norm by layer"),
-        map("zeros", page.zeros, "zeros (%)", false, "Zeros in the gradients, at most"),
+        map("zeros", page.zeros, "zeros (%)", false, "Zeros in the sparsest gradient of each layer"),
         map("updates", updates, "update ÷ weight", true, "Size of the update by layer")),
       columns("", vocabularies.map(vocabulary)),
       columns("left", eventList(page.events), heartbeats(page, status.now)),
@@ -52,7 +52,7 @@ function scalar(curve) {
   const [title, unit] = KNOWN.get(curve.name) ?? [curve.name, plain(curve.name)];
   const heights = curve.values.map(finite).filter((value) => value > 0);
   const wide = LOGARITHMIC.includes(curve.name) && Math.max(...heights) > 30 * Math.min(...heights);
-  const yaxis = wide ? logAxis(unit) : axis(unit, { exponentformat: "power", rangemode: curve.name === "loss" || !KNOWN.has(curve.name) ? "normal" : "tozero" });
+  const yaxis = wide ? logAxis(unit) : axis(unit, { rangemode: curve.name === "loss" || !KNOWN.has(curve.name) ? "normal" : "tozero" });
   const xaxis = axis("step", curve.steps.at(-1) - curve.steps[0] < 8 ? { dtick: 1 } : {});
   return figure(`scalar-${curve.name}`, { title, height: 170, spec: () => ({ data: curveTraces(curve, series(0)), layout: { xaxis, yaxis } }) });
 }

@@ -8,7 +8,7 @@ import { covered, pick, remember } from "../state.js";
 import { layerName, number, percent, plain } from "../text.js";
 import { colour, series } from "../theme.js";
 
-const COSTS = [["", "FLOPs in the low recipe"], ["memory", "memory"], ["time", "GEMM time"]];
+const COSTS = [["", "low FLOPs"], ["memory", "memory"], ["time", "GEMM time"]];
 const TARGETS = [["", "numscope"], ["megatron", "Megatron"], ["te", "TransformerEngine"], ["torchao", "torchao"]];
 const GEMMS = ["fprop", "dgrad", "wgrad"];
 const NEXT_LISTED = 5;
@@ -16,11 +16,16 @@ const NEXT_LISTED = 5;
 const optionsOf = (values) => ({ ...pick(values, "cost", "card", "target", "exclude"), recipes: values.choices });
 const fresh = (key) => (value) => ({ [key]: value, at: null, ...(key === "target" && { choices: null }) });
 
-const top = (values, page) => heading("What should go low?", "Each point is the least damaging plan for its cost. Damage is a prediction: validate a plan before you train with it.",
-  select("Save", fresh("cost"), COSTS, values.cost),
-  page && values.cost === "time" && select("Card", fresh("card"), page.cards, values.card),
-  select("For", fresh("target"), TARGETS, values.target),
-  field("Leave out", fresh("exclude"), values.exclude, { placeholder: "lm_head", size: 12, title: "Globs on whole module names" }));
+const top = (values, page, choices) => [
+  heading("What should go low?", "Each point is the least damaging plan for its cost. Damage is a prediction: validate a plan before you train with it."),
+  row(
+    select("Budget", fresh("cost"), COSTS, values.cost),
+    page && values.cost === "time" && select("Card", fresh("card"), page.cards, values.card),
+    select("For", fresh("target"), TARGETS, values.target),
+    field("Leave out", fresh("exclude"), values.exclude, { placeholder: "nothing", size: 9, title: "Globs on whole module names, such as lm_head" }),
+    choices && element("div.end", {}, chips("Recipes", choices)),
+  ),
+];
 
 export default {
   title: "Plan",
@@ -82,7 +87,7 @@ export default {
       const other = ["none", ...page.scored].find((spare) => !page.recipes.includes(spare));
       return [name, { choices: (after.length > 1 ? after : [...after, other ?? name]).join(","), at: null }, page.recipes.includes(name)];
     });
-    return [top(values, page), row(element("span.muted", {}, "Choose among"), chips("Recipes", choices)), columns("right", curve, map), notes(page.notes)];
+    return [top(values, page, choices), columns("right", curve, map), notes(page.notes)];
   },
 };
 

@@ -84,7 +84,7 @@ function advice({ best, points, fitting_exponent: fitting }, format) {
 const lane = (name, held, shift) => ({ name, block: held.block, edges: [held.zero_below, held.normal_from, held.largest].map((edge) => Math.log2(edge) + shift) });
 
 function extentOf(exponents, lanes) {
-  const [left, right] = exponents.length ? [exponents[0] - 1, exponents.at(-1) + 2] : [-1, 1];
+  const [left, right] = [exponents[0] - 1, exponents.at(-1) + 2];
   const edges = lanes.flatMap((own) => own.edges).filter((edge) => edge > left - REACH && edge < right + REACH);
   return [Math.min(left, ...edges.map((edge) => edge - 2)), Math.max(right + 1, ...edges.map((edge) => edge + 3))];
 }
@@ -118,7 +118,6 @@ function histogramSpec({ exponents, counts }, lanes, [left, right], shaded) {
       showlegend: true,
       barmode: "overlay",
       shapes: shaded ? [0, 1, 3].map(shade) : [],
-      annotations: counts.length ? [] : [{ text: "It has no finite value but zero.", xref: "paper", yref: "paper", x: 0.5, y: 0.7, showarrow: false }],
       xaxis: axis("log₂ of magnitude", { range: [left, right], anchor: lanes.length ? "y2" : "y" }),
       yaxis: logAxis("values", { domain: [share + 0.02, 1], dtick: 1, fixedrange: true, range: [-0.3, Math.log10(Math.max(10, ...counts)) + 0.2] }),
       ...(lanes.length && { yaxis2: { domain: [0, share], type: "category", autorange: "reversed", fixedrange: true, dtick: 1 } }),

@@ -10,6 +10,8 @@ import { decibels, finite, layerName, number, percent, plain, power, real } from
 import { BROKEN, series } from "../theme.js";
 import { scaleFigures } from "./scales.js";
 
+const NO_VALUES = "It holds nothing but zeros, NaNs and infs, so it has no histogram and no scale can help. Try an earlier step.";
+
 export default {
   title: "Tensor",
   sources: (values, where) => [["tensor", { ...where, ...pick(values, "tensor", "like", "module", "alert", "recipe", "element") }]],
@@ -26,8 +28,7 @@ export default {
         statistics(tensor),
       ),
       leadUp(page),
-      scaleFigures(page, values),
-      columns("", history(page), errors(page)),
+      page.view.histogram.counts.length ? [scaleFigures(page, values), columns("", history(page), errors(page))] : [element("p.banner", {}, NO_VALUES), history(page)],
     ];
   },
 };
@@ -54,7 +55,9 @@ function statistics(tensor) {
   ]);
 }
 
-function leadUp({ lead_up: rows }) {
+function leadUp({ lead_up: all }) {
+  // Rows from before a gap were kept for an earlier alert.
+  const rows = all.filter((own, index) => all.at(-1).step - own.step === all.length - 1 - index);
   if (!rows.length) return null;
   const bad = rows.filter((own) => finite(own.min) === null || finite(own.max) === null);
   const line = (key, name, index) => ({

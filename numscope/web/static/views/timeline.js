@@ -3,7 +3,7 @@
 import { element } from "../dom.js";
 import { eventList, hasTensor } from "../events.js";
 import { axis, figure } from "../figure.js";
-import { columnAxis, curveTraces, gridTraces, heightFor, openCell, rowsAxis } from "../heatmap.js";
+import { blockTicks, columnAxis, curveTraces, gridTraces, heightFor, openCell, rowsAxis } from "../heatmap.js";
 import { card, columns, heading, link, metricControls, rowsControl, select, table } from "../parts.js";
 import { go, pick, toAlert, toTensor } from "../state.js";
 import { capital, finite, layerName, number, plain, real, span } from "../text.js";
@@ -18,9 +18,9 @@ export default {
   title: "Timeline",
   sources: (values, where) => [["timeline", { ...where, ...pick(values, "metric", "recipe", "by") }]],
   render(page, { values, overview }) {
-    const over = values.roles ? `the ${values.roles}` : "the inputs, weights, outputs and gradients";
+    const over = values.roles ? `each ${values.roles}` : "all roles";
     return [
-      heading("Where did the run go wrong?", `Each cell has the ${page.metric.worst} over ${over} that it covers.`, metricControls(page, overview), controls(values)),
+      heading("Where did the run go wrong?", `A cell has its worst value, which is the ${page.metric.worst}, of ${over}.`, metricControls(page, overview), controls(values)),
       chart(page, values),
       columns("left", eventList(page.events), worstCells(page)),
     ];
@@ -39,7 +39,7 @@ function changes({ grid, metric }) {
 
 function chart(page, values) {
   const { grid, metric, loss, events, captured_steps: end } = page;
-  const heights = [heightFor(grid.rows.length, Math.max(330, innerHeight - 400)) - 50, loss ? LOSS_PIXELS : 0, events.length ? EVENTS_PIXELS : 0];
+  const heights = [heightFor(grid.rows.length, Math.max(450, innerHeight - 330)) - 50, loss ? LOSS_PIXELS : 0, events.length ? EVENTS_PIXELS : 0];
   const whole = heights.reduce((sum, own) => sum + own + GAP_PIXELS, 0);
   const domain = (index) => {
     const start = heights.slice(0, index).reduce((sum, own) => sum + own + GAP_PIXELS, 0);
@@ -75,7 +75,7 @@ function chart(page, values) {
         layout: {
           shapes: lines,
           xaxis: { ...columnAxis("step (captured steps are evenly spaced)", grid, zoom.xaxis, { end, most: 20 }), showspikes: true, spikemode: "across", spikethickness: 1, spikecolor: colour("muted"), spikedash: "solid" },
-          yaxis: rowsAxis(grid.rows, { domain: domain(0) }),
+          yaxis: rowsAxis(grid.rows, { domain: domain(0), ...blockTicks(grid.rows, zoom.yaxis, heights[0]) }),
           ...(loss && { yaxis2: axis("", { domain: domain(1), nticks: 4, side: "right", title: { text: "loss", standoff: 4 } }) }),
           ...(events.length && { yaxis3: { domain: domain(2), fixedrange: true, showgrid: false, tickvals: [0], ticktext: ["events"] } }),
         },
