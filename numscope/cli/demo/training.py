@@ -88,13 +88,14 @@ def fit(
 
 def train(task: Task, steps: int, store: str | None, run: str | None) -> str | None:
     """Captures something for each view of the dashboard, and returns the run's name."""
-    blocks = {name: describe(name).layer for name, _ in task.model.named_modules()}
-    last = max((name for name in blocks if blocks[name] is not None), key=blocks.get, default="*")  # type: ignore[arg-type]
-    # Raw tensors are large, so only one block's are kept, on the last step that is captured.
-    raw = {
-        "raw": [f"{last}*"],
-        "raw_steps": [max(step for step in range(steps) if is_due(step, None))],
-    }
-    with capture.attach(task.model, store, run, watch=True, sensitivity=True, **raw) as cap:  # type: ignore[arg-type]
+    modules = [name for name, _ in task.model.named_modules()]
+    # A block's name comes before those of the modules in it.
+    last_block = max(modules, key=lambda name: describe(name).layer or 0)
+    last_step = max(step for step in range(steps) if is_due(step, None))
+    # Raw tensors are large, so only those of one block and one step are kept.
+    raw = [f"{last_block}*"]
+    with capture.attach(
+        task.model, store, run, watch=True, sensitivity=True, raw=raw, raw_steps=[last_step]
+    ) as cap:
         fit(task, steps, cap)
     return cap.run

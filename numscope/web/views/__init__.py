@@ -1,7 +1,11 @@
 """The data of the dashboard's views. Each is one function, and its answer has a bounded size."""
 
+import functools
 from dataclasses import dataclass
+from typing import Any
 
+from numscope.analysis.filters import Filter
+from numscope.analysis.options import Option, options_of
 from numscope.analysis.registry import Analysis
 from numscope.web.views.compare import compare
 from numscope.web.views.experts import experts
@@ -23,6 +27,13 @@ class View(Analysis):
     rows: str = ""
     # It is worked out again, and an open page refreshes, when one of these changes.
     reads: tuple[str, ...] = ("tensors",)
+    # The fields of `Filter` that it heeds. Any other is refused, not passed over.
+    filters: tuple[str, ...] = ("steps", "ranks", "micro_batches", "roles", "modules", "attempt")
+
+    @functools.cached_property
+    def options(self) -> dict[str, tuple[Option, Any]]:
+        unheeded = options_of(Filter).keys() - self.filters
+        return {name: own for name, own in super().options.items() if name not in unheeded}
 
 
 _ALL = (
@@ -35,10 +46,15 @@ _ALL = (
     View("heads", heads),
     View("experts", experts),
     View("compare", compare),
-    View("losses", losses, reads=("scalars", "events", OTHER_RUNS)),
-    View("health", health, reads=("tensors", "events", "scalars", "gradients", HEARTBEATS)),
-    View("plan", plan, reads=("tensors", "sensitivity")),
-    View("plan-file", plan_file, reads=("tensors", "sensitivity")),
+    View("losses", losses, reads=("scalars", "events", OTHER_RUNS), filters=("steps",)),
+    View(
+        "health",
+        health,
+        reads=("tensors", "events", "scalars", "gradients", HEARTBEATS),
+        filters=("steps", "ranks", "modules", "attempt"),
+    ),
+    View("plan", plan, reads=("tensors", "sensitivity"), filters=("steps", "modules")),
+    View("plan-file", plan_file, reads=("tensors", "sensitivity"), filters=("steps",)),
     View("schema", schema, reads=()),
 )
 VIEWS = {view.name: view for view in _ALL}

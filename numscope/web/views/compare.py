@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from numscope.analysis.engine.scope import Scope
-from numscope.analysis.filters import Filter
+from numscope.analysis.filters import Filter, items
 from numscope.analysis.options import Count, Option, RunName
 from numscope.errors import NotFoundError
 from numscope.store.reader import Store
@@ -126,8 +126,8 @@ def _whole_steps(selection: Selection) -> list[int]:
 
 
 def _side(selection: Selection, step: int) -> Side:
-    spans = (selection.where.ranks, selection.where.micro_batches)
-    return Side(selection.run.run, step, *(own and ",".join(own) for own in spans))  # type: ignore[arg-type, misc]
+    ranks, batches = (",".join(items(selection.where, n)) for n in ("ranks", "micro_batches"))
+    return Side(selection.run.run, step, ranks or None, batches or None)
 
 
 def _panel(role: str, sides: list[list[dict[str, Any]]], blocks: bool, notes: list[str]) -> Panel:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from numscope.analysis.filters import Filter
 from numscope.analysis.options import RunName
@@ -25,7 +26,7 @@ _LABEL = r"""regexp_replace(
         ELSE module || '.' || name END,
     '(expert[^.]*\.)\d+', '\1*', 'i'
 )"""
-_SIZE = {"most_columns": 512, "most_cells": 2**14}
+_SIZE: dict[str, Any] = {"most_columns": 512, "most_cells": 2**14}
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,6 @@ def experts(
         metric=chosen,
         recipe=recipe,
         metrics=metrics_of(store, found),
-        tokens=grid_of(one_step.table, tokens, **_SIZE)[0],  # type: ignore[arg-type]
-        grid=grid_of(one_step.table, source, parameters, **_SIZE)[0],  # type: ignore[arg-type]
+        tokens=grid_of(one_step.table, tokens, **_SIZE)[0],
+        grid=grid_of(one_step.table, source, parameters, **_SIZE)[0],
     )

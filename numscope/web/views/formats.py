@@ -86,13 +86,16 @@ def _standing(scheme: Scheme, gemm: str, rows: list[Overflow]) -> Standing:
     noise, worst = sum(noises), min(rows, key=_sqnr)
     product = Gemm.FPROP if gemm == OTHER else Gemm(gemm)
     operands = (operand_recipe(scheme, role, product) for role in OPERAND_ROLES[product])
+    overflow, underflow, rounding = (100 * own / noise if noise else 0.0 for own in noises)
     return Standing(
-        scheme.name,
-        gemm,
-        statistics.fmean(recipe.bits_per_value for recipe in operands),
-        len(rows),
-        -10 * math.log10(noise) + 0.0 if noise else math.inf,
-        *(100 * own / noise if noise else 0.0 for own in noises),  # type: ignore[call-arg]
+        recipe=scheme.name,
+        gemm=gemm,
+        bits_per_value=statistics.fmean(recipe.bits_per_value for recipe in operands),
+        operands=len(rows),
+        sqnr_db=-10 * math.log10(noise) + 0.0 if noise else math.inf,
+        overflow_pct=overflow,
+        underflow_pct=underflow,
+        rounding_pct=rounding,
         median_sqnr_db=statistics.median(map(_sqnr, rows)),
         lowest_sqnr_db=_sqnr(worst),
         module=str(worst.module),

@@ -67,8 +67,8 @@ def grid_of(
         for i, j, value, bad, tensor_id in zip(*cells.to_pydict().values(), strict=True):
             values[i][j], ids[i][j] = None if value is None else shortened(value), tensor_id
             broken += [(i, j)] * bool(bad)
-    cells_of = (tuple(map(tuple, table)) for table in (values, ids))
-    return Grid(tuple(names), tuple(columns), stride, *cells_of, tuple(broken)), xs  # type: ignore[call-arg, arg-type]
+    kept, kept_ids = tuple(map(tuple, values)), tuple(map(tuple, ids))
+    return Grid(tuple(names), tuple(columns), stride, kept, kept_ids, tuple(broken)), xs
 
 
 def shortened(value: float) -> float:

@@ -69,10 +69,9 @@ class HealthPage:
 def health(store: Store, run: RunName = None, *, where: Filter | None = None) -> HealthPage:
     """Scalars, gradients by layer and step, the vocabulary's rows, events and heartbeats."""
     found, where = store._run(run), where or Filter()
-    zeros, _ = steps_grid(
-        *(store, found, dataclasses.replace(where, roles=["param_grad"], micro_batches=None)),
-        *(metric_named(store, found, "zeros_pct"), None, not where.modules, CELLS),
-    )
+    gradients = dataclasses.replace(where, roles=["param_grad"])
+    metric = metric_named(store, found, "zeros_pct")
+    zeros, _ = steps_grid(store, found, gradients, metric, None, not where.modules, CELLS)
     beats = Board(store._files, found.run).heartbeats()
     beats.sort(key=lambda beat: (beat.state != "failed", beat.state != "running", beat.time))
     return HealthPage(
@@ -102,7 +101,7 @@ def _gradients(store: Store, run: Run, where: Filter) -> Gradients:
     # A block's norm is that of all its parameters, not the largest of theirs.
     blocks = "level = 'layer' OR level = 'parameter' AND layer IS NULL"
     level = "level = 'parameter'" if where.modules else blocks
-    rows = f"({level}) AND {condition(where, 'modules', 'layers')}"
+    rows = f"({level}) AND {condition(where, 'modules')}"
 
     def grid(value: str) -> Grid:
         source = f"""

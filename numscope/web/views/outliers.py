@@ -81,12 +81,12 @@ def outliers(
         raise _no_raw(selection, "tensor")
     own, recipe = Filter(tensor_ids=row["tensor_id"]), recipe_named(found, recipe) or "mxfp4"
     profiles = analysis.outliers(store, found.run, where=own, size=PROFILE)
-    notes, blocks = profiles.notes, ()
+    notes, blocks = profiles.notes, tuple[BlockLoss, ...]()
     if tensor not in (None, row["tensor_id"]):
         notes += ("The chosen tensor's values were not kept. This is the nearest whose were.",)
     try:
         maps = analysis.block_loss(store, found.run, recipe=recipe, where=own, size=BLOCK_MAP_SIDE)
-        blocks = maps.rows  # type: ignore[assignment]
+        blocks = maps.rows
     except InputError as error:
         notes += (str(error),)
     return OutliersPage(

@@ -34,7 +34,7 @@ _FILES = {"megatron": "precision.yaml", "te": "precision.yaml", "torchao": "prec
 Choices = Annotated[Sequence[str] | None, Option("Two or more that were scored, or none", str, 16)]
 Cost = Annotated[str, Option("What to save", Literal["flops", "memory", "time"])]
 Card = Annotated[str, Option("The card that time is modelled on")]
-TargetName = Annotated[str | None, Option("The tool to plan for", Literal[*TARGETS])]  # type: ignore[valid-type]
+TargetName = Annotated[str | None, Option("The tool to plan for", Literal[*TARGETS])]
 Excluded = Annotated[Sequence[str], Option("Globs on modules to leave alone", str, 50)]
 
 

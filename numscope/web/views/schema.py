@@ -8,7 +8,7 @@ from numscope.store.reader import Store
 from numscope.web.views.metrics import recipe_named
 
 _TYPES = {int: "BIGINT", float: "DOUBLE", str: "VARCHAR", bool: "BOOLEAN"}
-_TYPES |= {tuple[int, ...]: "BIGINT[]", tuple[float, ...]: "FLOAT[]"}  # type: ignore[dict-item]
+_TYPES |= {tuple[int, ...]: "BIGINT[]", tuple[float, ...]: "FLOAT[]"}
 _EXAMPLES = {
     "The tensors that a recipe hurts most": """\
 select module, role, gemm, step, sqnr_db, underflow_pct, tensor_id

@@ -24,7 +24,7 @@ def errors_of(
     wide = dataclasses.replace(
         where, modules=None, roles=roles if set(roles) & set(PARAMETER_ROLES) else None
     )
-    found = _overflow(store, run, recipes and tuple(recipes), wide)
+    found = _overflow(store, run, tuple(recipes) if recipes else None, wide)
     rows = tuple(
         row
         for row in found.rows

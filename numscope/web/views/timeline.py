@@ -1,7 +1,7 @@
 """One metric by layer and step, beside the loss and the events."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -72,10 +72,10 @@ def timeline(
     )
     known = [steps[-1], *(event.step for event in events), *(loss[0][-1:] if loss else ())]
 
-    def positions(own: object) -> np.ndarray:
+    def positions(own: Any) -> np.ndarray:
         # The middle of a column is its step. The last half column holds all that came after.
         edges = [min(steps[0], *known, *(loss[0][:1] if loss else ())) - 1, *steps, max(known) + 1]
-        return np.interp(own, edges, [0, *(np.arange(len(steps)) + 0.5), len(steps)])  # type: ignore[call-overload]
+        return np.interp(own, edges, [0, *(np.arange(len(steps)) + 0.5), len(steps)])
 
     curve = loss and curve_of("loss", loss, 600, positions(loss[0]))
     return TimelinePage(

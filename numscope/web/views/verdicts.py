@@ -1,13 +1,14 @@
 """The matrix of layers and recipes, a page at a time."""
 
 import collections
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from numscope.analysis.filters import Filter
 from numscope.analysis.options import Count, Option, RunName
 from numscope.analysis.schemes import Recipes
-from numscope.analysis.verdicts import GRADES, Thresholds, Verdict, judge
+from numscope.analysis.verdicts import GRADES, Grade, Thresholds, Verdict, judge
 from numscope.errors import InputError
 from numscope.store.reader import Store
 from numscope.web.views.selection import by_depth
@@ -31,7 +32,7 @@ class VerdictsPage:
     caveat: str
     thresholds: Thresholds
     # For each recipe, the layers with each verdict, over all pages.
-    counts: dict[str, dict[str, int]]
+    counts: dict[str, dict[Grade, int]]
     recipes: tuple[str, ...]
     layers: tuple[Layer, ...]
     total: int
@@ -65,7 +66,7 @@ def verdicts(
         own = layers[module].values()
         grades = [sum(v.verdict == grade for v in own) for grade in ("unsafe", "marginal")]
         # NaN, where no tensor has an SQNR, is the worst.
-        return *grades, max(1e9 if v.sqnr_db != v.sqnr_db else -v.sqnr_db for v in own)
+        return *grades, max(math.inf if math.isnan(v.sqnr_db) else -v.sqnr_db for v in own)
 
     modules = by_depth(layers)
     if only is not None or order == "worst":
@@ -78,7 +79,7 @@ def verdicts(
         notes=found.notes,
         caveat=found.caveat,
         thresholds=found.thresholds,
-        counts=counts,  # type: ignore[arg-type]
+        counts=counts,
         recipes=shown,
         layers=tuple(Layer(m, tuple(map(layers[m].get, shown))) for m in modules[first:][:size]),
         total=len(modules),
