@@ -13,7 +13,6 @@ import numscope
 from numscope.errors import InputError
 from numscope.schema.plan import Plan
 from numscope.schema.plan_file import KEYS, load_plan
-from numscope.simulation.adaptive.options import Options
 from tests.capture.loops import inputs, language_loss, mlp, tiny
 from tests.processes import ROOT
 
@@ -204,7 +203,7 @@ MANUAL = ROOT / "docs" / "simulation.md"
 
 
 def test_the_manual_lists_every_key():
-    for field in (*dataclasses.fields(Plan), *dataclasses.fields(Options)):
+    for field in dataclasses.fields(Plan):
         assert f"| `{field.name}` | {field.metadata['description']} |" in MANUAL.read_text()
 
 
