@@ -220,3 +220,11 @@ def test_sql_for_a_page_is_cut_to_size_and_csv_is_never_cut(tmp_path):
     page = view(client, "sql", query="select repeat('x', 9000) as text from range(500)")
     assert (page["truncated"], len(page["rows"])) == (True, 221)
     assert "numscope sql --csv" in view(client, "sql.csv", 400, query="from range(10001)")["detail"]
+
+
+def test_a_recipe_that_capture_did_not_measure_is_measured_on_the_tensor(tmp_path):
+    writer_for(tmp_path).write([record_of(X, ["fp8"])])
+    page = view(client_of(tmp_path), "tensor", recipe="e5m2")
+    expected = numscope.measure(X, ["e5m2"])["e5m2"].sqnr_db
+    assert page["afterwards"][0]["sqnr_db"] == pytest.approx(expected)
+    assert page["scales"]["element"] == "e5m2"

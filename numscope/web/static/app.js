@@ -82,7 +82,7 @@ async function show(next) {
     scrollTo(0, moved ? 0 : scroll);
     if (focus) [...main.querySelectorAll("[data-focus]")].find((node) => node.dataset.focus === focus)?.focus({ preventScroll: true });
     view.shown?.();
-    await drawFigures(query({ ...values, scale: null, at: null }));
+    await drawFigures(query({ ...state(), scale: null, at: null }));
   } catch (error) {
     main.replaceChildren(...present([view.top?.(values), failure(error, view, values)]));
   }
@@ -153,13 +153,16 @@ function drawLost() {
 const IN_USE = `select${CSS.supports("selector(:open)") ? ":open" : ":focus"}, input:not([type=range]):focus`;
 const inUse = () => pointerDown || main.querySelector(IN_USE) || !getSelection().isCollapsed;
 
+// A run that falls silent changes no table, but its heartbeats must no longer read as running.
+const stamp = (status) => JSON.stringify([status?.versions, status?.live]);
+
 async function poll() {
   const [url, under] = [location.search, loading];
   try {
     const status = document.hidden ? null : await askStatus(current());
     if (status && url === location.search) {
       drawStatus(status);
-      const changed = JSON.stringify(status.versions) !== JSON.stringify(shown.status?.versions) || shown.error?.status === 0;
+      const changed = stamp(status) !== stamp(shown.status) || shown.error?.status === 0;
       if (loading && loading === under) sayProgress(status.progress);
       else if (!loading && changed && !inUse()) await load(true);
     }

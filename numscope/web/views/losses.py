@@ -10,8 +10,8 @@ from numscope.analysis.filters import Filter
 from numscope.analysis.options import Option, RunName
 from numscope.store.reader import Store
 from numscope.web.views.curves import Curve, curve_of, series_of
+from numscope.web.views.versions import MAX_OTHER_RUNS
 
-MAX_RUNS = 200
 _PLANS = """SELECT run, left(arg_min(message, time), 200) AS message FROM events
     WHERE kind = 'simulation' GROUP BY run"""
 
@@ -43,7 +43,7 @@ def losses(
     where: Filter | None = None,
 ) -> LossesPage:
     """A run's loss, its gap to another's, and what each run simulated."""
-    found, runs = store._run(run), store._runs()[-MAX_RUNS:]
+    found, runs = store._run(run), store._runs()[-MAX_OTHER_RUNS:]
     series = series_of(store, found, where, ["loss", "held_out_loss"])
     loss, held_out, gap = series.get("loss"), series.get("held_out_loss"), None
     if other_run is not None and loss:

@@ -8,12 +8,14 @@ from numscope.analysis.engine import fingerprints
 from numscope.analysis.filters import Filter
 from numscope.analysis.health import lead_up_to
 from numscope.analysis.options import Option, RunName
+from numscope.analysis.overflow import Overflow, overflow
 from numscope.analysis.scaling import Sweep, scaling
-from numscope.analysis.schemes import MAX_MANTISSA_BITS, recipe_of
+from numscope.analysis.schemes import MAX_MANTISSA_BITS, scheme_of
 from numscope.analysis.tensor_view import Histogram, Range, TensorView, histogram_of, tensor_view
 from numscope.errors import InputError
+from numscope.formats import uses_of
 from numscope.formats.elements import FLOAT_FORMATS
-from numscope.schema.records import Event, Watched
+from numscope.schema.records import Event, Run, Watched
 from numscope.store.reader import Store
 from numscope.web.views import alerts
 from numscope.web.views.metrics import RecipeName, recipe_named
@@ -68,6 +70,8 @@ class TensorPage:
     neighbours: Neighbours | None = None
     scales: Scales | None = None
     history: tuple[Earlier, ...] = ()
+    # The recipe's errors, if capture did not measure them and the store can.
+    afterwards: tuple[Overflow, ...] = ()
 
 
 def tensor(
@@ -95,17 +99,28 @@ def tensor(
     if not (row := choose(selection, tensor, like, module)):
         raise selection.nothing()
     view = tensor_view(store, row["tensor_id"])
-    scales = _scales(store, view, element or _element_of(selection, view, recipe))
-    return TensorPage(*about, view, neighbours_of(selection, row), scales, _history(selection, row))
+    scales = _scales(store, view, element or _element_of(found, view, recipe))
+    neighbours, history = neighbours_of(selection, row), _history(selection, row)
+    return TensorPage(*about, view, neighbours, scales, history, _afterwards(store, view, recipe))
 
 
-def _element_of(selection: Selection, view: TensorView, recipe: str | None) -> str:
-    for error in view.errors:
-        grid = recipe_of(selection.run, error["operand_recipe"]).grid
+def _element_of(run: Run, view: TensorView, recipe: str | None) -> str:
+    for use in uses_of(view.tensor["role"], (scheme_of(run, recipe),)) if recipe else ():
+        grid = use.recipe.grid
         coarse = grid.mantissa_bits > MAX_MANTISSA_BITS and "16" not in view.tensor["dtype"]
-        if error["recipe"] == recipe and grid.name in ELEMENTS and not coarse:
+        if grid.name in ELEMENTS and not coarse:
             return grid.name
     return "e4m3"
+
+
+def _afterwards(store: Store, view: TensorView, recipe: str | None) -> tuple[Overflow, ...]:
+    if recipe is None or any(error["recipe"] == recipe for error in view.errors):
+        return ()
+    where = Filter(tensor_ids=view.tensor["tensor_id"])
+    try:
+        return overflow(store, view.tensor["run"], recipes=[recipe], where=where).rows
+    except InputError:
+        return ()
 
 
 def _scales(store: Store, view: TensorView, element: str) -> Scales:

@@ -12,6 +12,7 @@ from numscope.store.reader import Store
 
 # What a view may read, beside the run's tables.
 HEARTBEATS, OTHER_RUNS = "heartbeats", "other runs"
+MAX_OTHER_RUNS = 100
 
 Make = TypeVar("Make", bound=Callable[..., Any])
 
@@ -23,7 +24,8 @@ def version_of(store: Store, run: Run, reads: Iterable[str]) -> str:
         if name == HEARTBEATS:
             found.append(Board(files, run.run).heartbeats())
         elif name == OTHER_RUNS:
-            found += [version_of(store, other, ["events"]) for other in store._runs()]
+            latest = store._runs()[-MAX_OTHER_RUNS:]
+            found += [version_of(store, other, ["events", "scalars"]) for other in latest]
         else:
             found.append("\n".join(sorted(layout.committed(files, folder, name))).encode())
         if name == "tensors":

@@ -109,8 +109,8 @@ function history({ history: steps, view }) {
   });
 }
 
-function errors({ view, recipe }) {
-  const rows = view.errors.map((error) => Object.assign([
+function errors({ view, recipe, afterwards }) {
+  const rows = [...afterwards, ...view.errors].map((error) => Object.assign([
     link({ recipe: error.recipe, element: null, lanes: null, scale: null }, error.recipe),
     error.gemm ?? "any",
     `${decibels(error.sqnr_db)}${error.exact ? "" : " (approximate)"}`,
@@ -120,7 +120,7 @@ function errors({ view, recipe }) {
   ], { chosen: error.recipe === recipe }));
   const advice = "No recipe was measured on it. Recipes apply to the operands of GEMMs, such as input, weight and grad_output.";
   return card(
-    element("h3", {}, "What each recipe did to it, as measured at capture"),
+    element("h3", {}, "What each recipe does to it"),
     rows.length ? table(["Recipe", "GEMM", "#SQNR", "#Underflow", "#Subnormal", "#Overflow"], rows, { id: "errors" }) : element("p.muted", {}, advice),
   );
 }
