@@ -28,7 +28,7 @@ settings.load_profile("seeded")
 LONGEST = (
     *("test_distributed", "test_processes", "test_h100_build", "test_compile", "test_backends"),
     *("test_deployment", "test_frameworks", "test_pretrained", "test_commands", "test_service"),
-    "test_browser",
+    *("test_browser", "test_execution", "test_loop_matrix", "test_real_model.py"),
 )
 
 

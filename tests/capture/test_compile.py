@@ -67,7 +67,7 @@ def compiled_training(compile_model, backend, steps=2, **options):
     [
         pytest.param("llama", whole, "inductor", torch.bfloat16, marks=pytest.mark.thorough),
         ("llama", whole, "eager", None),
-        ("gpt2", whole, "aot_eager", None),
+        pytest.param("gpt2", whole, "aot_eager", None, marks=pytest.mark.thorough),
         ("gpt2", each_block, "aot_eager", torch.bfloat16),
         ("deepseek_v2", whole, "aot_eager", None),
         ("mixtral", each_block, "aot_eager", None),
