@@ -154,7 +154,9 @@ def test_the_tensor_view_counts_values_and_finds_the_scale(board, store):
     assert shown(board.tile("Largest magnitude")) == roughly(amax)
     starts = {band["name"]: band["base"][band["y"].index("fp8")] for band in bands}
     assert starts["overflow"] == pytest.approx(math.log2(amax), abs=1e-6)
-    assert starts["normal"] == pytest.approx(math.log2(amax / 448 * 2**-6))
+    # That edge lies left of all the values and off the figure, so only its label has it.
+    [label] = (b["customdata"][b["y"].index("fp8")] for b in bands if b["name"] == "normal")
+    assert shown(label.split()[1]) == roughly(amax / 448 * 2**-6)
     assert len(board.traces("history")[0]["z"][0]) == 3
     query = "select sqnr_db from format_errors where tensor_id = ? and recipe = 'fp8'"
     assert board.table("errors")[0][:3] == [
@@ -237,7 +239,7 @@ def test_the_first_page_says_where_the_first_nan_arose_and_its_alert_opens_it(bo
     assert "watch=True" in board.text("origin")
     board.click("Open the tensor")
     assert (board.text("subject"), shown(board.tile("Infs"))) == (
-        f"2 · weight · step {BAD_STEP}",
+        f"2.weight · param · step {BAD_STEP}",
         1,
     )
 
