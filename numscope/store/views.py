@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
+from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -19,6 +20,11 @@ Connection = duckdb.DuckDBPyConnection
 Scan = Callable[[Connection, list[str], pa.Schema], str]
 
 _FAULT = "Store fault: "
+_SETTINGS = {
+    "autoinstall_known_extensions": False,
+    "python_enable_replacements": False,
+    "enable_external_file_cache": False,
+}
 
 
 def read_parquet(connection: Connection, paths: list[str], schema: pa.Schema) -> str:
@@ -29,14 +35,7 @@ def read_parquet(connection: Connection, paths: list[str], schema: pa.Schema) ->
 
 def connect(snapshot: Snapshot, settings: Mapping[str, str], scan: Scan) -> Connection:
     """It takes no lock."""
-    connection = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "python_enable_replacements": False,
-            "enable_external_file_cache": False,
-            **settings,
-        }
-    )
+    connection = duckdb.connect(config={**_SETTINGS, **settings})
     connection.execute("SET enable_progress_bar = false; CREATE SCHEMA stored")
     for name in snapshot.tables:
         if name in NEEDS:
@@ -51,6 +50,13 @@ def connect(snapshot: Snapshot, settings: Mapping[str, str], scan: Scan) -> Conn
         columns = ", ".join(map(_selected, TABLES[name].columns))
         connection.execute(f'CREATE VIEW "{name}" AS SELECT {columns} FROM ({rows})')
     return connection
+
+
+def query_rows(rows: pa.Table, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
+    """SQL on a result that is already in memory, which it calls `result`."""
+    with duckdb.connect(config=dict(_SETTINGS)) as connection:
+        connection.execute("SET enable_progress_bar = false").register("result", rows)
+        return connection.sql(query, params=parameters).to_arrow_table()
 
 
 def explain(error: Exception) -> NumscopeError:

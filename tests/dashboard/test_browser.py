@@ -266,6 +266,9 @@ def test_outliers_by_channel_token_block_and_head(board, store):
         assert drawn == pytest.approx(
             store.tensor(tensor_id).abs().amax((0, 2, 3)).log10().tolist()
         )
+    written = board.page.locator("#figure-heads .heatmap-label text").all_text_contents()
+    cells = [10**value for row in board.traces("heads")[0]["z"] for value in row]
+    assert sorted(map(shown, written)) == roughly(sorted(cells))
 
 
 def test_experts_stand_side_by_side(board, store):

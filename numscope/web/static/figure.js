@@ -2,6 +2,7 @@
 
 import { download, element } from "./dom.js";
 import { colour } from "./theme.js";
+import { logTicks } from "./ticks.js";
 
 const CONFIG = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false, showAxisRangeEntryBoxes: false };
 const plots = new Map();
@@ -54,7 +55,7 @@ async function draw(plot) {
   if (!window.Plotly || !plot.node.isConnected) return;
   const { data, layout } = plot.spec(plot.zoom);
   plot.reset.hidden = !Object.keys(plot.zoom).length;
-  const drawn = Plotly.react(plot.node, data, themed(layout, plot), CONFIG);
+  const drawn = Plotly.react(plot.node, data, themed(data, layout, plot), CONFIG);
   if (!plot.listening) {
     plot.listening = true;
     plot.node.on("plotly_click", ({ points }) => plot.onClick?.(points[0]));
@@ -70,7 +71,7 @@ function zoomed(plot, changes) {
   if (axes.length) setTimeout(() => draw(plot));
 }
 
-function themed(layout, { zoom, height }) {
+function themed(data, layout, { zoom, height }) {
   const [paper, text, muted] = ["card", "text", "muted"].map(colour);
   const found = {
     height,
@@ -88,7 +89,8 @@ function themed(layout, { zoom, height }) {
   };
   for (const name of Object.keys(found).filter((key) => /^[xy]axis/.test(key))) {
     const look = { gridcolor: colour("grid"), linecolor: colour("line"), zeroline: false, exponentformat: name[0] === "x" ? "none" : "e", automargin: true, tickfont: { color: muted } };
-    found[name] = { ...look, ...found[name], ...(zoom[name] && { range: [...zoom[name]], autorange: false }) };
+    const ticks = found[name].type === "log" && !found[name].dtick && logTicks(name, data, zoom[name], found[name].nticks);
+    found[name] = { ...look, ...ticks, ...found[name], ...(zoom[name] && { range: [...zoom[name]], autorange: false }) };
   }
   return found;
 }

@@ -4,6 +4,7 @@ import { axis, figure } from "./figure.js";
 import { go, toTensor } from "./state.js";
 import { BROKEN } from "./theme.js";
 import { finite, layerName, number, plain, real, span } from "./text.js";
+import { markText, roundMarks } from "./ticks.js";
 
 const LONGEST_LABEL = 38;
 const MOST_CROSSES = 600;
@@ -45,15 +46,6 @@ export function columnAxis(title, { columns, stride }, zoom, { end = columns.len
   return axis(title, { range: [0, end], tickvals, ticktext: ticktext.map(String), showgrid: false });
 }
 
-// Up to six round numbers between two powers of ten.
-function roundMarks(low, high) {
-  const decades = Array.from({ length: Math.ceil(high) - Math.floor(low) + 1 }, (_, n) => Math.floor(low) + n);
-  const within = (digits) => decades.flatMap((decade) => digits.map((digit) => Number(`${digit}e${decade}`))).filter((mark) => mark >= 10 ** low && mark <= 10 ** high);
-  const ends = [low, high].map((end) => Number((10 ** end).toPrecision(3)));
-  const marks = [[1], [1, 2, 5], [1, 1.5, 2, 3, 4, 5, 6, 7, 8, 9]].map(within).find((found) => found.length > 2) ?? ends;
-  return marks.filter((_, n) => n % Math.ceil(marks.length / 6) === 0);
-}
-
 // The worst is always the brightest. `hover(i, j)` names a cell.
 export function heat(values, { label, logarithmic, worst }, hover, more = {}, coloured = values) {
   const scaled = coloured.map((row) => row.map((v) => (v === null ? null : logarithmic ? Math.log10(real(v)) : real(v))));
@@ -80,7 +72,7 @@ export function heat(values, { label, logarithmic, worst }, hover, more = {}, co
       exponentformat: "e",
       outlinewidth: 0,
       ypad: 4,
-      ...(logarithmic && { tickvals: marks.map(Math.log10), ticktext: marks.map((mark) => (mark < 1e-3 || mark >= 1e4 ? mark.toExponential() : String(mark))) }),
+      ...(logarithmic && { tickvals: marks.map(Math.log10), ticktext: marks.map(markText) }),
       ...more.colorbar,
     },
   };

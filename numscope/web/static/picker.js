@@ -9,7 +9,7 @@ const WORDS = { name: "", expert: "expert ", call: "call ", rank: "rank ", micro
 
 // A module's parameters share their roles, so only the name tells its weight from its bias.
 export const titleOf = (tensor) =>
-  [layerName(tensor.role.startsWith("param") ? tensor.name : tensor.module), tensor.expert !== null && `expert ${tensor.expert}`, tensor.role, `step ${tensor.step}`].filter(Boolean).join(" · ");
+  [layerName((tensor.role.startsWith("param") && tensor.name) || tensor.module), tensor.expert !== null && `expert ${tensor.expert}`, tensor.role, `step ${tensor.step}`].filter(Boolean).join(" · ");
 
 export function picker(view, tensor, { modules, roles, others, earlier, later }, ...more) {
   const to = (id) => toTensor(id, { view });

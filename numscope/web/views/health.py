@@ -1,9 +1,8 @@
 """Gradient norms, zeros, the vocabulary's rows, throughput, and the ranks' heartbeats."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +13,7 @@ from numscope.schema.live import Heartbeat
 from numscope.schema.records import Run
 from numscope.store.board import Board
 from numscope.store.reader import Store
+from numscope.store.views import query_rows
 from numscope.web.views.alerts import Mark, marks_of
 from numscope.web.views.curves import MAX_NAMES, Curve, curve_of, series_of
 from numscope.web.views.grids import Grid, grid_of, shortened
@@ -76,7 +76,7 @@ def health(store: Store, run: RunName = None, *, where: Filter | None = None) ->
     beats.sort(key=lambda beat: (beat.state != "failed", beat.state != "running", beat.time))
     return HealthPage(
         run=found.run,
-        scalars=_scalars(store, found, where),
+        scalars=_scalars(store, found, dataclasses.replace(where, modules=None)),
         gradients=_gradients(store, found, where),
         zeros=zeros,
         events=marks_of(store, found, where),
@@ -94,10 +94,8 @@ def _scalars(store: Store, run: Run, where: Filter) -> tuple[Curve, ...]:
 
 @remembered("gradients")
 def _gradients(store: Store, run: Run, where: Filter) -> Gradients:
-    def query(select: str, parameters: Sequence[Any] | None = None) -> pa.Table:
-        return store._sql(select, parameters, [run])
-
     steps = condition(where, "steps")
+    query = functools.partial(query_rows, _merged(store, run, steps))
     # A block's norm is that of all its parameters, not the largest of theirs.
     blocks = "level = 'layer' OR level = 'parameter' AND layer IS NULL"
     level = "level = 'parameter'" if where.modules else blocks
@@ -108,28 +106,41 @@ def _gradients(store: Store, run: Run, where: Filter) -> Gradients:
             SELECT coalesce(name, 'block.' || layer) AS label, step AS x, {value} AS value,
                 value AS badness, NOT isfinite(value) AS broken, NULL::BIGINT AS tensor_id,
                 0 AS execution_order
-            FROM merged_gradients WHERE {rows} AND {steps} AND value IS NOT NULL
+            FROM result WHERE {rows} AND value IS NOT NULL
         """
         return grid_of(query, source, most_cells=CELLS)[0]
 
     whole = query(
-        f"""SELECT step, grad_norm FROM merged_gradients
-        WHERE level = 'model' AND grad_norm IS NOT NULL AND {steps} ORDER BY step"""
+        "SELECT step, grad_norm FROM result WHERE level = 'model' AND grad_norm IS NOT NULL "
+        "ORDER BY step"
     )
     series = whole["step"].to_numpy(), whole["grad_norm"].to_numpy()
-    last = query(f"SELECT max(step) FROM gradients WHERE first_row IS NOT NULL AND {steps}")
-    vocabularies = []
-    if (step := last[0][0].as_py()) is not None:
-        select = f"""SELECT name, list(grad_norm ORDER BY token) AS norms FROM vocabulary_gradients
-            WHERE step = ? GROUP BY name ORDER BY name LIMIT {MAX_VOCABULARIES}"""
-        found = query(select, [step])
-        for name, norms in zip(found["name"].to_pylist(), found["norms"], strict=True):
-            vocabularies.append(_vocabulary(name, step, norms.values.to_numpy()))
     return Gradients(
         curve_of("grad_norm", series) if len(whole) else None,
         grid("grad_norm"),
         grid("update_ratio"),
-        tuple(vocabularies),
+        _vocabularies(store, run, steps),
+    )
+
+
+@remembered("gradients", most=2)
+def _merged(store: Store, run: Run, steps: str) -> pa.Table:
+    """Merging the ranks is most of this view's time, and no filter on layers changes it."""
+    columns = "step, level, name, module, layer, grad_norm, update_ratio"
+    return store._sql(f"SELECT {columns} FROM merged_gradients WHERE {steps}", None, [run])
+
+
+@remembered("gradients")
+def _vocabularies(store: Store, run: Run, steps: str) -> tuple[Vocabulary, ...]:
+    last = f"SELECT max(step) FROM gradients WHERE first_row IS NOT NULL AND {steps}"
+    if (step := store._sql(last, None, [run])[0][0].as_py()) is None:
+        return ()
+    query = f"""SELECT name, list(grad_norm ORDER BY token) AS norms FROM vocabulary_gradients
+        WHERE step = ? GROUP BY name ORDER BY name LIMIT {MAX_VOCABULARIES}"""
+    found = store._sql(query, [step], [run])
+    return tuple(
+        _vocabulary(name, step, norms.values.to_numpy())
+        for name, norms in zip(found["name"].to_pylist(), found["norms"], strict=True)
     )
 
 

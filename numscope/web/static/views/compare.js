@@ -93,7 +93,7 @@ function ranges({ role, layers, spans }, names, opened, { smallest }) {
         annotations: named,
         xaxis: layerAxis(layers, { ...axis("layer"), tickangle: 0, nticks: 6, range: [-0.5, layers.length - 0.5], anchor: both ? "y2" : "y" }),
         yaxis: logAxis("magnitude", { domain: [both ? 0.34 : 0, 1] }),
-        ...(both && { yaxis2: axis("ratio", { domain: [0, 0.28], type: "log", nticks: 4, minorloglabels: "complete" }) }),
+        ...(both && { yaxis2: logAxis("ratio", { domain: [0, 0.28], nticks: 3 }) }),
       },
     }),
     onClick: ({ data: { meta }, pointNumber }) => go(opened(spans[meta][pointNumber], meta)),

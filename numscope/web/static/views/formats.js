@@ -29,7 +29,7 @@ export default {
     ]);
     const headings = ["GEMM", "Recipe", "#Bits", "#SQNR", "#Rounding", "#Underflow", "#Overflow", "#Median", "#Lowest", "Lowest in"];
     return [
-      heading("What do the bits buy?", "SQNR of each GEMM's operands. Every operand of every layer counts equally, so that the largest do not hide the others.", recipesField(values)),
+      heading("What do the bits buy?", "SQNR of each GEMM's operands, over all covered steps. Every operand of every layer counts equally, so that the largest do not hide the others.", recipesField(values)),
       columns("", gemms.map(([gemm, own]) => quality(gemm, own, recipes, range))),
       columns("", gemms.map(([gemm, own]) => split(gemm, own))),
       card(element("h3", {}, "All figures"), table(headings, rows, { id: "standings" }), notes(remarks)),

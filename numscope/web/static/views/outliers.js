@@ -107,6 +107,9 @@ function renderHeads({ attentions, role, step, rank, notes: remarks }) {
   const names = attentions.map((own) => own.module);
   const [y, width] = [labels(names), Math.max(...attentions.map((own) => own.heads.amax.length))];
   const values = attentions.map(({ heads }) => Array.from({ length: width }, (_, j) => heads.amax[j] ?? null));
+  const roomy = width * names.length <= 300 && width <= 16;
+  // A heat map's `texttemplate` reads nothing but `text`.
+  const written = { text: values.map((own) => own.map((value) => number(value))), texttemplate: "%{text}", hovertemplate: "%{y}<br>head %{x}: <b>%{text}</b><extra></extra>" };
   const opened = (own) => toTensor(own.tensor_id, { view: "outliers", part: null });
   const rows = attentions.filter((own) => own.heads.largest.length).sort((a, b) => b.heads.largest[0].ratio - a.heads.largest[0].ratio).slice(0, HEADS_LISTED)
     .map((own) => [link(opened(own), layerName(own.module)), own.heads.largest[0].index, number(own.heads.largest[0].amax), `${number(own.heads.largest[0].ratio, 1)}×`]);
@@ -116,8 +119,7 @@ function renderHeads({ attentions, role, step, rank, notes: remarks }) {
       about: "Only attentions whose values were kept are here. For keys, values or probabilities, choose their role above.",
       height: Math.max(200, heightFor(names.length, 560)),
       spec: () => ({
-        data: [heat(values, MAGNITUDE, (i, j) => `${y[i]}<br>head ${j}`, { y, xgap: 1, ygap: 1, ...(width * names.length <= 300 && width <= 16 && {
-          texttemplate: "%{customdata}", customdata: values.map((own) => own.map((value) => number(value))) }) })],
+        data: [heat(values, MAGNITUDE, (i, j) => `${y[i]}<br>head ${j}`, { y, xgap: 1, ygap: 1, ...(roomy && written) })],
         layout: { xaxis: axis("head", { showgrid: false, dtick: Math.ceil(width / 16) }), yaxis: rowsAxis(names) },
       }),
       onClick: ({ pointNumber: [i] }) => go(opened(attentions[i])),

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { downloadBlob, element } from "../dom.js";
-import { axis, figure } from "../figure.js";
+import { axis, figure, logAxis } from "../figure.js";
 import { chips, columns, field, heading, notes, row, select, table, tiles, toggled } from "../parts.js";
 import { covered, pick, remember } from "../state.js";
 import { layerName, number, percent, plain } from "../text.js";
@@ -103,13 +103,16 @@ function unitOf({ cost_unit: unit, low }) {
 }
 
 function curveSpec(x, y, index, unit) {
+  // The last few GEMMs often do most of the damage, and would flatten the rest of the curve.
+  const title = "predicted gradient error (%)";
+  const yaxis = y[0] > 0 && y.at(-1) > 5 * y[0] ? logAxis(title) : axis(title, { rangemode: "tozero" });
   const hovertemplate = "%{x:.4g}: a gradient error of %{y:.3g}%<extra></extra>";
   return {
     data: [
       { type: "scatter", mode: "lines", x, y, hovertemplate, line: { color: series(0).color } },
       { type: "scatter", mode: "markers", x: [x[index]], y: [y[index]], hovertemplate, marker: { size: 12, color: series(1).color, line: { color: colour("card"), width: 2 } } },
     ],
-    layout: { hovermode: "x", xaxis: axis(unit.axis, { autorange: unit.reversed ? "reversed" : true }), yaxis: axis("predicted gradient error (%)", { rangemode: "tozero" }) },
+    layout: { hovermode: "x", xaxis: axis(unit.axis, { autorange: unit.reversed ? "reversed" : true }), yaxis },
   };
 }
 

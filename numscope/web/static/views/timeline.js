@@ -9,6 +9,7 @@ import { go, pick, toAlert, toTensor } from "../state.js";
 import { capital, finite, layerName, number, plain, real, span } from "../text.js";
 import { colour, series } from "../theme.js";
 
+const MOST_NAMED = 48;
 const [EVENTS_PIXELS, LOSS_PIXELS, GAP_PIXELS, AXIS_PIXELS] = [18, 100, 8, 55];
 const WORST_LISTED = 10;
 
@@ -39,7 +40,9 @@ function changes({ grid, metric }) {
 
 function chart(page, values) {
   const { grid, metric, loss, events, captured_steps: end } = page;
-  const heights = [heightFor(grid.rows.length, Math.max(450, innerHeight - 330)) - 50, loss ? LOSS_PIXELS : 0, events.length ? EVENTS_PIXELS : 0];
+  // A little scrolling is worth a name on every row.
+  const named = grid.rows.length <= MOST_NAMED ? 50 + 14 * grid.rows.length : 0;
+  const heights = [heightFor(grid.rows.length, Math.max(450, innerHeight - 330, named)) - 50, loss ? LOSS_PIXELS : 0, events.length ? EVENTS_PIXELS : 0];
   const whole = heights.reduce((sum, own) => sum + own + GAP_PIXELS, 0);
   const domain = (index) => {
     const start = heights.slice(0, index).reduce((sum, own) => sum + own + GAP_PIXELS, 0);
