@@ -30,8 +30,9 @@ class Status:
     now: float
     # For each view that was asked about, a digest that changes with its data.
     versions: dict[str, str]
-    # Segments done and in all, while a summary of this run is being built.
-    progress: tuple[int, int] | None
+    # Segments, while a summary of this run is being built, and else 0.
+    done: int
+    total: int
 
 
 def view_router(store: Store, jobs: Jobs) -> APIRouter:
@@ -51,6 +52,7 @@ def view_router(store: Store, jobs: Jobs) -> APIRouter:
         found = store._run(store._find(tensor)[1]["run"] if run is None and tensor else run)
         beats, now = Board(store._files, found.run).heartbeats(), time.time()
         busy = (j for j in jobs.all() if j.state == "running" and j.arguments["run"] == found.run)
+        done, total = next((job.progress for job in busy if job.progress[1]), (0, 0))
         return answer(
             Status(
                 run=found.run,
@@ -58,7 +60,8 @@ def view_router(store: Store, jobs: Jobs) -> APIRouter:
                 live=any(b.state == "running" and now - b.time < LIVE_SECONDS for b in beats),
                 now=now,
                 versions={v: _version(store, VIEWS[v], found.run, other_run) for v in views},
-                progress=next((job.progress for job in busy if job.progress[1]), None),
+                done=done,
+                total=total,
             )
         )
 

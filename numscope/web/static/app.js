@@ -163,7 +163,7 @@ async function poll() {
     if (status && url === location.search) {
       drawStatus(status);
       const changed = stamp(status) !== stamp(shown.status) || shown.error?.status === 0;
-      if (loading && loading === under) sayProgress(status.progress);
+      if (loading && loading === under) sayProgress(status);
       else if (!loading && changed && !inUse()) await load(true);
     }
   } catch (error) {
@@ -173,10 +173,10 @@ async function poll() {
   setTimeout(poll, loading ? 1000 : POLL_MS + Math.min(2 * (shown.took ?? 0), 10_000));
 }
 
-function sayProgress(progress) {
+function sayProgress({ done, total }) {
   if (byId("busy").hidden) return;
-  byId("progress").textContent = progress
-    ? `Building the run's summary: ${number(progress[0])} of ${number(progress[1])} segments. It is kept for the next time.`
+  byId("progress").textContent = total
+    ? `Building the run's summary: ${number(done)} of ${number(total)} segments. It is kept for the next time.`
     : "Working. The first use after an install also compiles kernels, which can take a minute.";
 }
 
