@@ -123,6 +123,8 @@ class Capture:
         for observer in observers:
             outbox.observe(observer)
         self._steps = Steps(chunks, layers, settings, self._recorder, outbox, monitor)
+        if identity.attempt:
+            self._mark_attempt()
         self._passes = Passes(self._steps, self._recorder, settings.skip_padding)
         COMPILED_GRAPHS.join(self._passes)
         self._active = True
@@ -232,6 +234,13 @@ class Capture:
         """The loop goes on from another step: a `repeated` one, after a rollback."""
         self._identity.attempt += repeated
         self._steps.go_to(step)
+        if repeated:
+            self._mark_attempt()
+
+    def _mark_attempt(self) -> None:
+        """Its first steps may not be captured, and readers must know where it began."""
+        attempt, step = self._identity.attempt, self._outbox.step
+        self._event("resumed", f"Attempt {attempt} goes on from step {step}.")
 
     def _detach(self) -> None:
         self._active = self._recorder.open = False

@@ -111,7 +111,9 @@ class Site:
         "Which piece this is. Ranks with the same number hold copies of the same piece",
         default=None,
     )
-    loss_scale: float | None = column("The GradScaler's factor in a gradient", default=None)
+    loss_scale: float | None = column(
+        "The GradScaler's factor in a gradient; 1 once it is unscaled", default=None
+    )
     tokens: int | None = column("Rows that went through the layer or the expert", default=None)
     training: bool = column("False in an evaluation or inference pass", default=True)
     recomputed: bool = column(

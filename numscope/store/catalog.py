@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass, fields
 from numscope.errors import InputError, NotFoundError, did_you_mean
 from numscope.schema.records import Run
 from numscope.store import layout, parts
+from numscope.store.attempts import Repeat
 from numscope.store.checksums import checked, damaged, missing
 from numscope.store.files import Files
 
@@ -24,6 +25,8 @@ class RunFolder:
     fault: str | None = None
     # If set, queries see only these parts of `tensors`, whatever has been committed since.
     only: frozenset[str] | None = None
+    # If set, these say what is superseded, whatever has been committed since.
+    repeats: tuple[Repeat, ...] | None = None
 
     @classmethod
     def of(cls, run: Run) -> "RunFolder":
@@ -56,7 +59,10 @@ def select(files: Files, name: str | None) -> list[RunFolder]:
 
 
 def no_runs(files: Files) -> NotFoundError:
-    return NotFoundError(f"{files.locate()} holds no run yet. Capture one first.")
+    return NotFoundError(
+        f"{files.locate()} holds no run yet. Add capture.attach(model) to a training loop, or run "
+        "`numscope demo`."
+    )
 
 
 def _read(files: Files, folder: str) -> RunFolder | None:

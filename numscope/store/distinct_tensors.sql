@@ -3,9 +3,7 @@ WITH latest AS NOT MATERIALIZED (
         *,
         role <> 'weight' AND (shard IS NULL OR placement IS NOT DISTINCT FROM 'local') AS alone
     FROM tensors
-    JOIN (
-        SELECT run, step, max(attempt) AS attempt FROM tensors GROUP BY run, step
-    ) USING (run, step, attempt)
+    WHERE NOT superseded(run, attempt, step)
 )
 -- Rows that cannot be copies are spared the sort.
 SELECT * FROM latest WHERE alone

@@ -3,7 +3,7 @@ WITH latest AS (
         * EXCLUDE (row_norms),
         bool_or(whole_model) OVER everyone
             OR count(DISTINCT rank) OVER everyone >= world_size AS all_ranks
-    FROM (FROM gradients QUALIFY attempt = max(attempt) OVER (PARTITION BY run, step))
+    FROM (FROM gradients WHERE NOT superseded(run, attempt, step))
     JOIN (SELECT run, world_size FROM runs) USING (run)
     WINDOW everyone AS (PARTITION BY run, step, level)
 ),

@@ -12,6 +12,7 @@ from numscope.errors import StoreError
 from numscope.schema.records import Run
 from numscope.schema.tables import TABLES
 from numscope.store import layout, packs, parts
+from numscope.store.attempts import Repeat, repeats_of
 from numscope.store.catalog import RunFolder
 from numscope.store.checksums import checked
 from numscope.store.files import Files
@@ -50,6 +51,8 @@ class Snapshot:
     runs: list[Run]
     sources: dict[str, Source]
     raw_arrays: list[str]
+    # By run.
+    repeats: dict[str, tuple[Repeat, ...]]
 
     def is_whole(self) -> bool:
         """False once one of its files has been removed."""
@@ -66,17 +69,23 @@ def tables_in(query: str) -> list[str]:
 
 def take_snapshot(files: Files, runs: Sequence[RunFolder], tables: list[str]) -> Snapshot:
     sources = {"runs": Source(faults={run.name: run.fault for run in runs if run.fault})}
+    listed: dict[str, set[str]] = defaultdict(set)
     for table in parts.SCHEMAS:
         if flats := [flat for flat in packs.flat_schemas(table) if flat in tables]:
             source = sources[table] = Source()
             for run in runs:
                 try:
-                    _add_run(source, files, run, table, flats)
+                    listed[run.name] |= _add_run(source, files, run, table, flats)
                 except StoreError as error:
                     source.faults[run.name] = str(error)
     # Listed after the parts, which are written last.
     raw = [name for run in runs if "tensors" in tables for name in raw_arrays(files, run.folder)]
-    return Snapshot(tables, [run.run for run in runs if run.run], sources, raw)
+    repeats = {run.name: _repeats(files, run, listed[run.name]) for run in runs if listed[run.name]}
+    return Snapshot(tables, [run.run for run in runs if run.run], sources, raw, repeats)
+
+
+def _repeats(files: Files, run: RunFolder, listed: set[str]) -> tuple[Repeat, ...]:
+    return repeats_of(files, run.folder, listed) if run.repeats is None else run.repeats
 
 
 def raw_arrays(files: Files, folder: str) -> list[str]:
@@ -85,7 +94,10 @@ def raw_arrays(files: Files, folder: str) -> list[str]:
     return [f"raw/{name}" for name in names.difference(pruned)]
 
 
-def _add_run(source: Source, files: Files, run: RunFolder, table: str, flats: list[str]) -> None:
+def _add_run(
+    source: Source, files: Files, run: RunFolder, table: str, flats: list[str]
+) -> set[str]:
+    """Returns the names of the parts."""
     folder, only = run.folder, run.only if table == "tensors" else None
     # Packs are listed before the parts that they were made from.
     found = packs.packs_of(files, folder, table)
@@ -99,6 +111,7 @@ def _add_run(source: Source, files: Files, run: RunFolder, table: str, flats: li
         source.packs[flat] += files.local([pack.file(flat) for pack in chosen])
     for part, path in zip(loose, paths, strict=True):
         source.parts[part.columns].append(path)
+    return committed
 
 
 @functools.cache

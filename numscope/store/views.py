@@ -37,6 +37,7 @@ def connect(snapshot: Snapshot, settings: Mapping[str, str], scan: Scan) -> Conn
     """It takes no lock."""
     connection = duckdb.connect(config={**_SETTINGS, **settings})
     connection.execute("SET enable_progress_bar = false; CREATE SCHEMA stored")
+    connection.execute(f"CREATE MACRO superseded(r, a, s) AS {_superseded(snapshot)}")
     for name in snapshot.tables:
         if name in NEEDS:
             rows = resources.files(__package__).joinpath(f"{name}.sql").read_text()
@@ -63,6 +64,15 @@ def explain(error: Exception) -> NumscopeError:
     """Whether the store or the query is to blame."""
     _, found, fault = str(error).partition(_FAULT)
     return StoreError(fault) if found else InputError(str(error))
+
+
+def _superseded(snapshot: Snapshot) -> str:
+    tests = [
+        f"r = {_literal(run)} AND a < {attempt} AND s BETWEEN {first} AND {last}"
+        for run, repeats in snapshot.repeats.items()
+        for attempt, first, last in repeats
+    ]
+    return " OR ".join(tests) or "false"
 
 
 def _stored(connection: Connection, snapshot: Snapshot, name: str, scan: Scan) -> str:

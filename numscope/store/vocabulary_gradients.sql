@@ -1,8 +1,8 @@
 WITH pieces AS (
     SELECT *, count(*) OVER (PARTITION BY run, step, name) AS found
     FROM (
-        FROM (FROM gradients QUALIFY attempt = max(attempt) OVER (PARTITION BY run, step))
-        WHERE row_norms IS NOT NULL
+        FROM gradients
+        WHERE row_norms IS NOT NULL AND NOT superseded(run, attempt, step)
         QUALIFY 1 = row_number() OVER (PARTITION BY run, step, name, shard ORDER BY rank)
     )
 )

@@ -1,11 +1,12 @@
 """One process's writes to a run. Writers need no coordination: each has file names of its own."""
 
+import collections
 import contextlib
 import dataclasses
 import json
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numscope.errors import StoreError
@@ -69,10 +70,7 @@ class RunWriter:
 
     def write(self, records: Sequence[Record]) -> None:
         self._settle()
-        for table, kind in _RECORDS.items():
-            rows = [r for r in records if isinstance(r, kind) and id(r) not in self._committed]
-            if not rows:
-                continue
+        for table, rows in _by_part([r for r in records if id(r) not in self._committed]):
             commit = self._unsettled = _Commit(table, rows)
             try:
                 self._commit(commit)
@@ -163,3 +161,14 @@ class RunWriter:
             encoding.write_raw(self._files, f"{self._folder}/{array}", tensors)
         columns = zip(parts.LOCATORS, zip(*rows, strict=True), strict=True)
         return {column.name: list(values) for column, values in columns}
+
+
+def _by_part(records: Sequence[Record]) -> Iterator[tuple[str, list[Any]]]:
+    """A part holds one attempt, as readers tell from its name where that attempt began."""
+    for table, kind in _RECORDS.items():
+        by_attempt = collections.defaultdict(list)
+        for record in records:
+            if isinstance(record, kind):
+                place: Any = record.site if isinstance(record, TensorRecord) else record
+                by_attempt[place.attempt].append(record)
+        yield from ((table, by_attempt[attempt]) for attempt in sorted(by_attempt))

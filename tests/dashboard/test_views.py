@@ -12,11 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numscope
+from numscope import capture
 from numscope.analysis.tensor_view import tensor_view
 from numscope.api.app import create_app
 from numscope.schema.records import Event, Scalar
 from numscope.web.views import VIEWS
 from numscope.web.views.curves import extremes
+from tests.capture.loops import mlp, mlp_loss
+from tests.dashboard.runs import fit
 from tests.records import record_of, rows, writer_for
 
 X = torch.linspace(-1, 1, 64).reshape(2, 32).bfloat16()
@@ -228,3 +231,74 @@ def test_a_recipe_that_capture_did_not_measure_is_measured_on_the_tensor(tmp_pat
     expected = numscope.measure(X, ["e5m2"])["e5m2"].sqnr_db
     assert page["afterwards"][0]["sqnr_db"] == pytest.approx(expected)
     assert page["scales"]["element"] == "e5m2"
+
+
+def spoiling(model, bad_step):
+    return lambda step: step == bad_step and model[2].weight.data.fill_(math.inf)
+
+
+def test_a_resume_supersedes_steps_that_it_does_not_capture_again(tmp_path):
+    settings = {"watch": True, "sensitivity": True, "recipes": ["fp8", "mxfp4"]}
+    with capture.attach(model := mlp(), tmp_path, "run", **settings) as cap:
+        fit(model, cap, range(14), spoiling(model, 11))
+    client, store = client_of(tmp_path), numscope.open(tmp_path)
+    assert view(client, "verdicts")["counts"]["fp8"]["unsafe"] > 0
+    assert not view(client, "overview")["first_nonfinite"]["superseded"]
+
+    with capture.attach(model := mlp(), tmp_path, "run", start_step=9, **settings) as cap:
+        fit(model, cap, range(9, 18))
+    steps = "select list_sort(list(distinct step)) from {}"
+    assert rows(store, steps.format("tensors where attempt = 0")) == [([0, 1, 2, 4, 8, 12, 13],)]
+    kept = [0, 1, 2, 4, 8, 16]
+    for table in ("distinct_tensors", "merged_gradients where level = 'parameter'"):
+        assert rows(store, steps.format(table)) == [(kept,)]
+    assert view(client, "verdicts")["counts"]["fp8"]["unsafe"] == 0
+    assert view(client, "verdicts", attempt=0)["counts"]["fp8"]["unsafe"] > 0
+    timeline = view(client, "timeline")
+    assert [first for first, _ in timeline["grid"]["columns"]] == kept
+    assert "NaN" not in timeline["loss"]["values"]
+    assert [own["step"] for own in view(client, "tensor")["history"]] == kept
+
+    origin = view(client, "overview")["first_nonfinite"]
+    assert (origin["attempt"], origin["step"], origin["superseded"]) == (0, 11, True)
+    history = view(client, "tensor", alert=origin["alert"])["history"]
+    assert [own["step"] for own in history] == [0, 1, 2, 4, 8, 12, 13]
+
+
+def test_a_gradscalers_overflows_are_no_first_nan_and_hide_none(tmp_path):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=2.0**24)
+    optimizer, client = torch.optim.SGD(model.parameters(), 0.1), None
+    with capture.attach(model, tmp_path, every=1) as cap:
+        for step in range(4):
+            if step == 3:
+                cap.flush()
+                assert view(client := client_of(tmp_path), "overview")["first_nonfinite"] is None
+                model[2].weight.data.fill_(math.inf)
+            with torch.autocast("cpu", torch.float16):
+                loss = mlp_loss(model, step)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    query = "select min(step), max(loss_scale) from tensors where role = ? and nans + infs > 0"
+    assert rows(numscope.open(tmp_path), query, "param_grad") == [(0, 1)]
+    assert view(client, "overview")["first_nonfinite"]["step"] == 3
+
+
+@pytest.mark.parametrize(("steps", "captured_later"), [(7, False), (9, True)])
+def test_without_watch_the_loss_tells_of_a_nan_between_captures(tmp_path, steps, captured_later):
+    with capture.attach(model := mlp(), tmp_path) as cap:
+        fit(model, cap, range(steps), spoiling(model, 5))
+    origin = view(client_of(tmp_path), "overview")["first_nonfinite"]
+    assert (origin["step"], origin["tensor_id"] is not None) == (5, captured_later)
+
+
+def test_a_view_with_nothing_to_offer_says_why(tmp_path):
+    recipes = ["fp16", "te_mxfp8", "mxfp4"]
+    with capture.attach(model := mlp(), tmp_path, sensitivity=True, recipes=recipes) as cap:
+        fit(model, cap, range(1))
+    client = client_of(tmp_path)
+    refusal = view(client, "verdicts", 404, only="mxfp4", roles="grad_weight")
+    assert "mxfp4 does not apply" in refusal["detail"]
+    [note] = view(client, "plan", target="megatron")["notes"]
+    assert "megatron cannot quantize this Linear" in note

@@ -7,6 +7,7 @@ starts. What is known of a segment is kept until another arrives that shares a s
 import collections
 import dataclasses
 import hashlib
+import math
 from collections.abc import Sequence
 from importlib import resources
 
@@ -18,6 +19,7 @@ from numscope.analysis.engine.piece import Piece
 from numscope.analysis.filters import Filter, any_of, bounds, conditions, items
 from numscope.errors import InputError, NotFoundError, did_you_mean
 from numscope.store import layout, snapshot
+from numscope.store.attempts import repeats_of
 from numscope.store.catalog import RunFolder
 from numscope.store.reader import Segment, Store
 
@@ -55,8 +57,13 @@ class Scope:
         self.segments = sorted(
             store._segments(self.run), key=lambda s: (s.name.first_step, s.name.first_id)
         )
+        folder = layout.run_folder(self.run.run)
+        repeats = repeats_of(store._files, folder, [str(segment.name) for segment in self.segments])
+        last = math.inf if self.where.attempt is None else self.where.attempt
+        # What is asked for by its attempt or its id is given, whatever came after it.
+        self._repeats = () if ids else tuple(own for own in repeats if own.attempt <= last)
         self._raw = collections.defaultdict(list)
-        for array in sorted(snapshot.raw_arrays(store._files, layout.run_folder(self.run.run))):
+        for array in sorted(snapshot.raw_arrays(store._files, folder)):
             self._raw[array.removeprefix("raw/").partition("-")[0]].append(array)
         self.training = self.where.training
         if self.training is None and not ids:
@@ -79,10 +86,7 @@ class Scope:
     def query(self, select: str, segments: Sequence[Segment] | None = None) -> pa.Table:
         """SQL on `chosen`, the rows that count, and `current`, those of the right attempts."""
         attempt, tests = self.where.attempt, [self._only]
-        current = (
-            "FROM tensors JOIN (SELECT step, max(attempt) AS attempt FROM tensors GROUP BY step) "
-            "USING (step, attempt)"
-        )
+        current = "FROM tensors WHERE NOT superseded(run, attempt, step)"
         if attempt is not None or self.where.tensor_ids:
             current = "FROM tensors" + ("" if attempt is None else f" WHERE attempt = {attempt}")
         if self.training is not None:
@@ -118,7 +122,7 @@ class Scope:
 
     def _sql(self, query: str, segments: Sequence[Segment] | None = None) -> pa.Table:
         names = frozenset(str(s.name) for s in (self.segments if segments is None else segments))
-        folder = dataclasses.replace(RunFolder.of(self.run), only=names)
+        folder = dataclasses.replace(RunFolder.of(self.run), only=names, repeats=self._repeats)
         return self.store._query(query, None, [folder])
 
     def _has_trained(self) -> bool:
@@ -144,7 +148,8 @@ class Scope:
         return {f"{name}={word}": sql for name in named for word, sql in found[name].items()}
 
     def _settle(self, segments: list[Segment]) -> list[dict]:
-        key = cache.key_of("scope", self.run, self.where, self._only, self._copies, self.training)
+        rules = self.where, self._only, self._copies, self.training, self._repeats
+        key = cache.key_of("scope", self.run, *rules)
         kept = self._cache.load(key)
         known = {row["segment"]: row for row in (kept.to_pylist() if kept else ())}
         names = [str(segment.name) for segment in segments]

@@ -64,7 +64,8 @@ def _earlier_rows(scope: Scope) -> str:
     return f"""
         FROM tensors JOIN (
             SELECT *, dense_rank() OVER (ORDER BY step) AS captured_steps FROM (
-                SELECT step, max(attempt) AS attempt FROM tensors WHERE {allowed} GROUP BY step
+                SELECT step, max(attempt) AS attempt FROM tensors
+                WHERE {allowed} AND NOT superseded(run, attempt, step) GROUP BY step
                 UNION SELECT step, attempt FROM chosen
             )
         ) USING (step, attempt)

@@ -57,7 +57,8 @@ Assignment = Mapping[Key, str]
 
 def load_units(store: Store, run: Run, steps: Numbers | None = None) -> list[Unit]:
     """Averaged over the steps, in the model's order."""
-    stored = store._sql("SELECT DISTINCT step FROM sensitivity", None, [run])["step"].to_pylist()
+    query = "SELECT DISTINCT step FROM sensitivity WHERE NOT superseded(run, attempt, step)"
+    stored = store._sql(query, None, [run])["step"].to_pylist()
     if not stored:
         raise InputError(
             f"Run {run.run!r} has no sensitivity scores. Capture a backward pass with "

@@ -1,5 +1,5 @@
-WITH latest AS (
-    FROM sensitivity QUALIFY attempt = max(attempt) OVER (PARTITION BY step)
+WITH latest AS NOT MATERIALIZED (
+    FROM sensitivity WHERE NOT superseded(run, attempt, step)
 ),
 -- A step whose gradients overflowed says nothing.
 chosen AS (

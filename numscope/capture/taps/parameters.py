@@ -22,6 +22,9 @@ def record_parameters(
     knows_them = any(id(parameter) in updated for _, _, parameter in own)
     # A fused optimizer takes the loss scale out itself.
     loss_scale, batch = getattr(optimizer, "grad_scale", None), MicroBatch(step, None)
+    if loss_scale is None and recorder.loss_scale is not None:
+        # It is out already. A 1 still tells readers that the scaler throws an overflow away.
+        loss_scale = torch.ones_like(recorder.loss_scale)
     for layer, name, parameter in own:
         others = knows_them and parameter.grad is not None and id(parameter) not in updated
         visit = _visit(layer, layer.full_name(name), parameter, recorder, batch)

@@ -128,8 +128,13 @@ function drawFrame(overview, typed) {
 
 function warning({ first_nonfinite: origin, alerts }, values) {
   const view = viewOf(values);
-  if (origin && ["verdicts", "formats", "timeline", "health"].includes(view)) {
-    const open = link(origin.alert ? toAlert(origin.alert) : toTensor(origin.tensor_id), "Open the tensor");
+  const concerned = origin && (!values.attempt || Number(values.attempt) === origin.attempt);
+  if (concerned && ["verdicts", "formats", "timeline", "health"].includes(view)) {
+    const open = (origin.alert || origin.tensor_id) && link(origin.alert ? toAlert(origin.alert) : toTensor(origin.tensor_id), "Open the tensor");
+    if (origin.superseded && !values.attempt) {
+      return element("p.banner", { id: "origin" }, element("b", {}, `Attempt ${origin.attempt} met a NaN or inf, and was superseded. `), origin.message, open,
+        link({ attempt: origin.attempt }, "Show that attempt"));
+    }
     return element("p.banner.bad", { id: "origin" }, element("b", {}, "▲ First NaN or inf. "), origin.message, open,
       view === "verdicts" && origin.step > 0 && !values.steps && link({ steps: `0-${origin.step - 1}` }, "Judge the steps before"));
   }

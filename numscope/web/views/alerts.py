@@ -1,5 +1,6 @@
 """A run's events, where its first NaN arose, and the stored tensor that is nearest to an event."""
 
+import dataclasses
 import json
 import re
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from numscope.analysis.filters import Filter
 from numscope.errors import InputError, NotFoundError
 from numscope.schema.records import Event, Run
 from numscope.store.reader import Store
-from numscope.web.views.selection import KEPT, condition, outline_of
+from numscope.web.views.selection import CURRENT, KEPT, condition, outline_of
 from numscope.web.views.versions import remembered
 
 MAX_EVENTS = 200
@@ -33,6 +34,11 @@ _FIRST_NON_FINITE = f"""
         execution_order, rank
     LIMIT 1
 """
+_REDONE = """
+    SELECT tensor_id, attempt, step FROM tensors
+    WHERE attempt > ? AND step >= ? AND rank = ? AND module = ? AND role = ?
+    ORDER BY attempt, step, execution_order LIMIT 1
+"""
 _MOST_GROWN = f"""
     WITH peaks AS (
         SELECT step, module, role, name, expert, arg_max(tensor_id, amax) AS tensor_id,
@@ -50,12 +56,15 @@ _MOST_GROWN = f"""
 
 @dataclass(frozen=True)
 class Origin:
-    """Of the first NaN or inf. It has an `alert` if the watch saw it, and else a `tensor_id`."""
+    """Of the first NaN or inf. An `alert` or a `tensor_id` leads to its tensor, if there is one."""
 
     message: str
+    attempt: int
     step: int
     alert: str | None
     tensor_id: int | None
+    # A resume or a rollback has run its step again.
+    superseded: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,11 +118,25 @@ def marks_of(store: Store, run: Run, where: Filter | None) -> tuple[Mark, ...]:
 
 
 def origin_of(store: Store, run: Run) -> Origin | None:
-    query = f"SELECT {_COLUMNS} FROM first_nonfinite ORDER BY attempt LIMIT 1"
-    for row in store._sql(query, None, [run]).to_pylist():
-        event = Event(**row)
-        return Origin(event.message, event.step, key_of(event), None)
-    if not (row := _first_non_finite(store, run, "true")):
+    if origin := _origin(store, run, CURRENT):
+        return origin
+    origin = _origin(store, run, f"NOT ({CURRENT})")
+    return origin and dataclasses.replace(origin, superseded=True)
+
+
+def _origin(store: Store, run: Run, only: str) -> Origin | None:
+    def first(source: str, kind: str) -> Event | None:
+        query = f"""SELECT {_COLUMNS} FROM {source} WHERE kind = ? AND {only}
+            ORDER BY attempt, step, rank LIMIT 1"""
+        return next((Event(**row) for row in store._sql(query, [kind], [run]).to_pylist()), None)
+
+    if event := first("first_nonfinite", "first_nonfinite"):
+        return Origin(event.message, event.attempt, event.step, key_of(event), None)
+    loss, row = first("events", "nonfinite_loss"), _first_non_finite(store, run, only)
+    if loss and not (row and (row["attempt"], row["step"]) <= (loss.attempt, loss.step)):
+        later = f" The first captured one is on step {row['step']}." if row else ""
+        return Origin(loss.message + later, loss.attempt, loss.step, None, row and row["tensor_id"])
+    if not row:
         return None
     advice = "" if json.loads(run.config).get("watch") else " Attach with watch=True to be sure."
     message = (
@@ -121,7 +144,7 @@ def origin_of(store: Store, run: Run) -> Origin | None:
         f"{row['role']} of {row['module'] or 'the model'}. That is the first among the captured "
         f"tensors; it may have begun on an earlier step or in another module.{advice}"
     )
-    return Origin(message, row["step"], None, row["tensor_id"])
+    return Origin(message, row["attempt"], row["step"], None, row["tensor_id"])
 
 
 def event_named(store: Store, run: Run, key: str) -> Event:
@@ -146,7 +169,12 @@ def tensor_of(store: Store, run: Run, event: Event) -> tuple[int | None, str]:
         f"ORDER BY step LIMIT {_NEXT_STEPS}"
     )
     if not later:
-        return None, "No step was captured from that one on, so there is no tensor to show."
+        for row in rows(_REDONE, event.attempt, event.step, event.rank, event.module, event.role):
+            return row["tensor_id"], (
+                f"Attempt {event.attempt} ended before it was captured. This is the same tensor on "
+                f"step {row['step']} of attempt {row['attempt']}."
+            )
+        return None, "Its attempt captured no step from that one on, so there is no tensor to show."
     first, last = later[0]["step"], later[-1]["step"]
     near = f"{own} AND step BETWEEN {first} AND {last}"
     for row in rows(

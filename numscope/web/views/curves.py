@@ -9,7 +9,7 @@ from numscope.analysis.engine.grouping import Grouping
 from numscope.analysis.filters import Filter
 from numscope.schema.records import Run
 from numscope.store.reader import Store
-from numscope.web.views.selection import condition
+from numscope.web.views.selection import condition, of_attempt
 
 Series = tuple[np.ndarray, np.ndarray]
 MAX_NAMES = 32
@@ -27,14 +27,12 @@ class Curve:
 def series_of(
     store: Store, run: Run, where: Filter | None, names: Sequence[str] | None = None
 ) -> dict[str, Series]:
-    """Steps and values by name: the mean over ranks, of each step's latest attempt."""
+    """Steps and values by name: the mean over ranks."""
     where = where or Filter()
-    latest = "QUALIFY attempt = max(attempt) OVER (PARTITION BY step)"
-    attempt = latest if where.attempt is None else f"AND attempt = {where.attempt}"
     query = f"""
-        SELECT name, step, avg(value) AS value
-        FROM (FROM scalars WHERE {condition(where, "steps")} {attempt})
-        WHERE {condition(where, "ranks")} AND ($1 IS NULL OR list_contains($1, name))
+        SELECT name, step, avg(value) AS value FROM scalars
+        WHERE {condition(where, "steps", "ranks")} AND {of_attempt(where)}
+            AND ($1 IS NULL OR list_contains($1, name))
         GROUP BY ALL ORDER BY ALL
     """
     rows = store._sql(query, [names and list(names)], [run])

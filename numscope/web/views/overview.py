@@ -35,7 +35,9 @@ def overview(store: Store, run: RunName = None) -> Overview:
     """A run's steps, ranks, roles and recipes, and its first NaN or inf."""
     found = store._run(run)
     outline = outline_of(store, found)
-    query = "SELECT count(DISTINCT (attempt, step, kind)) FROM events WHERE alert"
+    query = """SELECT count(DISTINCT (attempt, step, kind)) FILTER (alert) AS alerts,
+        coalesce(max(attempt), 0) AS attempt FROM events"""
+    [events] = store._sql(query, None, [found]).to_pylist()
     return Overview(
         run=found.run,
         captured_steps=len(outline.attempts),
@@ -43,13 +45,13 @@ def overview(store: Store, run: RunName = None) -> Overview:
         last_step=max(outline.attempts, default=None),
         ranks=outline.ranks,
         micro_batches=outline.micro_batches,
-        attempts=1 + max(outline.attempts.values(), default=0),
+        attempts=1 + max([events["attempt"], *outline.attempts.values()]),
         roles=outline.roles,
         recipes=tuple(captured_recipes(found)),
         watched=bool(json.loads(found.config).get("watch")),
         has_raw=outline.has_raw,
         has_experts=outline.has_experts,
         scored=bool(layout.committed(store._files, layout.run_folder(found.run), "sensitivity")),
-        alerts=store._sql(query, None, [found])[0][0].as_py(),
+        alerts=events["alerts"],
         first_nonfinite=origin_of(store, found),
     )

@@ -22,7 +22,7 @@ from numscope.web.views.selection import by_depth
 from numscope.web.views.summaries import is_named
 from numscope.web.views.versions import remembered
 
-MAX_POINTS, MAX_LAYERS = 2000, 1000
+MAX_POINTS, MAX_LAYERS, MAX_REASONS = 2000, 1000, 8
 # Budgets that every plan meets: only the curve is wanted.
 _BUDGETS: dict[str, dict[str, Any]] = {
     "flops": {"low_share": 0},
@@ -88,8 +88,11 @@ def plan(
         for module, _, gemm, recipe in point.changes:
             layers[module][gemm].append((bisect.bisect_left(kept, index), recipe))
     modules, notes = by_depth(module for module in layers if is_named(module, where)), []
+    if len(modules) < len(layers):
+        notes.append("The filter only hides layers. The curve and the file are of them all.")
     if len(modules) > MAX_LAYERS:
         notes.append(f"Only the first {MAX_LAYERS:,} layers are drawn. The file has them all.")
+    notes += _never_low(planned)
     if planned.unscored:
         notes.append(
             f"{len(planned.unscored):,} layers that no gradient reached, such as "
@@ -137,6 +140,21 @@ def plan_file(
         return PlanFile("plan.yaml", files.yaml_text(chosen, [f"A plan for run {found.run}."]))
     text = analysis.export_plan(store, found.run, plan=chosen, target=target)
     return PlanFile(_FILES[target], text)
+
+
+def _never_low(planned: Planned) -> list[str]:
+    """Why the cheapest plan too leaves some layers out of the low recipe."""
+    changes = (change for point in planned.curve for change in point.changes)
+    reached = {module for module, _, _, recipe in changes if recipe == planned.low}
+    by_reason: dict[str | None, dict[str, None]] = collections.defaultdict(dict)
+    for choice in planned.choices:
+        if choice.module not in reached:
+            by_reason[choice.reason][choice.module] = None
+    return [
+        f"No plan puts {next(iter(modules))}"
+        f"{f' and {len(modules) - 1:,} more' if len(modules) > 1 else ''} in {planned.low}: {why}."
+        for why, modules in list(by_reason.items())[:MAX_REASONS]
+    ]
 
 
 @remembered("sensitivity")

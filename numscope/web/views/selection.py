@@ -1,6 +1,5 @@
 """What a run holds, and SQL on the part of it that a filter covers."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +16,12 @@ from numscope.web.views.versions import remembered
 
 # A GradScaler overflows on purpose now and then, and throws those gradients away.
 KEPT = "(loss_scale IS NULL OR nans + infs = 0)"
+CURRENT = "NOT superseded(run, attempt, step)"
 
 
 @dataclass(frozen=True)
 class Outline:
-    # Each captured step's latest attempt, by rising step.
+    # The attempt of each captured step that is not superseded, by rising step.
     attempts: dict[int, int]
     ranks: tuple[int, ...]
     micro_batches: tuple[int, ...]
@@ -37,7 +37,7 @@ def outline_of(store: Store, run: Run) -> Outline:
     def rows(query: str) -> dict[str, list[Any]]:
         return store._sql(query, None, [run]).to_pydict()
 
-    steps = rows("SELECT step, max(attempt) AS attempt FROM tensors GROUP BY step ORDER BY step")
+    steps = rows(f"SELECT DISTINCT step, attempt FROM tensors WHERE {CURRENT} ORDER BY step")
     places = rows("SELECT DISTINCT rank, micro_batch FROM tensors")
     kinds = rows(
         "SELECT module, role, bool_or(training) FILTER (direction IS NOT NULL) AS trained, "
@@ -74,6 +74,10 @@ def condition(where: Filter, *fields: str) -> str:
     return " AND ".join(["true", *tests])
 
 
+def of_attempt(where: Filter) -> str:
+    return CURRENT if where.attempt is None else f"attempt = {where.attempt}"
+
+
 class Selection:
     """Unlike a `Scope`, it keeps copies. They change no maximum, and finding them takes a sort."""
 
@@ -95,7 +99,7 @@ class Selection:
     def table(self, select: str, parameters: Sequence[Any] | None = None) -> pa.Table:
         """SQL that may read `chosen`, the rows of `tensors` that are covered."""
         training = self.outline.trained if self.where.training is None else self.where.training
-        tests = f"{self._attempts()} AND training = {training} AND {condition(self.where)}"
+        tests = f"{of_attempt(self.where)} AND training = {training} AND {condition(self.where)}"
         query = f"WITH chosen AS NOT MATERIALIZED (FROM tensors WHERE {tests}) FROM ({select})"
         return self.store._sql(query, parameters, [self.run])
 
@@ -117,11 +121,3 @@ class Selection:
             f"No {what} matches {str(self.where)[:300] or 'in this run'}. Widen the filter. "
             f"The captured steps are {listed}."
         )
-
-    def _attempts(self) -> str:
-        if self.where.attempt is not None:
-            return f"attempt = {self.where.attempt}"
-        stretches = itertools.groupby(self.outline.attempts.items(), key=lambda pair: pair[1])
-        ends = [list(pairs)[-1] for _, pairs in stretches]
-        cases = " ".join(f"WHEN step <= {step} THEN {attempt}" for step, attempt in ends)
-        return f"attempt = CASE {cases} END" if cases else "false"

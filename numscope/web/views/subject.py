@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from numscope.analysis.options import Count, Option
 from numscope.analysis.raw import OPERANDS
 from numscope.errors import NotFoundError
-from numscope.web.views.selection import Selection, by_depth
+from numscope.web.views.selection import CURRENT, Selection, by_depth
 
 TensorId = Annotated[int | None, Option("This tensor, whatever the filter", Count)]
 Like = Annotated[int | None, Option("The covered tensor that is most like this one", Count)]
@@ -80,6 +80,13 @@ def same_as(row: dict[str, Any], *names: str) -> tuple[str, list[Any]]:
     return " AND ".join(tests), [row[name] for name in names if row[name] is not None]
 
 
+def lineage_of(row: dict[str, Any]) -> str:
+    """The rows of the same course of training: for a superseded one, of that which was given up."""
+    attempt = row["attempt"]
+    given_up = f"attempt = {attempt} OR attempt < {attempt} AND {CURRENT}"
+    return f"if(superseded(run, {attempt}, {row['step']}), {given_up}, {CURRENT})"
+
+
 def neighbours_of(selection: Selection, row: dict[str, Any], only: str = "true") -> Neighbours:
     def rows(query: str, parameters: list[Any]) -> list[dict[str, Any]]:
         return selection.store._sql(query, parameters, [selection.run]).to_pylist()
@@ -103,9 +110,9 @@ def neighbours_of(selection: Selection, row: dict[str, Any], only: str = "true")
     )
     same, parameters = same_as(row, *SITE, "rank", "micro_batch")
     [steps] = rows(
-        f"""SELECT arg_max(tensor_id, (step, attempt)) FILTER (step < {row["step"]}) AS earlier,
-            arg_min(tensor_id, (step, -attempt)) FILTER (step > {row["step"]}) AS later
-        FROM tensors WHERE {same} AND {only}""",
+        f"""SELECT arg_max(tensor_id, step) FILTER (step < {row["step"]}) AS earlier,
+            arg_min(tensor_id, step) FILTER (step > {row["step"]}) AS later
+        FROM tensors WHERE {same} AND {only} AND {lineage_of(row)}""",
         parameters,
     )
     query = f"SELECT DISTINCT module FROM chosen WHERE {only} AND {selection.without_parameters}"

@@ -27,6 +27,7 @@ from numscope.web.views.subject import (
     Neighbours,
     TensorId,
     choose,
+    lineage_of,
     neighbours_of,
     same_as,
 )
@@ -145,8 +146,8 @@ def _history(selection: Selection, row: dict[str, Any]) -> tuple[Earlier, ...]:
             SELECT tensor_id, step, amax, nans + infs AS non_finite,
                 ntile({MAX_HISTORY}) OVER (ORDER BY step) AS stretch
             FROM (
-                FROM tensors WHERE {same} AND {steps} AND attempt <= {row["attempt"]}
-                QUALIFY 1 = row_number() OVER (PARTITION BY step ORDER BY attempt DESC, tensor_id)
+                FROM tensors WHERE {same} AND {steps} AND {lineage_of(row)}
+                QUALIFY 1 = row_number() OVER (PARTITION BY step ORDER BY tensor_id)
             )
         )
         QUALIFY 1 = row_number() OVER (

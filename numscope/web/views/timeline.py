@@ -63,7 +63,8 @@ def timeline(
         if chosen.table == "format_errors" and selection.last_step() is not None:
             raise InputError(
                 f"{recipe or 'A recipe'} was not measured at capture on anything that is covered. "
-                "Choose one of the run's recipes, and a role such as input, weight or grad_output."
+                "This metric needs a recipe that was named at capture, and a role such as input, "
+                "weight or grad_output."
             )
         raise selection.nothing()
     loss, events = (

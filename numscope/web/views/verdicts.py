@@ -9,7 +9,7 @@ from numscope.analysis.filters import Filter
 from numscope.analysis.options import Count, Option, RunName
 from numscope.analysis.schemes import Recipes
 from numscope.analysis.verdicts import GRADES, Grade, Thresholds, Verdict, judge
-from numscope.errors import InputError
+from numscope.errors import InputError, NotFoundError
 from numscope.store.reader import Store
 from numscope.web.views.selection import by_depth
 from numscope.web.views.summaries import errors_of
@@ -61,6 +61,13 @@ def verdicts(
         counts[verdict.recipe][verdict.verdict] += 1
         if verdict.recipe in shown:
             layers[verdict.module][verdict.recipe] = verdict
+
+    if not layers:
+        raise NotFoundError(
+            f"{only or 'No recipe'} {'does not apply' if only else 'applies'} to the tensors that "
+            "are covered. Block recipes round only GEMMs' operands, such as input, weight and "
+            "grad_output: choose one of those roles, or another recipe."
+        )
 
     def severity(module: str) -> tuple[float, ...]:
         own = layers[module].values()

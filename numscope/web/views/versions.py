@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from numscope.analysis.engine.cache import key_of
 from numscope.schema.records import Run
 from numscope.store import layout, snapshot
+from numscope.store.attempts import repeats_of
 from numscope.store.board import Board
 from numscope.store.reader import Store
 
@@ -19,7 +20,7 @@ Make = TypeVar("Make", bound=Callable[..., Any])
 
 def version_of(store: Store, run: Run, reads: Iterable[str]) -> str:
     files, folder = store._files, layout.run_folder(run.run)
-    found: list[object] = [run]
+    found: list[object] = [run, repeats_of(files, folder)]
     for name in reads:
         if name == HEARTBEATS:
             found.append(Board(files, run.run).heartbeats())

@@ -5,7 +5,7 @@ import { axis, figure, logAxis } from "../figure.js";
 import { labels, layerAxis } from "../heatmap.js";
 import { card, chips, field, heading, link, notes, row, rowsControl, select, table } from "../parts.js";
 import { FILTERS, go, pick, toTensor } from "../state.js";
-import { layerName, number, plain } from "../text.js";
+import { finite, layerName, number, plain } from "../text.js";
 import { series } from "../theme.js";
 import { moreLosses, renderLosses } from "./losses.js";
 
@@ -50,15 +50,18 @@ function controls(values, overview, status) {
   );
 }
 
+// After a step into the overlay's run, this one is the overlay.
+const swapped = (run, values) => (run === values.run ? {} : { run, other: `run:${values.run}`, attempt: null });
+
 function renderRanges({ sides, panels, notes: remarks }, { values, overview, status }) {
   const pooled = (noun, chosen, all) => (chosen ? `${noun} ${chosen}` : all.length > 1 && `every ${noun}`);
   const names = sides.map((side) =>
     [side.run, `step ${side.step}`, pooled("rank", side.ranks, overview.ranks), pooled("micro-batch", side.micro_batches, overview.micro_batches)].filter(Boolean).join(", "));
-  const opened = (own, side) => toTensor(own.tensor_id, { run: sides[side].run });
+  const opened = (own, side) => toTensor(own.tensor_id, swapped(sides[side].run, values));
   return [controls(values, overview, status), notes(remarks), panels.map((panel) => ranges(panel, names, opened, values)), sides.length > 1 && differences(panels, opened)];
 }
 
-const ratio = (spans, index, key) => spans[1][index]?.[key] / spans[0][index]?.[key] || null;
+const ratio = (spans, index, key) => finite(spans[1][index]?.[key] / spans[0][index]?.[key]) || null;
 
 function ranges({ role, layers, spans }, names, opened, { smallest }) {
   // It lies so far below that it flattens the other two.

@@ -15,8 +15,11 @@ const LABEL_PIXELS = 14;
 
 const opened = (own) => toTensor(own.tensor_id, { recipe: own.recipe, element: null, lanes: null });
 
+const top = (values) => heading("What do the bits buy?", "SQNR of each GEMM's operands, over all covered steps. Every operand of every layer counts equally, so that the largest do not hide the others.", recipesField(values));
+
 export default {
   title: "Formats",
+  top,
   sources: (values, where) => [["formats", { ...where, ...pick(values, "recipes") }]],
   render({ standings, recipes, notes: remarks }, { values }) {
     const gemms = Object.keys(GEMMS).map((gemm) => [gemm, standings.filter((own) => own.gemm === gemm)]).filter(([, own]) => own.length);
@@ -29,10 +32,10 @@ export default {
     ]);
     const headings = ["GEMM", "Recipe", "#Bits", "#SQNR", "#Rounding", "#Underflow", "#Overflow", "#Median", "#Lowest", "Lowest in"];
     return [
-      heading("What do the bits buy?", "SQNR of each GEMM's operands, over all covered steps. Every operand of every layer counts equally, so that the largest do not hide the others.", recipesField(values)),
+      top(values),
       columns("", gemms.map(([gemm, own]) => quality(gemm, own, recipes, range))),
       columns("", gemms.map(([gemm, own]) => split(gemm, own))),
-      card(element("h3", {}, "All figures"), table(headings, rows, { id: "standings" }), notes(remarks)),
+      card(element("h3", {}, "All figures"), element("p.note", {}, "Rounding, underflow and overflow are shares of the squared error. Median and lowest are of the operands' SQNR."), table(headings, rows, { id: "standings" }), notes(remarks)),
     ];
   },
 };

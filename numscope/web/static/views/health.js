@@ -36,7 +36,7 @@ export default {
       heading("Is training well?", page.ranks > 1 ? "Scalars are means over the ranks that are covered. Gradients are of all ranks." : "Thinned curves keep every spike and NaN."),
       !overview.watched && element("p.banner", {}, "For gradient norms, the vocabulary's rows, throughput and the exact first NaN, attach with watch=True."),
       values.attempt && element("p.banner", {}, "Norms by layer, updates and the vocabulary are of each step's latest attempt, whichever is chosen."),
-      latest.length > 0 && card(tiles([["Step", number(Math.max(...curves.map((curve) => curve.steps.at(-1))))], ...latest, ["Alerts", number(overview.alerts)]])),
+      latest.length > 0 && card(tiles([["Step", number(Math.max(...curves.map((curve) => curve.steps.at(-1))))], ...latest, ["Alerts in the run", number(overview.alerts)]])),
       columns("fill", curves.map(scalar)),
       columns("",
         map("norms", norms, "L2 norm", true, "Gradient norm by layer"),

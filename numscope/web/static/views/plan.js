@@ -87,7 +87,7 @@ export default {
       const other = ["none", ...page.scored].find((spare) => !page.recipes.includes(spare));
       return [name, { choices: (after.length > 1 ? after : [...after, other ?? name]).join(","), at: null }, page.recipes.includes(name)];
     });
-    return [top(values, page, choices), columns("right", curve, map), notes(page.notes)];
+    return [top(values, page, choices), notes(page.notes), columns("right", curve, map)];
   },
 };
 

@@ -10,6 +10,8 @@ import { colour, kindMarker, series } from "../theme.js";
 const BANDS = ["underflow", "subnormal", "normal", "overflow"];
 // An edge that lies just past the data is shown, but the data is not squeezed for a far one.
 const REACH = 8;
+// As for a marginal verdict.
+const MUCH_UNDERFLOW_PCT = 25;
 
 export function scaleFigures({ view, scales, recipe, elements }, values) {
   const { sweep } = scales;
@@ -77,6 +79,7 @@ function advice({ best, points, fitting_exponent: fitting }, format) {
     element("b", {}, `In ${format}, divide it by ${power(best.exponent)}`),
     ` before the cast, for ${decibels(best.sqnr_db)} with one scale for all its values.`,
     near.length > 1 && ` From ${power(near[0])} to ${power(near.at(-1))} is within 0.1 dB of that.`,
+    real(best.underflow_pct) > MUCH_UNDERFLOW_PCT && element("b", {}, ` But ${percent(best.underflow_pct)} of its values then become zero: it needs a scale for each block, or more range.`),
     ` Nothing is past the format's maximum from ${power(fitting)} up.`,
   ];
 }

@@ -58,7 +58,7 @@ function statistics(tensor) {
 function leadUp({ lead_up: all }) {
   // Rows from before a gap were kept for an earlier alert.
   const rows = all.filter((own, index) => all.at(-1).step - own.step === all.length - 1 - index);
-  if (!rows.length) return null;
+  if (rows.length < 2) return null;
   const bad = rows.filter((own) => finite(own.min) === null || finite(own.max) === null);
   const line = (key, name, index) => ({
     type: "scatter", mode: "lines+markers", name,

@@ -19,16 +19,19 @@ const badge = (grade, words = grade) => element(`span.badge.${grade}`, {}, `${SI
 export const recipesField = (values) =>
   field("Recipes", (recipes) => ({ recipes, only: null }), values.recipes, { placeholder: "as captured", size: 16, title: "Such as e5m2, fp8:shift=-1" });
 
+const top = (values, page) => heading(
+  "Which format can each layer use?",
+  page && element("span", { id: "caveat" }, page.caveat),
+  recipesField(values),
+  page && !values.only && select("Order", (order) => ({ order, page: null }), [["", "by depth"], ["worst", "worst first"]], values.order),
+);
+
 export default {
   title: "Verdicts",
+  top,
   sources: (values, where) => [["verdicts", { ...where, ...pick(values, "recipes", "only", "order", "page", ...Object.keys(LIMITS)) }]],
   render: (page, { values }) => [
-    heading(
-      "Which format can each layer use?",
-      element("span", { id: "caveat" }, page.caveat),
-      recipesField(values),
-      !values.only && select("Order", (order) => ({ order, page: null }), [["", "by depth"], ["worst", "worst first"]], values.order),
-    ),
+    top(values, page),
     thresholds(page.thresholds, values),
     values.only ? answer(page, values.only) : map(page),
     card(matrix(page, values), pager(page, values), notes(page.notes)),
@@ -65,7 +68,7 @@ function thresholds(given, values) {
 
 function map({ layers, recipes, total }) {
   const [x, y] = [labels(layers.map((layer) => layer.module)), recipes.map(plain)];
-  const cells = (of) => recipes.map((_, i) => layers.map((layer, j) => (layer.verdicts[i] ? of(layer.verdicts[i], j) : null)));
+  const cells = (of, blank = null) => recipes.map((_, i) => layers.map((layer, j) => (layer.verdicts[i] ? of(layer.verdicts[i], j) : blank)));
   return figure("verdicts", {
     title: layers.length < total ? "The layers of this page, each by its worst tensor" : `All ${count(total, "layer")}, each by its worst tensor`,
     height: 34 + Math.min(15 * recipes.length, 300),
@@ -73,7 +76,7 @@ function map({ layers, recipes, total }) {
       data: [{
         type: "heatmap", x, y, zmin: 0, zmax: 2, showscale: false, hoverongaps: false, ygap: 2, xgap: layers.length < 150 ? 1 : 0,
         z: cells((verdict) => GRADES.indexOf(verdict.verdict)),
-        text: cells((verdict) => (verdict.verdict === "safe" ? "" : SIGNS[verdict.verdict])),
+        text: cells((verdict) => (verdict.verdict === "safe" ? "" : SIGNS[verdict.verdict]), ""),
         texttemplate: layers.length < 100 ? "%{text}" : "",
         customdata: cells((verdict, j) => `${x[j]}<br><b>${plain(verdict.recipe)}: ${verdict.verdict}</b><br>${plain(verdict.reason)}`),
         hovertemplate: "%{customdata}<extra></extra>",
