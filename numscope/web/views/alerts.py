@@ -135,7 +135,8 @@ def _origin(store: Store, run: Run, only: str) -> Origin | None:
     loss, row = first("events", "nonfinite_loss"), _first_non_finite(store, run, only)
     if loss and not (row and (row["attempt"], row["step"]) <= (loss.attempt, loss.step)):
         later = f" The first captured one is on step {row['step']}." if row else ""
-        return Origin(loss.message + later, loss.attempt, loss.step, None, row and row["tensor_id"])
+        tensor_id = row["tensor_id"] if row else None
+        return Origin(loss.message + later, loss.attempt, loss.step, None, tensor_id)
     if not row:
         return None
     advice = "" if json.loads(run.config).get("watch") else " Attach with watch=True to be sure."
