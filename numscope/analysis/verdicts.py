@@ -170,6 +170,18 @@ def _decide(rows: list[Overflow], thresholds: Thresholds, complete: bool) -> Ver
     )
 
 
+def severity(verdict: Verdict) -> tuple[float, ...]:
+    """The larger is the worse: by grade, and then by the figure that decided it."""
+    grade = GRADES.index(verdict.verdict)
+    if verdict.figure == NON_FINITE:
+        return grade, 3, -verdict.step
+    if verdict.figure.endswith("under"):
+        return grade, 0, verdict.underflow_pct
+    if verdict.figure.endswith("over"):
+        return grade, 1, verdict.overflow_pct
+    return grade, 2, -verdict.sqnr_db
+
+
 def lowest(figures: Iterable[float]) -> float:
     """With a NaN among them, `min` would depend on their order."""
     return min((figure for figure in figures if not math.isnan(figure)), default=math.nan)

@@ -44,12 +44,14 @@ def print_report(result: "VerdictResult") -> None:
 
 
 def _print_recipe(recipe: str, found: list["Verdict"]) -> None:
+    from numscope.analysis.verdicts import severity
+
     grades = [verdict.verdict for verdict in found]
     counts = ", ".join(f"{grades.count(grade)} {grade}" for grade in _STYLES if grade in grades)
     note = "" if all(verdict.exact for verdict in found) else " (approximate)"
     print_text(Text.assemble("\n", (recipe, "bold"), f": {counts or 'not measured'}{note}"))
     troubled = [verdict for verdict in found if verdict.verdict != "safe"]
-    troubled.sort(key=lambda verdict: (verdict.verdict != "unsafe", verdict.sqnr_db))
+    troubled.sort(key=severity, reverse=True)
     for verdict in troubled[:REASONS_SHOWN]:
         print_text(visible(f"  {_layer_name(verdict.module)}: {verdict.reason}"))
     if len(troubled) > REASONS_SHOWN:

@@ -10,8 +10,10 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import numscope
+from numscope import analysis
 from numscope.analysis.registry import ANALYSES
 from numscope.cli import main
+from numscope.cli.report import print_report
 from numscope.schema import json_text
 from tests.analysis.stores import OPTIONS, write_run
 from tests.processes import free_port
@@ -113,3 +115,15 @@ def test_a_report_that_cannot_be_written_says_why(command, tmp_path):
     assert "no recipe errors" in command(
         "report", "--run", "empty", "--figures", tmp_path, status=2
     )
+
+
+def test_the_report_gives_the_reasons_of_the_worst_layers(tmp_path, capsys):
+    def lost(module, percent, small=1e-9):
+        x = torch.tensor([small] * percent + [1.0] * (100 - percent))
+        return record_of(x, ["e4m3"], module=module)
+
+    # The SQNR of `little` is lower than that of `most`, but it did not decide.
+    layers = lost("little", 76, 1e-4), lost("more", 80), lost("most", 95), lost("nan", 1, torch.nan)
+    writer_for(tmp_path).write(layers)
+    print_report(analysis.verdicts(numscope.open(tmp_path)))
+    assert re.findall(r"^  (\w+): ", capsys.readouterr().out, re.M) == ["nan", "most", "more"]
