@@ -14,7 +14,7 @@ from numscope.schema import json_text
 from numscope.schema.user_files import expanded
 
 if TYPE_CHECKING:
-    from numscope.analysis.planning.planner import Planned
+    from numscope.analysis.planning.planner import Choice, Planned
 
 SHOWN = 10
 
@@ -89,7 +89,7 @@ def plan(
         if not (export and target) or any(given is not None for given in making):
             raise InputError("--load needs --target and --export, and takes no option of planning.")
         _write(export, analysis.export_plan(opened, run, plan=load, target=target))
-        print_json({"export": str(export)}) if json else print_text(f"Wrote {export}")
+        print_json({"export": str(export)}) if json else _print_written(None, export, target)
         return
     pins = [text.partition("=") for text in pin or ()]
     if not all(equals for _, equals, _ in pins):
@@ -119,8 +119,15 @@ def plan(
         print_json(planned)
         return
     _print(planned)
+    print_text("")
+    _print_written(output, export, target)
+    if not target:
+        _print_unexportable(planned)
+
+
+def _print_written(output: Path | None, export: Path | None, target: str | None) -> None:
     written = " and ".join(str(path) for path in (output, export) if path)
-    print_text(f"\nWrote {written}." if written else "\n-o plan.yaml writes the plan.")
+    print_text(f"Wrote {written}." if written else "-o plan.yaml writes the plan.")
     if export and str(target).lower() == "megatron":
         print_text("Not for pipeline parallelism: Megatron counts layers from 0 on every stage.")
 
@@ -152,8 +159,16 @@ def _print(planned: "Planned") -> None:
         )
     print_text(
         f"Predicted: a loss gap of {planned.predicted_loss_gap:.3g}, and a gradient error of "
-        f"{planned.predicted_gradient_error:.1%}.\n"
+        f"{planned.predicted_gradient_error:.1%}."
     )
+    # It may well have the high recipe, and so not stand out among those that are kept high.
+    worst = max(planned.choices, key=lambda choice: choice.damage)
+    if planned.damage:
+        print_text(
+            f"The largest part of the damage, {worst.damage / planned.damage:.1%}, is from "
+            f"{visible(worst.module)}: {_gemms([worst])} in {worst.recipe}."
+        )
+    print_text("")
     counts = Counter((choice.recipe, choice.gemm) for choice in planned.choices)
     gemms = list(dict.fromkeys(choice.gemm for choice in planned.choices))
     recipes = sorted({recipe for recipe, _ in counts})
@@ -163,22 +178,49 @@ def _print(planned: "Planned") -> None:
     top, bottom = planned.curve[0].cost, planned.curve[-1].cost
     marks = (top + (bottom - top) * eighth / 8 for eighth in range(9))
     points = dict.fromkeys(min(planned.curve, key=lambda p: abs(p.cost - mark)) for mark in marks)
-    print_table(["cost", "damage"], [(spell(point.cost), point.damage) for point in points])
+    print_table(
+        ["cost", "damage", "gradient error"],
+        [(spell(p.cost), p.damage, f"{max(0, p.damage) ** 0.5:.1%}") for p in points],
+    )
+    _print_kept(planned)
 
+
+def _print_kept(planned: "Planned") -> None:
     # The curve lowers the most fragile last.
     turns = {
         change[:3]: turn for turn, point in enumerate(planned.curve) for change in point.changes
     }
     kept = [choice for choice in planned.choices if choice.reason]
     kept.sort(key=lambda choice: -(turns[choice.module, choice.product, choice.gemm] or len(turns)))
-    if kept:
-        print_text("\nKept high", "bold")
+    # A target's GEMMs go together, and would fill the table with one layer.
+    rows: dict[tuple[str, str, str, str | None], list[Choice]] = {}
+    for choice in kept:
+        key = choice.module, choice.product, choice.recipe, choice.reason
+        rows.setdefault(key, []).append(choice)
+    shown = list(rows.values())[:SHOWN]
+    if shown:
+        print_text("\nKept high, the most fragile for their cost first", "bold")
         print_table(
             ["module", "GEMM", "recipe", "why"],
-            [
-                (c.module, f"{c.product} {c.gemm}".removeprefix("linear "), c.recipe, c.reason)
-                for c in kept[:SHOWN]
-            ],
+            [(own[0].module, _gemms(own), own[0].recipe, own[0].reason) for own in shown],
         )
-    if len(kept) > SHOWN:
-        print_text(f"and {len(kept) - SHOWN} more; --json has every reason, and the whole curve")
+    if more := len(kept) - sum(map(len, shown)):
+        print_text(f"and {more} more GEMMs; --json has every reason, and the whole curve")
+
+
+def _gemms(choices: list["Choice"]) -> str:
+    """Of one product."""
+    names = "all" if len(choices) == 3 else ", ".join(choice.gemm for choice in choices)
+    return f"{choices[0].product} {names}".removeprefix("linear ")
+
+
+def _print_unexportable(planned: "Planned") -> None:
+    from numscope.analysis.planning.scores import NONE
+    from numscope.analysis.planning.targets import TARGETS
+
+    known = {NONE}.union(*(tool.recipes for tool in TARGETS.values()))
+    if lacking := sorted({choice.recipe for choice in planned.choices} - known):
+        print_text(
+            f"No --target has {' or '.join(lacking)}, so this plan can be simulated but not "
+            "exported. Their 4-bit recipe is te_nvfp4."
+        )

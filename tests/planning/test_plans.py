@@ -12,6 +12,7 @@ from numscope import analysis, capture
 from numscope.analysis.cost.cards import load_card
 from numscope.analysis.planning import solver
 from numscope.analysis.planning.budgets import budget_from
+from numscope.analysis.planning.planner import _reasons
 from numscope.analysis.planning.scores import Key, Shape, Unit
 from numscope.analysis.planning.solver import Option
 from numscope.errors import InputError
@@ -204,6 +205,7 @@ def test_validation_names_the_mistake():
         ({"recipes": "mxfp8,nvfp4"}, "nvfp4 was not scored"),
         ({"gemms": "forward"}, "gemms takes"),
         ({"pin": {"*.mlp.*": "none"}}, "At most 0.4"),
+        ({"pin": {"*": "none"}}, "None of the FLOPs can be in mxfp4. .* Choose another"),
         ({"pin": {"*.self_attn": "none"}}, "matches no layer that is planned"),
         ({"pin": {"*": "mxfp4", "lm_head": "none"}}, "not yet pinned"),
         ({"exclude": "down_proj"}, "matches no scored module"),
@@ -248,6 +250,12 @@ def test_the_command_writes_the_plan(folder, store):
         store, recipes=MX, low_share=0.5, gemms="fprop", pin={"lm_head": "none"}
     )
     assert yaml.safe_load((folder.parent / "plan.yaml").read_text()) == planned.plan
+
+
+def test_a_reason_has_no_exponent():
+    key = Key("fragile", "linear", "fprop")
+    high, low = Option({key: "mxfp8"}, 1, 1), Option({key: "mxfp4"}, 0, 13.8)
+    assert "would add 1,280% to" in _reasons([[high, low]], [high], "mxfp4")[key]
 
 
 def test_validation_measures_what_simulate_does_and_leaves_the_model_alone(store):

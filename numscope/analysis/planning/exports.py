@@ -68,7 +68,7 @@ def _layers_of(plan: Plan, units: list[Unit], tool: Target) -> Layers:
     tool.check_recipes(list(assignment.values()))
     layers: Layers = defaultdict(dict)
     first: dict[str, str] = {}
-    advice = f"Plan with target={tool.name}."
+    advice = f"Make the plan again, with {tool.name} as its target."
     for unit in units:
         (module, _, gemm), recipe = unit.key, assignment[unit.key]
         if obstacle := tool.obstacle(unit, recipe):

@@ -215,7 +215,9 @@ def _reasons(groups: list[list[Option]], chosen: list[Option], low: str) -> dict
             reason = f"{low} would save nothing"
         elif damage:
             together = f" in its {len(option.recipes)} GEMMs" if len(option.recipes) > 1 else ""
-            reason = f"{low}{together} would add {100 * added / damage:.3g}% to the plan's damage"
+            share = 100 * added / damage
+            digits = f"{share:,.0f}" if abs(share) >= 100 else f"{share:.3g}"
+            reason = f"{low}{together} would add {digits}% to the plan's damage"
         else:
             reason = "the budget is met without it"
         reasons |= dict.fromkeys(option.recipes, reason)
@@ -239,6 +241,8 @@ def _out_of_reach(budget: Budget, least: float, low: str, limits: list[str]) -> 
     why = f" For some layers: {'; '.join(limits[:3])}." if limits else ""
     if budget.unit == "high_share":
         most = math.floor(1e4 * max(0, 1 - least)) / 1e4
+        if not most:
+            return f"None of the FLOPs can be in {low}.{why} Choose another recipe or target."
         return f"At most {most:g} of the FLOPs can be in {low}.{why} Lower the share."
     if budget.unit == "seconds":
         why += " A format that the card lacks earns no speed, and casts take time."
