@@ -12,6 +12,7 @@ import functools
 import importlib.util
 import itertools
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -140,6 +141,9 @@ def run_command(line, monkeypatch):
             patch.setenv(name, value)
         if words[:1] == ["curl"]:
             ask_the_api(words)
+        elif words[:1] == ["python"] and words[1].startswith("examples/"):
+            sys.argv = words[1:]
+            runpy.run_path(str(ROOT / words[1]), run_name="__main__")
         elif words:
             assert words[0] == "numscope", f"This needs a mark that says why it is not run: {line}"
             sys.argv = words

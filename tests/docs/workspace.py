@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from numscope import capture
 from tests.capture.loops import inputs, language_loss, mlp, tokens, train_mlp
 from tests.cost.configs import DEEPSEEK_LITE, LLAMA_1B
+from tests.pretrained import SMOLLM2
 
 SCRIPT = "from tests.docs.workspace import llama, train\n\ntrain(llama(), steps=4)\n"
 
@@ -61,6 +62,19 @@ def fill(folder):
     (folder / "deepseek/config.json").write_text(json.dumps(DEEPSEEK_LITE))
     save_file(mlp().state_dict(), folder / "checkpoint-500/model.safetensors")
     np.save(folder / "dumps/logits.npy", np.arange(6.0))
+    _save_stand_in(folder / SMOLLM2)
+
+
+def _save_stand_in(folder):
+    """transformers takes a folder of a model's name before the model itself."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = ["?", "the", "a", "of", "is", "to", "and", "in"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    llama().save_pretrained(folder)
 
 
 def _capture_runs(store):
