@@ -3,6 +3,7 @@
 import atexit
 import dataclasses
 import json
+import logging
 import multiprocessing.util
 import os
 import sys
@@ -37,6 +38,7 @@ from numscope.schema.naming import ModulePlace
 from numscope.schema.records import Run, Scalar
 from numscope.schema.settings import Settings, config_of
 
+log = logging.getLogger("numscope")
 _open: list["Capture"] = []
 
 
@@ -128,6 +130,7 @@ class Capture:
         self._passes = Passes(self._steps, self._recorder, settings.skip_padding)
         COMPILED_GRAPHS.join(self._passes)
         self._active = True
+        _warn_if_captured(layers, identity.run)
         _open.append(self)
         # A process that multiprocessing forked runs these, and no atexit functions.
         self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=100)
@@ -259,6 +262,17 @@ def captures_of(modules: Container[int]) -> list[Capture]:
         for capture in _open
         if any(id(layer.module) in modules for layer in capture._steps.layers)
     ]
+
+
+def _warn_if_captured(layers: Layers, run: str) -> None:
+    for other in _open:
+        if other._layers and other._layers.by_module.keys() == layers.by_module.keys():
+            log.warning(
+                "numscope: the model is captured twice, as %s and as %s, and pays for both. Close "
+                "the first, or under `numscope run` take `attach` out of the script.",
+                other.run,
+                run,
+            )
 
 
 def _detach_in_child() -> None:

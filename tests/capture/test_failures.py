@@ -154,3 +154,12 @@ def test_closing_with_nothing_captured_is_reported(caplog):
     with capture.attach(model, capture.MemorySink()), torch.no_grad():
         mlp_loss(model, 0)
     assert "pass evaluation=True" in caplog.text
+
+
+def test_a_model_that_is_captured_twice_is_told_so(caplog):
+    model, sink = mlp(), capture.MemorySink
+    capture.attach(model, sink(), "closed").close()
+    with capture.attach(model, sink(), "first"), capture.attach(mlp(), sink(), "another"):
+        assert "twice" not in caplog.text
+        capture.attach(model, sink(), "second").close()
+    assert "captured twice, as first and as second" in caplog.text
