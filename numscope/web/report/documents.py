@@ -14,7 +14,7 @@ import jinja2
 
 import numscope
 from numscope import analysis
-from numscope.analysis.verdicts import GRADES, VerdictResult, judge, lowest
+from numscope.analysis.verdicts import GRADES, VerdictResult, judge, lowest, severity
 from numscope.errors import InputError
 from numscope.store.reader import Store
 from numscope.web.report import charts
@@ -76,7 +76,7 @@ def _contents(result: VerdictResult) -> dict[str, Any]:
     for name in result.recipes:
         own = [row[name] for row in layers.values() if name in row]
         troubled = [verdict for verdict in own if verdict.verdict != "safe"]
-        troubled.sort(key=lambda verdict: (verdict.verdict != "unsafe", verdict.sqnr_db))
+        troubled.sort(key=severity, reverse=True)
         sqnr = lowest(verdict.sqnr_db for verdict in own)
         recipes.append(
             {

@@ -1,14 +1,13 @@
 """The matrix of layers and recipes, a page at a time."""
 
 import collections
-import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from numscope.analysis.filters import Filter
 from numscope.analysis.options import Count, Option, RunName
 from numscope.analysis.schemes import Recipes
-from numscope.analysis.verdicts import GRADES, Grade, Thresholds, Verdict, judge
+from numscope.analysis.verdicts import GRADES, Grade, Thresholds, Verdict, judge, severity
 from numscope.errors import InputError, NotFoundError
 from numscope.store.reader import Store
 from numscope.web.views.selection import by_depth
@@ -69,15 +68,14 @@ def verdicts(
             "grad_output: choose one of those roles, or another recipe."
         )
 
-    def severity(module: str) -> tuple[float, ...]:
+    def trouble(module: str) -> tuple[float, ...]:
         own = layers[module].values()
         grades = [sum(v.verdict == grade for v in own) for grade in ("unsafe", "marginal")]
-        # NaN, where no tensor has an SQNR, is the worst.
-        return *grades, max(math.inf if math.isnan(v.sqnr_db) else -v.sqnr_db for v in own)
+        return *grades, *max(map(severity, own))
 
     modules = by_depth(layers)
     if only is not None or order == "worst":
-        modules.sort(key=severity, reverse=True)
+        modules.sort(key=trouble, reverse=True)
     size = MAX_CELLS // len(shown)
     # A narrower filter may have left fewer pages.
     first = size * min(page, max(0, len(modules) - 1) // size)

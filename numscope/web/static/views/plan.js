@@ -17,7 +17,7 @@ const optionsOf = (values) => ({ ...pick(values, "cost", "card", "target", "excl
 const fresh = (key) => (value) => ({ [key]: value, at: null, ...(key === "target" && { choices: null }) });
 
 const top = (values, page, choices) => [
-  heading("What should go low?", "Each point is the least damaging plan for its cost. Damage is a prediction: validate a plan before you train with it."),
+  heading("What should go low?", "Each point is the least damaging plan for its cost. Damage is a prediction, and can be far too low for dgrad: validate a plan before you train with it."),
   row(
     select("Budget", fresh("cost"), COSTS, values.cost),
     page && values.cost === "time" && select("Card", fresh("card"), page.cards, values.card),
