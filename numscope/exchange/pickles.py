@@ -51,6 +51,11 @@ def _load_with_stand_ins(path: Path) -> Any:
                 return _load(path)
         except pickle.UnpicklingError as error:
             named = re.search(r"GLOBAL (\S+)", str(error))
+            if "not in the zipfile format" in str(error):
+                raise InputError(
+                    f"torch {torch.__version__} cannot load its old non-zip format without running "
+                    "code. Import it under torch 2.13, or have torch.save write its default format"
+                ) from None
             if not named:
                 raise InputError(
                     "it is not plain tensors saved by torch.save with its default protocol"

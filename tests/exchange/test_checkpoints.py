@@ -15,6 +15,7 @@ from numscope.errors import InputError, StoreError
 from numscope.exchange import importer, storing
 from numscope.exchange.tensors import export_tensors
 from numscope.store.writer import RunWriter
+from tests.exchange.old_format import loads_old_format
 from tests.pretrained import SMOLLM2
 from tests.ranks import on_ranks
 from tests.records import record_of, rows, writer_for
@@ -98,6 +99,11 @@ def test_a_training_checkpoint_gives_its_model(source, imported, tmp_path, zippe
     (source / "checkpoint-500").mkdir()
     torch.save(content, source / "checkpoint-500/a.pt", _use_new_zipfile_serialization=zipped)
     result, store = imported()
+    if not zipped and not loads_old_format():
+        assert [(s.failed, "Import it under torch 2.13" in s.reason) for s in result.skipped] == [
+            (True, True)
+        ]
+        return
     assert rows(store, "select step, name, role from tensors order by 2") == [
         (500, "bias", "param"),
         (500, "weight", "weight"),

@@ -7,6 +7,7 @@ import types
 import pytest
 import torch
 
+from tests.exchange.old_format import loads_old_format
 from tests.records import rows
 
 
@@ -30,7 +31,8 @@ class Saver:
         about |= {"layer_type": kind, "operation": operation, "tensor_name": name}
         path = self.folder / f"20250923_100142_{next(self.counter):04}_{middle}_{name}.pt"
         content = {"tensor": tensor, "tensor_info": {}, "metadata": about | {"layer_idx": layer}}
-        torch.save(content, path, _use_new_zipfile_serialization=self.layout != "newest")
+        zipped = self.layout != "newest" or not loads_old_format()
+        torch.save(content, path, _use_new_zipfile_serialization=zipped)
         return path
 
 
