@@ -90,6 +90,13 @@ def test_every_recipe_agrees_with_the_reference(backend, recipe):
         assert_agrees(fast, with_specials(heavy_tailed(*shape, dtype, seed=1)), recipe, axis)
 
 
+@pytest.mark.parametrize("value", [0.0, 1e-45, float("nan"), float("inf")])
+def test_numba_agrees_on_a_tensor_with_nothing_to_scale(value):
+    for recipe in EVERY_RECIPE:
+        for dtype in DTYPES:
+            assert_agrees(engine_named("numba"), torch.tensor([[value, 0]]).to(dtype), recipe, -1)
+
+
 @st.composite
 def tensors(draw):
     rows, cols = draw(st.integers(1, 70)), draw(st.integers(1, 150))

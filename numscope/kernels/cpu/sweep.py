@@ -42,7 +42,7 @@ def sweep(
             if cast.tile_rows == casts.WHOLE and cast.tile_cols == casts.WHOLE:
                 band = top, min(top + height, rows), left, min(left + STRIP, cols)
                 scale_whole_tensor(extent, cast, strips)
-                _note_scale(strips[layout.TILE_DOWN, 0], errors[index])
+                _note_whole_scale(cast, strips, errors[index])
                 _round_band(
                     words, dtype, cols, band, cols, cast, strips, ones, errors[index], output
                 )
@@ -173,6 +173,13 @@ def _note_scales(amax: Array, scales: Array, errors: Array) -> None:
 
 
 @helper
+def _note_whole_scale(cast: CastRow, strips: Array, errors: Array) -> None:
+    # Zeros are rounded under a scale of 1, which is quicker, but MX gives them its smallest.
+    zeros = cast.formula == casts.MX and strips[layout.AMAX, 0] == 0
+    _note_scale(f32(2.0**-127) if zeros else strips[layout.TILE_DOWN, 0], errors)
+
+
+@helper
 def _note_scale(scale: float, errors: Array) -> None:
     if scale < INF:
         errors[totals.SCALE_MAX] = max(errors[totals.SCALE_MAX], np.float64(scale))
@@ -193,7 +200,7 @@ def tally_weighted(
     for index in range(len(all_casts)):
         cast = all_casts[index]
         scale_whole_tensor(extent, cast, strips)
-        _note_scale(strips[layout.TILE_DOWN, 0], errors[index])
+        _note_whole_scale(cast, strips, errors[index])
         factors = spread_factors(STRIP, min(STRIP, len(values)), cast, strips)
         for start in range(0, len(values), STRIP):
             x = values[start : start + STRIP]
