@@ -138,6 +138,7 @@ def torchaos_choice(layer):
     return ({"NVFP4Linear": "te_nvfp4", "Linear": "none"}[type(layer).__name__],) * 3
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torchao refuses MXFP8 training on it")
 def test_torchao_converts_the_planned_layers(llama):
     layers = {
         "*.0.mlp.*": "te_nvfp4",
