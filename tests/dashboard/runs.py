@@ -46,6 +46,10 @@ def fill(folder):
     with capture.attach(model := mlp(), folder, "unwatched", every=1) as cap:
         fit(model, cap, range(5), spoil)
 
+    for steps, before in ((range(5), spoil), (range(2, 6), lambda step: None)):
+        with capture.attach(model := mlp(), folder, "resumed", start_step=steps[0]) as cap:
+            fit(model, cap, steps, before)
+
     with capture.attach(model := tiny("mixtral"), folder, "moe", recipes=RECIPES):
         train(model, steps=1)
     with capture.attach(model := tiny("llama"), folder, "llama", **everything):

@@ -244,6 +244,18 @@ def test_the_first_page_says_where_the_first_nan_arose_and_its_alert_opens_it(bo
     )
 
 
+def test_a_nan_that_a_resume_has_left_behind_is_shown_only_with_its_attempt(board, store):
+    board.open("verdicts", "resumed")
+    assert board.text("origin").startswith("Attempt 0 met a NaN or inf, and was superseded.")
+    assert "NaN" not in board.text("matrix")
+    board.click("Show that attempt")
+    assert board.text("origin").startswith(f"▲ First NaN or inf. Step {BAD_STEP}:")
+    assert "NaN" in board.text("matrix")
+    board.page.locator("[name=attempt]").select_option("1")
+    board.settle()
+    expect(board.page.locator("#origin")).to_have_count(0)
+
+
 def test_outliers_by_channel_token_block_and_head(board, store):
     board.open("outliers")
     x = store.tensor(int(board.state["tensor"]))
