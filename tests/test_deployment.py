@@ -13,10 +13,6 @@ from pathlib import Path
 import httpx
 import pytest
 
-import numscope
-from numscope import analysis
-from numscope.schema import json_text
-from tests.analysis.stores import write_run
 from tests.processes import ROOT, free_port, started, wait_until
 
 TOKEN = "0123456789abcdef"
@@ -124,8 +120,9 @@ def test_each_services_own_command_runs_and_they_answer_together(tmp_path, monke
         with httpx.Client(trust_env=False, timeout=120) as client:
             assert client.get(url).status_code == 401
             answer = client.get(url, headers={"authorization": f"Bearer {TOKEN}"}).json()
-    write_run(tmp_path / "local", range(2))
-    local = analysis.overflow(numscope.open(tmp_path / "local"), recipes="hif8")
-    sums = ("module", "role", "underflows", "signal_energy")
-    expected = [[row[name] for name in sums] for row in json_text.plain(local.rows)]
-    assert [[row[name] for name in sums] for row in answer["rows"]] == expected
+        # On the same store: another's writers have other ids, and so add in another order.
+        alone = {"NUMSCOPE_CACHE": str(tmp_path / "other cache"), "NUMSCOPE_SCHEDULER": ""}
+        command = [sys.executable, "-m", "numscope", "analyze", "overflow", "--recipes", "hif8"]
+        environment = os.environ | host.environment(found["worker"]) | alone
+        printed = subprocess.check_output([*command, "--json"], env=environment, timeout=120)
+    assert answer["rows"] == json.loads(printed)["rows"] != []
