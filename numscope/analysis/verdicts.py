@@ -179,7 +179,8 @@ def severity(verdict: Verdict) -> tuple[float, ...]:
         return grade, 0, verdict.underflow_pct
     if verdict.figure.endswith("over"):
         return grade, 1, verdict.overflow_pct
-    return grade, 2, -verdict.sqnr_db
+    # NaN, where no tensor has an SQNR, is the worst, and would else leave the order undefined.
+    return grade, 2, math.inf if math.isnan(verdict.sqnr_db) else -verdict.sqnr_db
 
 
 def lowest(figures: Iterable[float]) -> float:
