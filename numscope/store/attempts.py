@@ -10,6 +10,8 @@ from typing import NamedTuple
 from numscope.store import layout
 from numscope.store.files import Files
 
+# In SQL, the rows of each step's latest attempt. `views.connect` defines the function.
+CURRENT = "NOT superseded(run, attempt, step)"
 _SPAN = re.compile(r"-a(\d+)-s(-?\d+)-(-?\d+)-")
 
 

@@ -19,7 +19,7 @@ from numscope.analysis.engine.piece import Piece
 from numscope.analysis.filters import Filter, any_of, bounds, conditions, items
 from numscope.errors import InputError, NotFoundError, did_you_mean
 from numscope.store import layout, snapshot
-from numscope.store.attempts import repeats_of
+from numscope.store.attempts import CURRENT, repeats_of
 from numscope.store.catalog import RunFolder
 from numscope.store.reader import Segment, Store
 
@@ -86,7 +86,7 @@ class Scope:
     def query(self, select: str, segments: Sequence[Segment] | None = None) -> pa.Table:
         """SQL on `chosen`, the rows that count, and `current`, those of the right attempts."""
         attempt, tests = self.where.attempt, [self._only]
-        current = "FROM tensors WHERE NOT superseded(run, attempt, step)"
+        current = f"FROM tensors WHERE {CURRENT}"
         if attempt is not None or self.where.tensor_ids:
             current = "FROM tensors" + ("" if attempt is None else f" WHERE attempt = {attempt}")
         if self.training is not None:

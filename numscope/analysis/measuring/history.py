@@ -9,6 +9,7 @@ from numscope.analysis.engine import cache
 from numscope.analysis.engine.piece import Piece
 from numscope.analysis.engine.scope import Scope
 from numscope.formats import Recipe
+from numscope.store.attempts import CURRENT
 
 # As in capture, each rank keeps a history for each tensor, and adds to it on every call.
 _TENSOR = "PARTITION BY rank, module, name, expert, training, role"
@@ -65,7 +66,7 @@ def _earlier_rows(scope: Scope) -> str:
         FROM tensors JOIN (
             SELECT *, dense_rank() OVER (ORDER BY step) AS captured_steps FROM (
                 SELECT step, max(attempt) AS attempt FROM tensors
-                WHERE {allowed} AND NOT superseded(run, attempt, step) GROUP BY step
+                WHERE {allowed} AND {CURRENT} GROUP BY step
                 UNION SELECT step, attempt FROM chosen
             )
         ) USING (step, attempt)

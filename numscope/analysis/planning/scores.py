@@ -10,6 +10,7 @@ from numscope.errors import InputError
 from numscope.schema.naming import natural_order
 from numscope.schema.records import Run
 from numscope.schema.settings import Numbers
+from numscope.store.attempts import CURRENT
 from numscope.store.reader import Store
 
 NONE = "none"
@@ -57,7 +58,7 @@ Assignment = Mapping[Key, str]
 
 def load_units(store: Store, run: Run, steps: Numbers | None = None) -> list[Unit]:
     """Averaged over the steps, in the model's order."""
-    query = "SELECT DISTINCT step FROM sensitivity WHERE NOT superseded(run, attempt, step)"
+    query = f"SELECT DISTINCT step FROM sensitivity WHERE {CURRENT}"
     stored = store._sql(query, None, [run])["step"].to_pylist()
     if not stored:
         raise InputError(

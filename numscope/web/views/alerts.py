@@ -9,8 +9,9 @@ from typing import Any
 from numscope.analysis.filters import Filter
 from numscope.errors import InputError, NotFoundError
 from numscope.schema.records import Event, Run
+from numscope.store.attempts import CURRENT
 from numscope.store.reader import Store
-from numscope.web.views.selection import CURRENT, KEPT, condition, outline_of
+from numscope.web.views.selection import KEPT, condition, outline_of
 from numscope.web.views.versions import remembered
 
 MAX_EVENTS = 200

@@ -11,12 +11,12 @@ from numscope.errors import NotFoundError
 from numscope.formats.gemms import PARAMETER_ROLES, ROLES
 from numscope.schema.naming import describe, natural_order
 from numscope.schema.records import Run
+from numscope.store.attempts import CURRENT
 from numscope.store.reader import Store
 from numscope.web.views.versions import remembered
 
 # A GradScaler overflows on purpose now and then, and throws those gradients away.
 KEPT = "(loss_scale IS NULL OR nans + infs = 0)"
-CURRENT = "NOT superseded(run, attempt, step)"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from numscope.analysis.options import Count, Option
 from numscope.analysis.raw import OPERANDS
 from numscope.errors import NotFoundError
-from numscope.web.views.selection import CURRENT, Selection, by_depth
+from numscope.store.attempts import CURRENT
+from numscope.web.views.selection import Selection, by_depth
 
 TensorId = Annotated[int | None, Option("This tensor, whatever the filter", Count)]
 Like = Annotated[int | None, Option("The covered tensor that is most like this one", Count)]
