@@ -157,6 +157,9 @@ def test_the_tensor_view_counts_values_and_finds_the_scale(board, store):
     # That edge lies left of all the values and off the figure, so only its label has it.
     [label] = (b["customdata"][b["y"].index("fp8")] for b in bands if b["name"] == "normal")
     assert shown(label.split()[1]) == roughly(amax / 448 * 2**-6)
+    data = board.page.request.get(f"{board.url}api/views/tensor?run=llama&tensor={tensor_id}")
+    [edge] = (own["normal_from"] for own in data.json()["view"]["ranges"] if own["recipe"] == "fp8")
+    assert math.log2(edge) == pytest.approx(math.log2(amax / 448 * 2**-6))
     assert len(board.traces("history")[0]["z"][0]) == 3
     query = "select sqnr_db from format_errors where tensor_id = ? and recipe = 'fp8'"
     assert board.table("errors")[0][:3] == [
