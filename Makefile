@@ -3,6 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt $(PIP_OPTIONS)
 # What installs everything but torch. CI names a quicker one.
 INSTALL := $(PIP)
+TE_VERSION := 2.18.0
+TE := .venv/transformer-engine/transformer_engine-$(TE_VERSION).dist-info
 
 .PHONY: demo test test-all lint benchmarks gpu
 
@@ -11,10 +13,10 @@ demo: .venv/installed
 
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-test: .venv/installed-for-tests
+test: .venv/installed-for-tests $(TE)
 	$(PYTEST) -m "not thorough" $(ARGS)
 
-test-all: .venv/installed-for-tests
+test-all: .venv/installed-for-tests $(TE)
 	$(PYTEST) $(ARGS)
 
 lint: .venv/installed-for-tests
@@ -49,3 +51,9 @@ $(BIN)/python:
 .venv/installed-for-tests: .venv/installed
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(INSTALL) --editable ".[test]"
 	touch $@
+
+# TransformerEngine's Python, for tests/te_on_cpu.py. It has a folder of its own, because Megatron
+# and transformers would find it in site-packages and fail on its missing CUDA libraries.
+$(TE): | $(BIN)/python
+	rm -rf $(@D)
+	$(PIP) --no-deps --no-compile --target $(@D) transformer-engine==$(TE_VERSION)
