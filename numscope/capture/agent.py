@@ -25,7 +25,6 @@ from numscope.capture.outbox import Outbox
 from numscope.capture.passes import Passes
 from numscope.capture.placement import local
 from numscope.capture.recorder import Recorder, Statistic
-from numscope.capture.schedule import check_step_ranges
 from numscope.capture.sinks import NoSink, sink_for
 from numscope.capture.steps import Steps
 from numscope.capture.views import scalar_copy
@@ -36,6 +35,7 @@ from numscope.kernels.matrix import check_tensor
 from numscope.kernels.transfer import Transfer
 from numscope.schema.naming import ModulePlace
 from numscope.schema.records import Run, Scalar
+from numscope.schema.schedule import check_step_ranges
 from numscope.schema.settings import Settings, config_of
 
 log = logging.getLogger("numscope")

@@ -6,6 +6,7 @@ from typing import Any
 from numscope.schema.records import (
     Event,
     GradientPiece,
+    Missed,
     Record,
     Run,
     Scalar,
@@ -26,6 +27,7 @@ class MemorySink:
         self.gradients: list[GradientPiece] = []
         self.watched: list[Watched] = []
         self.sensitivity: list[Sensitivity] = []
+        self.missed: list[Missed] = []
 
     def next_attempt(self, run: str, start_step: int) -> int:
         return 0
@@ -41,6 +43,7 @@ class MemorySink:
             GradientPiece: self.gradients,
             Watched: self.watched,
             Sensitivity: self.sensitivity,
+            Missed: self.missed,
         }
         for record in records:
             lists[type(record)].append(record)

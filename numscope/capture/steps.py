@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from numscope.capture import schedule, torch_private
+from numscope.capture import torch_private
 from numscope.capture.health import triggers
 from numscope.capture.health.monitor import Monitor
 from numscope.capture.layers import Layers
@@ -18,6 +18,7 @@ from numscope.capture.outbox import Outbox
 from numscope.capture.recorder import Recorder
 from numscope.capture.taps.parameters import record_parameters, record_state
 from numscope.capture.visits import MicroBatch, UnhookedVisits
+from numscope.schema import schedule
 from numscope.schema.settings import Settings
 
 # So many forward passes in one step mean that its end was missed.

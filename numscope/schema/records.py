@@ -235,6 +235,24 @@ class Sensitivity:
 
 
 @dataclass(frozen=True, slots=True)
+class Missed:
+    """Something that capture was asked to record on one step, and did not."""
+
+    attempt: int = column("Rises when a resume repeats steps")
+    step: int = column("Optimizer step")
+    rank: int = column("Process")
+    cause: str = column(
+        "`unsupported`: capture cannot see it; `failed`: capture raised an error; `dropped`: the "
+        "store could not take it; `interrupted`: the job was stopped in its only captured step"
+    )
+    message: str = column("The same, in words")
+    module: str | None = column("The module; NULL if it may concern any", default=None)
+    role: str | None = column("The role; NULL if it may concern any", default=None)
+    layer: int | None = column("Index of the module's block", default=None)
+    component: str | None = column("The module's part of the model", default=None)
+
+
+@dataclass(frozen=True, slots=True)
 class Run:
     run: str = column("The run's name")
     created: float = column("When it was first attached, in seconds since 1970, UTC")
@@ -242,4 +260,4 @@ class Run:
     config: str = column("The settings of `attach`, as JSON")
 
 
-Record = TensorRecord | Scalar | Event | Watched | GradientPiece | Sensitivity
+Record = TensorRecord | Scalar | Event | Watched | GradientPiece | Sensitivity | Missed

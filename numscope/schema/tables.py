@@ -7,6 +7,7 @@ from numscope.schema.records import (
     Event,
     FormatError,
     GradientPiece,
+    Missed,
     Run,
     Scalar,
     Sensitivity,
@@ -110,6 +111,12 @@ _TABLES = (
         (RUN, *columns_of(Scalar)),
     ),
     Table("events", "Things that happened during capture", "none", (RUN, *columns_of(Event))),
+    Table(
+        "missed",
+        "What capture was asked to record and did not",
+        "none",
+        (RUN, *columns_of(Missed)),
+    ),
     Table(
         "watched",
         "The flight recorder: watched tensors' extremes on the steps that led to an alert",

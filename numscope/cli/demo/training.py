@@ -11,10 +11,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from torch import nn
 
 from numscope import capture
-from numscope.capture.schedule import is_due
 from numscope.cli.demo.model import ByteLlama
 from numscope.errors import InputError
 from numscope.schema.naming import describe
+from numscope.schema.schedule import is_due
 
 TEXT = "\n".join(topics.values())
 LENGTH = 128

@@ -13,6 +13,13 @@ def is_due(step: int, every: int | None) -> bool:
     return step % _DEFAULT_EVERY == 0 or step in _EARLY_STEPS
 
 
+def due_steps(first: int, last: int, every: int | None) -> list[int]:
+    """The steps from `first` to `last`, both included, that the schedule captures."""
+    gap = every or _DEFAULT_EVERY
+    candidates = {*_EARLY_STEPS, *range(-(-first // gap) * gap, last + 1, gap)}
+    return sorted(step for step in candidates if first <= step <= last and is_due(step, every))
+
+
 def check_step_ranges(settings: Settings) -> None:
     """They choose among the captured steps, so one that holds none of them is a mistake."""
     ranges = {f"steps of {pattern!r}": s.steps for pattern, s in (settings.layers or {}).items()}

@@ -1,0 +1,229 @@
+"""A run's `processes` folder: who wrote to the run, and whether each stored all that it captured.
+
+A process that is killed, or whose disk is full, cannot store a row that says so. It therefore
+registers when it begins and leaves a mark when all is stored, and readers notice the lack of that
+mark. Marks are empty files, which a full disk still takes.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import re
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Literal
+
+from numscope.schema.schedule import due_steps
+from numscope.store import layout, parts
+from numscope.store.board import Board
+from numscope.store.files import Files, LocalFiles
+
+# A process on another machine is taken to have died after so long without a heartbeat.
+SILENT_SECONDS = 120.0
+
+# `stored`: everything up to its step is. `failing`: writes were failing at its step.
+Mark = Literal["stored", "failing"]
+
+_PROCESS = re.compile(r"j(\d+)-r(\d+)-a(\d+)-s(\d+)-w(\d+)\.json")
+_MARK = re.compile(r"w(\d+)-s(\d+)-(stored|failing)")
+
+
+@dataclass(frozen=True)
+class Details:
+    """What a process's file holds. The rest is in its name, so a listing answers most questions."""
+
+    # The name that the user gave, if the run has another as that one was taken.
+    asked_name: str
+    model_class: str
+    model_digest: str
+    world_size: int
+    every: int | None
+    stop_after: int | None
+    host: str = dataclasses.field(default_factory=lambda: _host())
+    started: float = dataclasses.field(default_factory=time.time)
+
+
+@dataclass(frozen=True, order=True)
+class Process:
+    """One rank of one job. A run's jobs are numbered in the order in which they began."""
+
+    job: int
+    rank: int
+    attempt: int
+    start_step: int
+    writer: int
+    mark: Mark | None = None
+    marked_step: int | None = None
+
+    @property
+    def file_name(self) -> str:
+        return f"j{self.job}-r{self.rank}-a{self.attempt}-s{self.start_step}-w{self.writer}.json"
+
+
+@dataclass(frozen=True)
+class Unstored:
+    """The steps of one process from `first_step` on, which the store lacks or holds in part."""
+
+    attempt: int
+    rank: int
+    first_step: int
+    # The last step that is known to have begun.
+    last_step: int
+    # Those of these steps that were to be captured.
+    scheduled: tuple[int, ...]
+    # `running`: they may still come. `failing`: the store refused them. `killed`: the process
+    # ended without closing capture.
+    cause: Literal["running", "failing", "killed"]
+    # Whether steps after `last_step` may have run too.
+    open_ended: bool
+
+
+class Processes:
+    """Reads the folder of one run."""
+
+    def __init__(self, files: Files, run: str) -> None:
+        self._files, self._run, self._folder = files, run, _folder(run)
+        names = files.names(self._folder)
+        marks = sorted(
+            (int(found[2]), found[3], int(found[1]))
+            for found in map(_MARK.fullmatch, names)
+            if found
+        )
+        latest: dict[int, tuple] = {writer: (mark, step) for step, mark, writer in marks}
+        numbers = (map(int, found.groups()) for found in map(_PROCESS.fullmatch, names) if found)
+        # It is empty for an import, and for a run from before the folder existed.
+        self.all = sorted(
+            Process(job, rank, attempt, step, writer, *latest.get(writer, ()))
+            for job, rank, attempt, step, writer in numbers
+        )
+
+    def details(self, process: Process) -> Details:
+        return Details(**json.loads(self._files.read(f"{self._folder}/{process.file_name}")))
+
+    def running(self) -> list[Process]:
+        """The processes that are still capturing."""
+        beats = {beat.rank: beat for beat in Board(self._files, self._run).heartbeats()}
+        latest, found = {process.rank: process for process in self.all}, []
+        for process in latest.values():
+            if process.mark == "stored":
+                continue
+            details, beat = self.details(process), beats.get(process.rank)
+            if isinstance(self._files, LocalFiles) and details.host == _host():
+                held = _is_locked(self._files.locate(f"{self._folder}/{process.file_name}"))
+                if held is not None:
+                    found += [process] * held
+                    continue
+            if beat is None or beat.time < details.started:
+                found += [process] * (time.time() - details.started < SILENT_SECONDS)
+            elif beat.state == "running" and time.time() - beat.time < SILENT_SECONDS:
+                found.append(process)
+        return found
+
+    def unstored(self) -> list[Unstored]:
+        """What each process that has not marked itself as stored may have lost."""
+        unsure = [process for process in self.all if process.mark != "stored"]
+        if not unsure:
+            return []
+        running, folder = self.running(), layout.run_folder(self._run)
+        beats = {beat.rank: beat for beat in Board(self._files, self._run).heartbeats()}
+        written: dict[int, list[layout.PartName]] = {}
+        for table in parts.SCHEMAS:
+            for part in layout.parts_of(self._files, folder, table):
+                writer = part.first_id // layout.IDS_PER_WRITER
+                written.setdefault(writer, []).append(part)
+        found = []
+        for process in unsure:
+            attempt, first = _first_unsure_step(process, written.get(process.writer, []))
+            later = [other.start_step for other in self.all if other.job > process.job]
+            beat = None if later else beats.get(process.rank)
+            last = max(first, process.marked_step or -1, beat.step if beat else -1)
+            if later:
+                # The next job ran the steps from its own first one on.
+                last = min(later) - 1
+            details = self.details(process)
+            due = due_steps(process.start_step, last, details.every)[: details.stop_after]
+            scheduled = tuple(step for step in due if step >= first)
+            if later and not scheduled:
+                continue
+            cause: Literal["running", "failing", "killed"] = (
+                "failing" if process.mark else "running" if process in running else "killed"
+            )
+            found.append(Unstored(attempt, process.rank, first, last, scheduled, cause, not later))
+        return found
+
+
+class Registration:
+    """One process's own entry."""
+
+    def __init__(self, files: Files, run: str, process: Process, details: Details) -> None:
+        self._files, self._folder, self._writer = files, _folder(run), process.writer
+        self._mark: str | None = None
+        path = f"{self._folder}/{process.file_name}"
+        files.create(path, json.dumps(dataclasses.asdict(details)).encode())
+        # The kernel drops this lock when the process dies, however it dies.
+        self._lock: IO[bytes] | None = None
+        if isinstance(files, LocalFiles):
+            self._lock = Path(files.locate(path)).open("rb+")  # noqa: SIM115
+            # Windows and some network file systems have no locks, and heartbeats serve there.
+            with contextlib.suppress(ImportError, OSError):
+                import fcntl
+
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def mark(self, mark: Mark | None, step: int) -> None:
+        """Replace the mark. A store that refuses this leaves readers unsure, which is safe."""
+        path = mark and f"{self._folder}/w{self._writer}-s{step}-{mark}"
+        with contextlib.suppress(OSError):
+            if path and path != self._mark:
+                self._files.create(path)
+            if self._mark and path != self._mark:
+                self._files.remove(self._mark)
+            self._mark = path
+
+    def release(self) -> None:
+        """Give up the lock. In a forked child, this leaves the parent's as it is."""
+        if self._lock:
+            self._lock.close()
+
+
+def claim_job(files: Files, run: str, job: int, rank: int | None) -> bool:
+    """False if another job has that number. A rank that cannot hear from the others gives its own.
+
+    A claim whose job never registered is taken over once it is old.
+    """
+    path = f"{_folder(run)}/j{job}" + ("" if rank is None else f"-r{rank}")
+    if files.create(path, json.dumps(time.time()).encode()):
+        return True
+    return time.time() - json.loads(files.read(path)) > SILENT_SECONDS
+
+
+def _folder(run: str) -> str:
+    return f"{layout.run_folder(run)}/processes"
+
+
+def _host() -> str:
+    return hashlib.sha256(socket.gethostname().encode()).hexdigest()[:12]
+
+
+def _is_locked(path: str) -> bool | None:
+    """None if the file system cannot say."""
+    try:
+        import fcntl
+
+        with Path(path).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except (ImportError, OSError):
+        return None
+    return False
+
+
+def _first_unsure_step(process: Process, written: list[layout.PartName]) -> tuple[int, int]:
+    """The process's last attempt, and the first step of it that may not be stored whole."""
+    # A step takes several commits, and only a row of a later step shows that they all arrived.
+    ends = ((part.attempt, part.last_step) for part in written)
+    return max(ends, default=(process.attempt, process.start_step))
