@@ -59,12 +59,15 @@ def import_(
         more = f" and {len(files) - 5:,} more (--json lists all)" if len(files) > 5 else ""
         print(visible(f"Left out {', '.join(files[:5])}{more}: {reason}."), file=sys.stderr)
     failed = len({skipped.file for skipped in result.skipped if skipped.failed})
-    if failed and not result.imported + result.already_there:
+    if not result.imported + result.already_there:
         raise InputError(f"Nothing in {path} could be imported.")
     if not json:
         print_text(
             f"Run {run!r}: {result.imported:,} tensors imported, {result.already_there:,} already "
             f"there, {failed:,} bad files."
         )
+        if result.dequantized:
+            counts = ", ".join(f"{n:,} from {name}" for name, n in result.dequantized.items())
+            print_text(f"Weights that were stored quantized, and are now scaled: {counts}.")
     if failed:
         raise typer.Exit(1)

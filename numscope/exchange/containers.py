@@ -1,8 +1,10 @@
 """Files of tensors, opened so that one tensor at a time is in memory."""
 
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,44 @@ import numpy as np
 import torch
 
 from numscope.errors import InputError
-from numscope.exchange.pickles import load_weights
+from numscope.exchange.pickles import Inert, load_weights
 
 # Where training scripts put the model in a checkpoint that also holds an optimizer.
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
 _MAX_DEPTH = 32
+_TENSOR_CLASS = re.compile(r"^transformer_engine.*[Tt]ensor|ShardedTensor|^numpy.*_reconstruct$")
+# safetensors' name for each of torch's dtypes.
+SAFETENSORS_DTYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{
+        f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+}
+_TORCH_DTYPES = {saved: getattr(torch, name) for name, saved in SAFETENSORS_DTYPES.items()} | {
+    "F4": torch.float4_e2m1fn_x2,
+    "C64": torch.complex64,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    """What is known of a tensor without reading its values."""
+
+    dims: int
+    dtype: torch.dtype
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.dims == 2 and self.dtype.is_floating_point
 
 
 class Container(ABC):
@@ -24,13 +59,17 @@ class Container(ABC):
     left_out: Sequence[str] = ()
     # Other files that its tensors lie in.
     shards: Sequence[Path] = ()
+    # Stand-ins, each with the name of the class that it replaced, and optimizers' settings.
+    objects: Mapping[str, str] = {}
+    # The keys of the file's own dict that hold further dicts or lists.
+    outer: Sequence[str] = ()
 
     @abstractmethod
     def load(self, key: str) -> torch.Tensor: ...
 
-    def is_matrix(self, key: str) -> bool:
+    def header(self, key: str) -> Header:
         tensor = self.load(key)
-        return tensor.dim() == 2 and tensor.is_floating_point()
+        return Header(tensor.dim(), tensor.dtype)
 
 
 class Safetensors(Container):
@@ -39,13 +78,26 @@ class Safetensors(Container):
 
         self._file = safe_open(path, framework="pt")
         self.keys = self._file.keys()
+        notes = self._file.metadata() or {}
+        if "_quantization_metadata" in notes:
+            raise InputError(
+                "it is quantized for ComfyUI (_quantization_metadata), whose scales numscope "
+                "cannot apply. Import the model before it was quantized"
+            )
+        if "DCP_SHARDING_INFO" in notes and path.name.startswith("shard-"):
+            raise InputError(
+                "it holds one rank's pieces of tensors. Join them with torch's "
+                "consolidate_safetensors_files, and import the result"
+            )
 
     def load(self, key: str) -> torch.Tensor:
         return self._file.get_tensor(key)
 
-    def is_matrix(self, key: str) -> bool:
-        header = self._file.get_slice(key)
-        return len(header.get_shape()) == 2 and "F" in header.get_dtype()
+    def header(self, key: str) -> Header:
+        about = self._file.get_slice(key)
+        if about.get_dtype() not in _TORCH_DTYPES:
+            raise InputError(f"{key[:200]!r} is {about.get_dtype()}, which torch cannot hold")
+        return Header(len(about.get_shape()), _TORCH_DTYPES[about.get_dtype()])
 
 
 class Numpy(Container):
@@ -73,15 +125,26 @@ class Torch(Container):
         self.content = model = load_weights(path)
         if isinstance(model, Mapping):
             for key in _MODEL_KEYS:
-                if isinstance(model.get(key), Mapping):
-                    others = (k for k in model if k != key and any(_leaves(model[k], "k", set())))
+                if isinstance(model.get(key), Mapping) and _holds_tensors(model[key]):
+                    others = (k for k in model if k != key and _holds_tensors(model[k]))
                     self.left_out, model = list(map(str, others)), model[key]
                     break
+        if isinstance(model, Mapping):
+            self.outer = [str(k) for k, v in model.items() if isinstance(v, Mapping | list | tuple)]
         self._tensors: dict[str, torch.Tensor] = {}
-        for key, tensor in _leaves(model, "", set()):
-            if self._tensors.setdefault(key, tensor) is not tensor:
+        self.objects = {}
+        for key, value in _leaves(model, "", set()):
+            if isinstance(value, Inert):
+                self.objects[key] = str(value.origin)
+            elif not isinstance(value, torch.Tensor):
+                if "param_groups" in key:
+                    self.objects[key] = ""
+            elif self._tensors.setdefault(key, value) is not value:
                 raise InputError(f"two of its tensors are both named {key[:200]!r}")
         self.keys = list(self._tensors)
+
+    def header(self, key: str) -> Header:
+        return Header(self._tensors[key].dim(), self._tensors[key].dtype)
 
     def load(self, key: str) -> torch.Tensor:
         tensor = self._tensors[key]
@@ -94,12 +157,22 @@ class Torch(Container):
         return tensor.detach()
 
 
-def _leaves(
-    value: Any, key: str, seen: set[int], depth: int = 0
-) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
+def _holds_tensors(value: Any) -> bool:
+    return any(
+        isinstance(leaf, torch.Tensor) or (isinstance(leaf, Inert) and is_tensor_class(leaf.origin))
+        for _, leaf in _leaves(value, "", set())
+    )
+
+
+def is_tensor_class(name: str) -> bool:
+    """Whether a stand-in for this class took the place of a tensor's values."""
+    return bool(_TENSOR_CLASS.search(str(name)))
+
+
+def _leaves(value: Any, key: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, Mapping | list | tuple) or not value:
         yield key, value
-    elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+    elif id(value) not in seen:
         if depth > _MAX_DEPTH:
             raise InputError(f"it nests more than {_MAX_DEPTH} levels deep")
         # A pickle can hold a list that holds itself.

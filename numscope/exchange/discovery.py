@@ -16,6 +16,17 @@ _INDEX = ".index.json"
 _TRAINING_STATE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|distrib_optim|common|rng_state(_\d+)?|.*_optim_states)\.\w+"
 )
+_SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
+# Checkpoints that cannot be read. Passing over one in silence would hide a part of the folder.
+_OTHER_FORMATS = {
+    ".gguf": "GGUF",
+    ".onnx": "ONNX",
+    ".h5": "HDF5",
+    ".msgpack": "Flax's msgpack",
+    ".nemo": "a NeMo archive",
+    ".tar": "a .tar file",
+}
+_LINK = "it is a link to a folder elsewhere, which is not followed. Import that folder itself"
 _PICKLE = "it is a pickle, which can run code. Save its tensors with torch.save"
 
 
@@ -34,9 +45,11 @@ def discover(path: Path) -> tuple[dict[Path, str], list[Skipped]]:
         found = _shards(path)
     elif path.suffix.lower() == ".pkl":
         found = iter([(path, _PICKLE, True)])
+    elif path.suffix.lower() in _OTHER_FORMATS and not _is_readable(path):
+        found = iter([(path, _other_format(path), True)])
     elif path.suffix == ".distcp" or path.name == METADATA:
         found = iter([path.with_name(METADATA)])
-    elif path.suffix.lower() in SUFFIXES:
+    elif _is_readable(path):
         found = iter([path])
     else:
         raise InputError(f"Cannot import {path}. Name a folder, or a {', '.join(SUFFIXES)} file.")
@@ -55,6 +68,9 @@ def _walk(top: Path) -> Iterator[Path | tuple[Path, str, bool]]:
     unlisted: list[OSError] = []
     for parent, folders, names in os.walk(top, onerror=unlisted.append):
         folders[:] = sorted(name for name in folders if name[0] != "." and name != "__MACOSX")
+        for link in filter(Path.is_symlink, (Path(parent, name) for name in folders)):
+            if not link.resolve().is_relative_to(top.resolve()):
+                yield link, _LINK, False
         paths = [Path(parent, name) for name in sorted(names) if name[0] != "."]
         safe = any(re.fullmatch(r"model.*\.safetensors", path.name) for path in paths)
         for path in paths:
@@ -66,16 +82,39 @@ def _walk(top: Path) -> Iterator[Path | tuple[Path, str, bool]]:
                 yield path, _PICKLE, True
             elif suffix == ".distcp":
                 yield path.with_name(METADATA)
-            elif suffix not in SUFFIXES:
-                continue
+            elif not _is_readable(path):
+                if suffix in _OTHER_FORMATS:
+                    # Beside a checkpoint that can be read, it is most likely a converted copy.
+                    yield path, _other_format(path), not any(map(_is_readable, paths))
             elif twin:
                 yield path, "the folder has the same model as safetensors", False
             elif _TRAINING_STATE.fullmatch(path.name):
                 yield path, "it is a trainer's state, not the model", False
             else:
                 yield path
+                yield from _other_shards(path)
     for error in unlisted:
         yield Path(error.filename), f"it cannot be listed: {error.strerror}", True
+
+
+def _is_readable(path: Path) -> bool:
+    return path.name.lower().endswith((*SUFFIXES, ".pth.tar", ".pt.tar"))
+
+
+def _other_format(path: Path) -> str:
+    name = _OTHER_FORMATS[path.suffix.lower()]
+    return f"numscope does not read {name}. Import the model as safetensors or a torch file"
+
+
+def _other_shards(path: Path) -> Iterator[Path]:
+    """The neighbours of `model-00002-of-00004`, so that a gap fails by name without an index."""
+    if shard := _SHARD.fullmatch(path.name):
+        stem, number, count, suffix = shard.groups()
+        # gpt-oss counts from 0 up to and including the count, and some others stop short of it.
+        from_zero = path.with_name(f"{stem}-{0:0{len(number)}}-of-{count}{suffix}").exists()
+        for other in (int(number) - 1, int(number) + 1):
+            if 1 <= other <= int(count) - from_zero:
+                yield path.with_name(f"{stem}-{other:0{len(number)}}-of-{count}{suffix}")
 
 
 def _shards(index: Path) -> Iterator[Path | tuple[Path, str, bool]]:

@@ -3,7 +3,6 @@
 import io
 import math
 import pickle
-import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,10 @@ from typing import Any
 import torch
 
 from numscope.errors import InputError
-from numscope.exchange.containers import Container
+from numscope.exchange.containers import Container, Header
+from numscope.exchange.training_state import training_state
 
 METADATA = ".metadata"
-_NOT_THE_MODEL = re.compile(r"(\w+\.)?(optim\w*|lr_schedulers?|dataloader|train_state|rng\w*)\b")
 
 
 class _Record:
@@ -46,9 +45,10 @@ class Distributed(Container):
         self._folder = path.parent
         items = metadata["state_dict_metadata"].items()
         tensors = {key: about for key, about in items if "size" in getattr(about, "state", ())}
-        others = {key: _NOT_THE_MODEL.match(key) for key in tensors}
-        self.left_out = sorted({match[0] for match in others.values() if match})
-        self._tensors = {key: about for key, about in tensors.items() if not others[key]}
+        # Found here, so that the files of the optimizer's state need not be present.
+        state = training_state([key for key, _ in items])
+        self.left_out = sorted({state[key] for key in tensors if key in state})
+        self._tensors = {key: about for key, about in tensors.items() if key not in state}
         self.keys = list(self._tensors)
         self._chunks = defaultdict(list)
         for index, place in metadata["storage_data"].items():
@@ -61,9 +61,9 @@ class Distributed(Container):
         if lost := [shard.name for shard in self.shards if not shard.is_file()]:
             raise InputError(f"its shard {lost[0]} is missing")
 
-    def is_matrix(self, key: str) -> bool:
+    def header(self, key: str) -> Header:
         about = self._tensors[key]
-        return len(about["size"]) == 2 and about["properties"][0].is_floating_point
+        return Header(len(about["size"]), about["properties"][0])
 
     def load(self, key: str) -> torch.Tensor:
         about = self._tensors[key]

@@ -1,9 +1,15 @@
 """What an import finds: tensors with their place in the tables, and what it leaves out."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from numscope.exchange.containers import Container
+from numscope.exchange.quantized.config import Quantization
+from numscope.exchange.quantized.matching import Layout
 from numscope.formats.gemms import direction_and_phase
 from numscope.schema.naming import describe
 from numscope.schema.records import Site
@@ -15,6 +21,18 @@ class SourceFile:
     # From the imported folder, so that the store holds no absolute path.
     name: str
     digest: str
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Where a quantized weight's codes and scales are, and how to decode them."""
+
+    layout: Layout
+    config: Quantization
+    # The file and the key of each argument of the layout's decoder.
+    parts: Mapping[str, tuple[Path, str]]
+    # Whether it decodes to the transpose of the unquantized model's tensor.
+    turned: bool
 
 
 @dataclass(frozen=True)
@@ -34,6 +52,16 @@ class Entry:
     inferred: bool = False
     # Other files that hold the same tensor.
     twins: list[SourceFile] = field(default_factory=list)
+    # Set for a quantized weight, whose `key` is then the name that it has when not quantized.
+    encoded: Encoded | None = None
+
+    def load(self, open_file: Callable[[Path], Container]) -> torch.Tensor:
+        """The tensor, with any scales applied."""
+        if not (encoded := self.encoded):
+            return open_file(self.file.path).load(self.key)
+        parts = {name: open_file(path).load(key) for name, (path, key) in encoded.parts.items()}
+        values = encoded.layout.decode(encoded.config, **parts)
+        return values.mT if encoded.turned else values
 
 
 @dataclass(frozen=True)
@@ -42,6 +70,12 @@ class Skipped:
     reason: str
     # False for what is left out by design, such as a second copy of a tensor.
     failed: bool = True
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few names and a count of the rest, for a message."""
+    more = f" and {len(names) - 4:,} more" if len(names) > 4 else ""
+    return ", ".join(repr(name[:200]) for name in names[:4]) + more
 
 
 def site_of(module: str, role: str, step: int, rank: int = 0, **known: Any) -> Site:

@@ -1,15 +1,15 @@
 """Sites for checkpoints, loose arrays, and upstream Megatron's and TransformerEngine's dumps."""
 
-import contextlib
-import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from numscope.errors import InputError
-from numscope.exchange.containers import Container, Numpy, Torch
-from numscope.exchange.entries import Entry, Skipped, SourceFile, site_of
+from numscope.exchange.checkpoints import CheckpointFile
+from numscope.exchange.containers import Container, Numpy, is_tensor_class
+from numscope.exchange.entries import Entry, Skipped, SourceFile, site_of, some_of
+from numscope.exchange.training_state import training_state
 from numscope.schema.naming import describe, natural_order
 
 _ENGINE_ROLES = {
@@ -27,25 +27,22 @@ _MEGATRON_ROLES = {
 }
 _MODEL_PARALLEL = re.compile(r"mp_rank_\d{1,9}((?:_\d{1,9})*)")
 _STEP_FOLDER = re.compile(r"(?:checkpoint|iter|step|global_step)[-_]?(\d{1,9})")
-# Models whose Conv1D layers keep their weights as input × output features.
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_CONV1D = re.compile(r"(.*\.)?(c_attn|q_attn|c_proj|c_fc)\.weight")
 _NO_GEMM = re.compile(r"norm|embedding")
 
 
 def entries_of(
     file: SourceFile, container: Container, step: int | None
-) -> Iterator[Entry | Skipped]:
+) -> Iterator[Entry | Skipped | CheckpointFile]:
     """`step` is for files that are not dumps of a known step."""
     path = file.path.absolute()
-    content = container.content if isinstance(container, Torch) else None
-    if isinstance(content, Mapping) and {"high_precision", "quantized"} & content.keys():
+    if "high_precision" in container.keys or _has_quantized_copy(container):
         yield _engine_dump(file, container)
-    elif not container.keys:
+    elif not container.keys and not container.left_out and not _unread(container):
         raise InputError("it holds no plain tensor")
     elif dump := _MEGATRON_DUMP.fullmatch(path.with_suffix("").as_posix()):
         # Megatron names these by the count of finished steps.
         yield from _megatron_dump(file, container, dump[1], max(int(dump[2]) - 1, 0))
+        yield from _skip_unread(file, _unread(container))
     else:
         if step is None:
             folders = (_STEP_FOLDER.fullmatch(folder.name) for folder in list(path.parents)[:2])
@@ -53,24 +50,45 @@ def entries_of(
         yield from _named_tensors(file, container, step)
 
 
-def _named_tensors(file: SourceFile, container: Container, step: int) -> Iterator[Entry | Skipped]:
-    stem = str(PurePosixPath(file.name).with_suffix(""))
-    rank, prefix, known = _model_parallel_place(file.path)
-    conv1d = _model_type(file.path.parent) in _CONV1D_MODELS
+def _named_tensors(
+    file: SourceFile, container: Container, step: int
+) -> Iterator[Entry | Skipped | CheckpointFile]:
     is_model = not isinstance(container, Numpy) or any(k.endswith("weight") for k in container.keys)
-    for key in sorted(container.keys, key=natural_order):
-        if not key or not is_model:
+    if container.keys == [""] or not is_model:
+        stem = str(PurePosixPath(file.name).with_suffix(""))
+        for key in sorted(container.keys, key=natural_order):
             module = f"{stem}/{key}" if key else stem
             yield Entry(file, key, site_of(module, "custom", step), named=bool(key))
-            continue
-        role = "weight" if container.is_matrix(key) else "param"
-        name = prefix + key
-        site = site_of(name.rpartition(".")[0], role, step, rank, name=name, **known)
-        transposed = conv1d and role == "weight" and bool(_CONV1D.fullmatch(key))
-        yield Entry(file, key, site, transposed)
-    if container.left_out:
-        left_out = ", ".join(map(repr, container.left_out))
-        yield Skipped(file.name, f"only the model is imported, not {left_out}", failed=False)
+        return
+    state = training_state([*container.keys, *container.objects], container.outer)
+    headers = {key: container.header(key) for key in container.keys if key not in state}
+    yield CheckpointFile(file, headers, step, *_model_parallel_place(file.path))
+    unread = {key: origin for key, origin in _unread(container).items() if key not in state}
+    yield from _skip_unread(file, unread)
+    others = (state[key] for key in container.keys if key in state)
+    if left_out := list(dict.fromkeys([*container.left_out, *others])):
+        reason = f"only the model is imported, not {some_of(left_out)}"
+        yield Skipped(file.name, reason, failed=False)
+
+
+def _has_quantized_copy(container: Container) -> bool:
+    return "quantized" in container.keys or bool(container.objects.get("quantized"))
+
+
+def _unread(container: Container) -> dict[str, str]:
+    """The class of each object whose values only that class's own code could load."""
+    return {key: origin for key, origin in container.objects.items() if is_tensor_class(origin)}
+
+
+def _skip_unread(file: SourceFile, unread: Mapping[str, str]) -> Iterator[Skipped]:
+    for origin in sorted(set(unread.values())):
+        keys = [key for key in unread if unread[key] == origin]
+        is_numpy = origin.startswith("numpy")
+        kind = "a NumPy array" if is_numpy else origin[:200]
+        reason = f"{some_of(keys)}: loading {kind} would run code. Save plain torch tensors"
+        # Scripts keep such things as their history of losses in NumPy arrays.
+        failed = not is_numpy or any(key.endswith(("weight", "bias")) for key in keys)
+        yield Skipped(file.name, reason, failed)
 
 
 def _megatron_dump(
@@ -90,7 +108,7 @@ def _megatron_dump(
             yield Entry(file, key, site, gemm=not _NO_GEMM.search(module.rpartition(".")[2]))
         else:
             roles = ("param", "weight") if label == "params" else ("param_grad", "grad_weight")
-            role = roles[container.is_matrix(key)]
+            role = roles[container.header(key).is_matrix]
             site = site_of(name.rpartition(".")[0], role, step, rank, name=name, **known)
             yield Entry(file, key, site)
 
@@ -131,9 +149,3 @@ def _engine_dump(file: SourceFile, container: Container) -> Entry | Skipped:
         shard=0 if rank else None,
     )
     return Entry(file, "high_precision", site, named=False)
-
-
-def _model_type(folder: Path) -> object:
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        return json.loads((folder / "config.json").read_bytes()).get("model_type")
-    return None

@@ -16,10 +16,14 @@ class Imported:
     imported: int = 0
     already_there: int = 0
     skipped: list[Skipped] = field(default_factory=list)
+    # How many of the imported weights were decoded from each quantized layout.
+    dequantized: dict[str, int] = field(default_factory=dict)
 
 
 def reason_of(error: Exception) -> str:
     if isinstance(error, InputError):
         return str(error).rstrip(".")
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return "there is not enough memory to read it. Try --jobs 1"
     detail = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
     return f"it cannot be read, and may be cut short or damaged ({detail})"

@@ -1,6 +1,7 @@
 """An exported file appears whole or not at all."""
 
 import contextlib
+import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,9 @@ def replacing(target: Path) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield draft
+        # Without this, a crash after the rename can leave an empty file under the final name.
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
         draft.replace(target)
     except NumscopeError:
         raise

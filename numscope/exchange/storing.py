@@ -28,15 +28,15 @@ _WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 
 class _Opener:
-    """Opens a file once for all the threads that share its tensors, and closes with them."""
+    """Opens files once for all the threads that share one file's tensors, and closes with them."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._open = functools.cache(functools.partial(open_container, path))
+        self._open = functools.cache(open_container)
 
-    def __call__(self) -> Container:
+    def __call__(self, path: Path) -> Container:
         with self._lock:
-            return self._open()
+            return self._open(path)
 
 
 @dataclass
@@ -63,8 +63,8 @@ class Storing:
                 self._stop.set()
 
     def _with_openers(self) -> Iterator[tuple[Entry, _Opener]]:
-        for file, entries in itertools.groupby(self.entries, lambda entry: entry.file):
-            opener = _Opener(file.path)
+        for _, entries in itertools.groupby(self.entries, lambda entry: entry.file.path):
+            opener = _Opener()
             yield from ((entry, opener) for entry in entries)
 
     def _work(self) -> None:
@@ -88,9 +88,13 @@ class Storing:
                     break
             entry, opener = task
             try:
-                tensor = opener().load(entry.key)
+                tensor = entry.load(opener)
                 batch.append(self._measure(entry, tensor))
                 size += tensor.nbytes if self.raw else 0
+                if entry.encoded:
+                    with self._lock:
+                        layouts, name = self.result.dequantized, entry.encoded.layout.name
+                        layouts[name] = layouts.get(name, 0) + 1
             except Exception as error:
                 which = f"{entry.key!r}: " if entry.named else ""
                 self.result.skipped.append(Skipped(entry.file.name, which + reason_of(error)))

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from numscope.exchange import fork, layouts
+from numscope.exchange.checkpoints import CheckpointFile, place_checkpoint
 from numscope.exchange.entries import Entry, Skipped, SourceFile
 from numscope.exchange.opening import open_container
 from numscope.exchange.outcome import Imported, Progress, reason_of
@@ -15,7 +16,7 @@ from numscope.exchange.outcome import Imported, Progress, reason_of
 def survey(
     files: dict[Path, str], step: int | None, jobs: int, progress: Progress, result: Imported
 ) -> list[Entry]:
-    def look(path: Path) -> Sequence[Entry | Skipped | fork.Dump]:
+    def look(path: Path) -> Sequence[Entry | Skipped | fork.Dump | CheckpointFile]:
         try:
             container = open_container(path)
             file = SourceFile(path, files[path], _digest([path, *container.shards]))
@@ -25,18 +26,22 @@ def survey(
             return [Skipped(files[path], reason_of(error))]
 
     found: list[Entry | Skipped] = []
-    dumps = defaultdict(list)
+    dumps, checkpoints = defaultdict(list), defaultdict(list)
     pool = ThreadPoolExecutor(jobs)
     try:
         for done, items in enumerate(pool.map(look, files), 1):
             for item in items:
                 if isinstance(item, fork.Dump):
                     dumps[item.file.path.parent].append(item)
+                elif isinstance(item, CheckpointFile):
+                    checkpoints[item.file.path.parent].append(item)
                 else:
                     found.append(item)
             progress("Reading files", done, len(files))
     finally:
         pool.shutdown(cancel_futures=True)
+    for shards in checkpoints.values():
+        found += place_checkpoint(shards)
     for folder in dumps.values():
         found += fork.place_dumps(folder)
     result.skipped += [item for item in found if isinstance(item, Skipped)]

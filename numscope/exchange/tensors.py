@@ -15,6 +15,7 @@ import pyarrow as pa
 import torch
 
 from numscope.errors import InputError
+from numscope.exchange.containers import SAFETENSORS_DTYPES
 from numscope.exchange.output import replacing
 from numscope.store import catalog, layout
 from numscope.store.reader import Segment, Store
@@ -23,21 +24,6 @@ from numscope.store.snapshot import raw_arrays
 # The most that the library will read.
 MAX_HEADER_BYTES = 100_000_000
 
-_DTYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{
-        f"{kind}{bits}": f"{kind[0].upper()}{bits}"
-        for kind in ("int", "uint")
-        for bits in (8, 16, 32, 64)
-    },
-}
 _COLUMNS = (
     *("tensor_id", "step", "module", "role", "dtype", "shape", "source_key", "source_transposed"),
     *("raw_recipe", "raw_array", "raw_offset", "raw_length", "raw_crc32c"),
@@ -120,11 +106,11 @@ def _header(chosen: list[_Chosen], as_imported: bool) -> bytes:
             name = row["source_key"]
             if row["source_transposed"]:
                 shape[-2:] = shape[-1], shape[-2]
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in SAFETENSORS_DTYPES:
             raise InputError(f"safetensors has no {tensor.dtype}, which {name} is. Filter it out.")
         end = offset + math.prod(shape) * tensor.itemsize
         header[name] = {
-            "dtype": _DTYPES[tensor.dtype],
+            "dtype": SAFETENSORS_DTYPES[tensor.dtype],
             "shape": shape,
             "data_offsets": [offset, end],
         }

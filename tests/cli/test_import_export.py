@@ -26,6 +26,17 @@ def test_the_exit_status_tells_of_a_bad_file(folder):
     assert "Nothing" in numscope("import", "model/bad.pt", status=2)[1]
 
 
+def test_a_path_with_no_model_in_it_exits_with_2():
+    torch.save({"state": {0: {"sum": torch.ones(2, 2)}}, "param_groups": [{"lr": 1}]}, "adagrad.pt")
+    assert "Nothing" in numscope("import", "adagrad.pt", status=2)[1]
+
+
+def test_the_command_says_what_it_dequantized(folder):
+    codes = torch.ones(2, 2, dtype=torch.int8)
+    save_file({"q.weight": codes, "q.weight_scale": torch.ones(1)}, folder / "more.safetensors")
+    assert "now scaled: 1 from int8" in numscope("import", "model")[0]
+
+
 def test_options_choose_what_is_imported_and_exported():
     numscope("import", "model", "--run", "a", "--recipes", "mxfp4, fp8", "--step", 5)
     numscope("import", "model", "--run", "b", "--no-raw")

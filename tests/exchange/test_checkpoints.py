@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 import numscope
 from numscope.errors import InputError, StoreError
 from numscope.exchange import importer, storing
+from numscope.exchange.entries import Skipped
 from numscope.exchange.tensors import export_tensors
 from numscope.store.writer import RunWriter
-from tests.exchange.old_format import loads_old_format
 from tests.pretrained import SMOLLM2
 from tests.ranks import on_ranks
 from tests.records import record_of, rows, writer_for
@@ -99,11 +99,6 @@ def test_a_training_checkpoint_gives_its_model(source, imported, tmp_path, zippe
     (source / "checkpoint-500").mkdir()
     torch.save(content, source / "checkpoint-500/a.pt", _use_new_zipfile_serialization=zipped)
     result, store = imported()
-    if not zipped and not loads_old_format():
-        assert [(s.failed, "Import it under torch 2.13" in s.reason) for s in result.skipped] == [
-            (True, True)
-        ]
-        return
     assert rows(store, "select step, name, role from tensors order by 2") == [
         (500, "bias", "param"),
         (500, "weight", "weight"),
@@ -143,6 +138,63 @@ def test_a_model_folder_counts_its_model_once(source, imported):
         torch.save({"a.weight": torch.ones(2, 2)}, source / name)
     result, _ = imported()
     assert (result.imported, [s.failed for s in result.skipped]) == (1, [False, False])
+
+
+def test_a_gap_among_shards_is_named_without_an_index(source, imported):
+    for number in (1, 3):
+        save_file({f"{number}.bias": torch.ones(2)}, source / f"model-0{number}-of-03.safetensors")
+    assert imported()[0].skipped == [Skipped("model-02-of-03.safetensors", "it is missing")]
+
+
+def test_shards_that_count_from_zero_have_no_gap(source, imported):
+    for number in range(3):
+        save_file({f"{number}.bias": torch.ones(2)}, source / f"model-0{number}-of-02.safetensors")
+    assert imported()[0].skipped == []
+
+
+def test_what_a_folder_holds_beside_readable_files_is_named(source, imported, tmp_path):
+    torch.save({"fc.bias": torch.ones(2)}, source / "best.pth.tar")
+    (source / "model.onnx").write_text("x")
+    (source / "small").mkdir()
+    (source / "small/model.gguf").write_text("GGUF")
+    (tmp_path / "elsewhere").mkdir()
+    (source / "linked").symlink_to(tmp_path / "elsewhere")
+    result, _ = imported()
+    assert result.imported == 1
+    assert {skipped.file: skipped.failed for skipped in result.skipped} == {
+        "linked": False,
+        "model.onnx": False,
+        "small/model.gguf": True,
+    }
+
+
+def test_a_broken_config_is_not_taken_for_no_config(source, imported):
+    save_file({"h.0.mlp.c_fc.weight": torch.ones(2, 8)}, source / "model.safetensors")
+    (source / "config.json").write_text('{"model_type": "gpt2", ')
+    result, _ = imported()
+    assert result.imported == 0
+    assert "config.json" in result.skipped[0].reason
+
+
+def test_stacked_biases_and_norms_are_not_weights(source, imported):
+    names = ["experts.down_proj_bias", "layers.qkv.layer_norm_weight", "router.weight"]
+    save_file({name: torch.ones(2, 4) for name in names}, source / "model.safetensors")
+    query = "select name from tensors where role = 'weight'"
+    assert rows(imported()[1], query) == [("router.weight",)]
+
+
+def test_megatrons_model_chunks_claim_no_layer(source, imported):
+    chunk = {"decoder.layers.0.fc.weight": torch.ones(2, 2)}
+    torch.save({"model0": chunk, "model1": dict(chunk)}, source / "model_optim_rng.pt")
+    assert rows(imported()[1], "select layer from tensors") == [(None,), (None,)]
+
+
+def test_a_ranks_pieces_are_not_taken_for_whole_tensors(source, imported):
+    path = source / "shard-00001-model-00001-of-00001.safetensors"
+    save_file({"fc.weight": torch.ones(2, 2)}, path, {"DCP_SHARDING_INFO": "{}"})
+    result, _ = imported()
+    assert result.imported == 0
+    assert "consolidate_safetensors_files" in result.skipped[0].reason
 
 
 def test_numpy_arrays_are_measured_as_operands(source, imported):

@@ -7,7 +7,6 @@ import types
 import pytest
 import torch
 
-from tests.exchange.old_format import loads_old_format
 from tests.records import rows
 
 
@@ -31,7 +30,7 @@ class Saver:
         about |= {"layer_type": kind, "operation": operation, "tensor_name": name}
         path = self.folder / f"20250923_100142_{next(self.counter):04}_{middle}_{name}.pt"
         content = {"tensor": tensor, "tensor_info": {}, "metadata": about | {"layer_idx": layer}}
-        zipped = self.layout != "newest" or not loads_old_format()
+        zipped = self.layout != "newest"
         torch.save(content, path, _use_new_zipfile_serialization=zipped)
         return path
 
@@ -198,3 +197,20 @@ def test_transformer_engines_plain_tensors_import_without_it(source, imported, m
     assert_same(found, {(100, 3, "decoder_layers_2_mlp_fc1", 2, "mlp", "grad_output"): x})
     [skipped] = result.skipped
     assert "high_precision_tensor: True" in skipped.reason
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_checkpoints_quantized_parameter_is_refused_by_name(
+    source, imported, monkeypatch, zipped
+):
+    with monkeypatch.context() as patch:
+        module = types.ModuleType("transformer_engine")
+        module.Float8Tensor = Float8Tensor
+        patch.setitem(sys.modules, module.__name__, module)
+        patch.setattr(Float8Tensor, "__module__", module.__name__)
+        model = {"fc.weight": Float8Tensor(), "fc.bias": random(2)}
+        torch.save({"model": model}, source / "a.pt", _use_new_zipfile_serialization=zipped)
+    result, _ = imported()
+    [skipped] = result.skipped
+    assert skipped.failed
+    assert skipped.reason.startswith("'fc.weight': loading transformer_engine.Float8Tensor")

@@ -1,0 +1,137 @@
+"""Sites for the tensors of a checkpoint, whose files are read together.
+
+A quantized weight and its scales can lie in different files, so a whole folder is placed at once.
+"""
+
+import dataclasses
+import hashlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numscope.errors import InputError
+from numscope.exchange.containers import Header
+from numscope.exchange.entries import Encoded, Entry, Skipped, SourceFile, site_of, some_of
+from numscope.exchange.outcome import reason_of
+from numscope.exchange.quantized.config import Quantization, read_json, read_quantization
+from numscope.exchange.quantized.matching import QuantizedWeight, match_weights
+from numscope.schema.naming import natural_order
+
+# Models whose Conv1D layers keep their weights as input × output features.
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D = re.compile(r"(.*\.)?(c_attn|q_attn|c_proj|c_fc)\.weight")
+# Vectors have two dimensions where experts or layers are stacked.
+_STACKED_VECTORS = re.compile(r"bias$|norm\d*[._]weight$")
+# Megatron's virtual pipeline: each chunk counts its layers from 0.
+_MODEL_CHUNK = re.compile(r"model\d+\.(decoder|language_model)\.")
+
+
+@dataclass(frozen=True)
+class CheckpointFile:
+    file: SourceFile
+    headers: Mapping[str, Header]
+    step: int
+    rank: int
+    # Goes before each name, and into each site.
+    prefix: str
+    columns: Mapping[str, Any]
+
+
+def place_checkpoint(files: Sequence[CheckpointFile]) -> Iterator[Entry | Skipped]:
+    """For the files of one folder."""
+    folder = files[0].file.path.parent
+    try:
+        config = read_quantization(folder)
+        conv1d = read_json(folder / "config.json").get("model_type") in _CONV1D_MODELS
+    except InputError as error:
+        yield from (Skipped(one.file.name, reason_of(error)) for one in files)
+        return
+    for shards, listed in _models(folder, files):
+        yield from _place_model(shards, listed, config, conv1d)
+
+
+def _models(
+    folder: Path, files: Sequence[CheckpointFile]
+) -> Iterator[tuple[list[CheckpointFile], Iterable[str]]]:
+    """The files that make up each model, and the keys that its index lists."""
+    rest = list(files)
+    for index in sorted(folder.glob("*.index.json")):
+        try:
+            shard_of = dict(read_json(index)["weight_map"])
+            names = set(shard_of.values())
+        except (InputError, LookupError, TypeError, ValueError):
+            continue  # Discovery has reported it.
+        if shards := [one for one in rest if one.file.path.name in names]:
+            rest = [one for one in rest if one.file.path.name not in names]
+            unread = names - {one.file.path.name for one in shards}
+            yield shards, [key for key, name in shard_of.items() if name in unread]
+    # Files that repeat a key are other ranks or other steps, and each has its own scales.
+    holders = Counter(key for one in rest for key in one.headers)
+    shards = []
+    for one in rest:
+        if any(holders[key] > 1 for key in one.headers):
+            yield [one], ()
+        else:
+            shards.append(one)
+    yield shards, ()
+
+
+def _place_model(
+    shards: Sequence[CheckpointFile], unread: Iterable[str], config: Quantization, conv1d: bool
+) -> Iterator[Entry | Skipped]:
+    holder = {key: shard.file for shard in shards for key in shard.headers}
+    headers = {key: header for shard in shards for key, header in shard.headers.items()}
+    matches = match_weights(headers, [key for key in unread if key not in headers], config)
+    weights = {weight.parts["codes"]: weight for weight in matches.weights}
+    parts = {key for weight in matches.weights for key in weight.parts.values()}
+    unused = set(matches.unused_scales)
+    for shard in shards:
+        skipped = defaultdict(list)
+        for key in sorted(shard.headers, key=natural_order):
+            if key in weights:
+                yield _quantized_entry(shard, weights[key], holder, config, conv1d)
+            elif key in matches.refused:
+                skipped[matches.refused[key]].append(key)
+            elif key in unused:
+                skipped[""].append(key)
+            elif key not in parts:
+                yield _entry(shard, key, shard.headers[key].is_matrix, conv1d)
+        if skipped.pop("", None):
+            reason = (
+                "scales of activations, of the KV cache or of unrounded weights are not weights"
+            )
+            yield Skipped(shard.file.name, reason, failed=False)
+        for reason, keys in skipped.items():
+            yield Skipped(shard.file.name, f"{some_of(keys)}: {reason}")
+
+
+def _entry(shard: CheckpointFile, key: str, is_matrix: bool, conv1d: bool) -> Entry:
+    role = "weight" if is_matrix and not _STACKED_VECTORS.search(key) else "param"
+    name = shard.prefix + key
+    columns = {**shard.columns, "layer": None} if _MODEL_CHUNK.match(key) else shard.columns
+    site = site_of(name.rpartition(".")[0], role, shard.step, shard.rank, name=name, **columns)
+    transposed = conv1d and role == "weight" and bool(_CONV1D.fullmatch(key))
+    return Entry(shard.file, key, site, transposed)
+
+
+def _quantized_entry(
+    shard: CheckpointFile,
+    weight: QuantizedWeight,
+    holder: Mapping[str, SourceFile],
+    config: Quantization,
+    conv1d: bool,
+) -> Entry:
+    codes = weight.parts["codes"]
+    # gpt-oss's blocks have a dimension of their own.
+    dims = shard.headers[codes].dims - codes.endswith("blocks")
+    entry = _entry(shard, weight.name, dims == 2, conv1d)
+    turned = entry.transposed and (weight.layout.turns_conv1d or config.method == "modelopt")
+    parts = {argument: (holder[key].path, key) for argument, key in weight.parts.items()}
+    # Not the file's own digest, so that codes once stored unscaled are not taken for this weight.
+    digests = "".join(holder[key].digest for key in weight.parts.values())
+    file = dataclasses.replace(shard.file, digest=hashlib.sha256(digests.encode()).hexdigest()[:16])
+    encoded = Encoded(weight.layout, config, parts, turned)
+    return dataclasses.replace(entry, file=file, encoded=encoded)
