@@ -161,7 +161,10 @@ def _row_groups(path: str, schema: pa.Schema) -> Iterator[Callable[[pa.Table], N
 
     # Measured floats seldom repeat, and a dictionary of them only slows a scan.
     repeating = [field.name for field in schema if field.type != pa.float64()]
-    with pq.ParquetWriter(path, schema, compression="snappy", use_dictionary=repeating) as writer:
+    statistics = parts.columns_with_statistics(schema)
+    with pq.ParquetWriter(
+        path, schema, compression="snappy", use_dictionary=repeating, write_statistics=statistics
+    ) as writer:
         yield write
         if count:
             writer.write_table(pa.concat_tables(waiting))

@@ -14,6 +14,7 @@ from numscope.schema.records import (
     Event,
     FormatError,
     GradientPiece,
+    Missed,
     Scalar,
     Sensitivity,
     Site,
@@ -39,6 +40,7 @@ PLAIN_TABLES: dict[str, type] = {
     "gradients": GradientPiece,
     "watched": Watched,
     "sensitivity": Sensitivity,
+    "missed": Missed,
 }
 
 # Where a tensor's arrays lie. Array names are relative to the run's folder.
@@ -133,8 +135,24 @@ def encode(table: str, columns: Mapping[str, Any]) -> memoryview:
         rows = pa.Table.from_pydict(columns, SCHEMAS[table])
     except UnicodeEncodeError:
         rows = pa.Table.from_pydict({k: utf8(v) for k, v in columns.items()}, SCHEMAS[table])
-    pq.write_table(rows, buffer, compression="zstd", write_page_checksum=True)
+    statistics = columns_with_statistics(rows.schema)
+    pq.write_table(
+        rows, buffer, compression="zstd", write_page_checksum=True, write_statistics=statistics
+    )
     return memoryview(buffer.getvalue())
+
+
+def columns_with_statistics(schema: pa.Schema) -> list[str]:
+    """The columns whose minimum and maximum a Parquet file may state: none that can hold a NaN.
+
+    Parquet's statistics leave NaN out. DuckDB and pyarrow would trust them to skip rows, to pass
+    rows unfiltered and to answer `max`.
+    """
+    return [
+        field.name
+        for field in schema
+        if not pa.types.is_floating(field.type) and not pa.types.is_nested(field.type)
+    ]
 
 
 def utf8(value: Any) -> Any:

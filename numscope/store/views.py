@@ -30,7 +30,8 @@ _SETTINGS = {
 def read_parquet(connection: Connection, paths: list[str], schema: pa.Schema) -> str:
     # DuckDB reads a path as a glob.
     listed = ", ".join(_literal(re.sub(r"([*?\[])", r"[\1]", path)) for path in paths)
-    return f"read_parquet([{listed}], hive_partitioning = false)"
+    # Older parts and packs have statistics of floats, which leave NaN out.
+    return f"read_parquet([{listed}], hive_partitioning = false, can_have_nan = true)"
 
 
 def connect(snapshot: Snapshot, settings: Mapping[str, str], scan: Scan) -> Connection:
