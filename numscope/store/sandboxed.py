@@ -1,5 +1,6 @@
 """The process that `sandbox` starts. Two walls: only queries parse, and DuckDB has no files."""
 
+import ctypes
 import json
 import math
 import os
@@ -25,6 +26,7 @@ from numscope.store.snapshot import Snapshot
 _QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"}
 _TABLE_FUNCTIONS = ("range", "generate_series", "unnest")
 _ONLY_QUERIES = "Only one SELECT statement is allowed here."
+_STACK_BYTES = 8 * 2**20
 
 
 def answer(snapshot: Snapshot, query: str, limits: sandbox.Limits) -> bytes:
@@ -49,7 +51,9 @@ def locked_connection(snapshot: Snapshot, limits: sandbox.Limits) -> views.Conne
     settings = {
         "autoload_known_extensions": "false",
         "temp_directory": "",
+        # Each thread's stack counts against the memory limit, and the defaults grow with the CPUs.
         "threads": "2",
+        "async_threads": "2",
         "memory_limit": f"{limits.memory_bytes * 3 // 5}B",
     }
     connection = views.connect(snapshot, settings, _arrow_scan)
@@ -115,8 +119,17 @@ def _confine(limits: sandbox.Limits) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if sys.platform == "linux":
             resource.setrlimit(resource.RLIMIT_DATA, (limits.memory_bytes, limits.memory_bytes))
+            _limit_thread_stacks()
         # Ends the query even if the server that would kill it has died.
         signal.alarm(math.ceil(limits.seconds) + 5)
+
+
+def _limit_thread_stacks() -> None:
+    """A new thread's stack is as large as `ulimit -s`, which clusters often raise far."""
+    libc, attributes = ctypes.CDLL(None), (ctypes.c_uint64 * 16)()
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
+    libc.pthread_setattr_default_np(attributes)
 
 
 def main() -> None:

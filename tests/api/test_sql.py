@@ -1,4 +1,5 @@
 import concurrent.futures
+import subprocess
 
 import duckdb
 import pytest
@@ -160,3 +161,15 @@ def test_a_damaged_file_is_the_servers_fault_and_is_named(store, tmp_path):
     response = ask(store, "select count(*) from tensors")
     assert response.status_code == 500
     assert part.name in response.json()["detail"]
+
+
+def test_a_query_runs_on_a_node_with_many_cpus_and_large_stacks(store, monkeypatch):
+    run = subprocess.run
+
+    def on_a_large_node(command, env, **options):
+        # DuckDB counts the CPUs by this variable.
+        raised = ["sh", "-c", 'ulimit -S -s 524288; exec "$@"', "sh", *command]
+        return run(raised, env=env | {"SLURM_CPUS_ON_NODE": "224"}, **options)
+
+    monkeypatch.setattr(subprocess, "run", on_a_large_node)
+    assert ask(store, "select count(*) as n from merged_tensors").json()["rows"] == [{"n": 3}]
