@@ -1,8 +1,10 @@
 """The `numscope` program: its commands and its exit status."""
 
+import functools
 import io
 import sys
-from typing import Annotated
+import traceback
+from typing import Annotated, Any
 
 import typer
 
@@ -22,9 +24,30 @@ from numscope.cli import (
     serve,
     sql,
 )
+from numscope.cli.exit_status import failures_reported
 from numscope.errors import NumscopeError
 
-BAD_INPUT = 2
+
+class _ScriptEnded(BaseException):
+    """Carries a training script's exception past Typer, which would turn some into its own exit."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+@functools.wraps(run.run)
+def _run(**options: Any) -> None:
+    try:
+        run.run(**options)
+    except NumscopeError:
+        raise
+    except BaseException as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        in_script = any(frame.f_globals.get("__name__") == "runpy" for frame, _ in frames)
+        if in_script or isinstance(error, SystemExit):
+            raise _ScriptEnded(error) from None
+        raise
+
 
 app = typer.Typer(
     add_completion=False,
@@ -33,7 +56,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo.demo)
-app.command(context_settings=run.CONTEXT)(run.run)
+app.command(context_settings=run.CONTEXT)(_run)
 for command in (analyses.report, analyses.analyze, analyses.check):
     app.command(context_settings=analyses.CONTEXT)(command)
 app.command()(health.health)
@@ -72,7 +95,10 @@ def main() -> None:
         # As stderr does: a name that the terminal's encoding lacks must not end the command.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="numscope")
-    except NumscopeError as error:
-        print(f"numscope: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        with failures_reported(runs_script=sys.argv[1:2] == ["run"]):
+            app(prog_name="numscope")
+        return
+    except _ScriptEnded as ended:
+        error = ended.error
+    # Outside the handler, so that the traceback shows no exception but the script's own.
+    raise error
