@@ -7,6 +7,9 @@ is private. Names load on first use, so that a training process imports only wha
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# Not on first use: it notes which code is on disk before any of that is loaded.
+from numscope import source  # noqa: F401
+
 if TYPE_CHECKING:
     from numscope import analysis, capture
     from numscope.errors import NumscopeError

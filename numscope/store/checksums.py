@@ -71,6 +71,11 @@ _REMEDY = "Restore it from a copy, or give it up with `numscope runs verify --di
 class DamageError(StoreError):
     """A file that is lost or changed, as opposed to a store that cannot be reached just now."""
 
+    @property
+    def cause(self) -> str:
+        """The message without its advice, which holds only if every machine finds the same."""
+        return str(self).removesuffix(f" {_REMEDY}")
+
 
 def damaged(files: Files, path: str, reason: str) -> DamageError:
     return DamageError(f"{files.locate(path)} is damaged: {reason}. {_REMEDY}")

@@ -1,26 +1,36 @@
 """The cache, and real schedulers and workers."""
 
 import contextlib
+import functools
+import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
 
 import dask
 import pytest
-from distributed import Client
+from distributed import Client, get_worker
 
 import numscope
 from numscope import analysis
 from numscope.analysis.engine import cache, execution
+from numscope.analysis.engine.cluster import ClusterError, connected
 from numscope.analysis.registry import ANALYSES
-from numscope.errors import InputError
+from numscope.errors import InputError, StoreError
 from numscope.schema import json_text
 from numscope.store.compaction import compact
 from tests.analysis.stores import OPTIONS, write_run
-from tests.processes import free_port, started, wait_until
+from tests.processes import ROOT, free_port, python, started, wait_until
+from tests.store import command_line
 
 QUIET = {"stderr": subprocess.DEVNULL}
 NO_PAGES = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+WITHOUT_NUMSCOPE = [
+    "-c",
+    "import sys; sys.modules['numscope'] = None; from dask.cli import run_cli; run_cli()",
+]
 
 
 @pytest.fixture
@@ -55,8 +65,43 @@ def test_other_inputs_are_not_served_from_the_cache(tmp_path, forget, monkeypatc
     store = numscope.open(tmp_path)
     for options in ({}, {"recipes": "hif8"}, {"roles": "input"}, {"by": "step"}):
         assert tasks_of(store, "overflow", **options)[1] == 4
-    monkeypatch.setattr(cache, "code_digest", lambda: "a later version")
+    monkeypatch.setattr(cache, "code_digest", lambda again=False: "a later version")
     assert tasks_of(store, "overflow")[1] == 4
+
+
+UPGRADED = """
+import pathlib, sys
+import numscope
+
+def upgrade():
+    with pathlib.Path("numscope/analysis/drift.py").open("a") as file:
+        file.write("# A later version.\\n")
+
+if sys.argv[1] == "after import":
+    upgrade()
+from numscope.analysis.engine import cache
+kept = cache.Cache()
+if sys.argv[1] == "before a module loads":
+    upgrade()
+    import colorsys
+print("key" in kept)
+kept.save("key", b"")
+"""
+
+
+def test_results_are_cached_only_for_the_code_that_worked_them_out(tmp_path, forget):
+    shutil.copytree(ROOT / "numscope", tmp_path / "numscope", ignore=shutil.ignore_patterns("web"))
+    # The cache alone is loaded, without every analysis.
+    (tmp_path / "numscope/analysis/__init__.py").write_text("")
+
+    def is_cached(upgrade):
+        return python("-c", UPGRADED, upgrade, cwd=tmp_path).stdout == "True\n"
+
+    is_cached("before a module loads")
+    assert not list(tmp_path.glob("cache/analyses/*"))
+    is_cached("after import")
+    assert not is_cached("never")
+    assert is_cached("never")
 
 
 def test_a_cache_that_is_damaged_full_or_unwritable_changes_no_answer(
@@ -122,9 +167,96 @@ def test_a_worker_that_cannot_see_the_store_says_so(tmp_path, forget, cluster):
         if total and (tmp_path / "store").exists():
             (tmp_path / "store").rename(tmp_path / "elsewhere")
 
-    failing = pytest.raises(execution.ClusterError, match="A worker finds no store")
+    failing = pytest.raises(ClusterError, match="A worker finds no store")
     with failing, execution.running(cluster[0], unmount):
         analysis.drift(store)
+
+
+def test_a_worker_that_lacks_the_newest_part_says_so_and_blames_no_store(
+    tmp_path, forget, cluster, monkeypatch
+):
+    address, client, _ = cluster
+    write_run(tmp_path / "here/store", range(1))
+    shutil.copytree(tmp_path / "here", tmp_path / "lagging")
+    write_run(tmp_path / "here/store", [1])
+    monkeypatch.chdir(tmp_path / "here")
+    client.run(os.chdir, tmp_path / "lagging")
+    # One path, with other files behind it in each process.
+    store = numscope.open("/proc/self/cwd/store")
+    failing = pytest.raises(ClusterError, match=r"A worker cannot see.*-s1-1-.*is missing")
+    with failing as raised, execution.running(address):
+        analysis.drift(store)
+    assert "discard" not in str(raised.value)
+
+
+def test_a_part_that_is_lost_everywhere_is_still_called_missing(tmp_path, forget, cluster):
+    write_run(tmp_path, range(1))
+
+    def lose(done, total):
+        for part in tmp_path.glob("runs/run/tensors/*") if total else ():
+            part.unlink()
+
+    with pytest.raises(StoreError, match="verify --discard"), execution.running(cluster[0], lose):
+        analysis.drift(numscope.open(tmp_path))
+
+
+def test_a_worker_of_another_version_is_refused(tmp_path, forget, cluster, monkeypatch):
+    write_run(tmp_path, range(1))
+    monkeypatch.setattr("numscope.analysis.engine.cluster.code_digest", lambda: "a later version")
+    with pytest.raises(ClusterError, match="another version"), execution.running(cluster[0]):
+        analysis.drift(numscope.open(tmp_path))
+
+
+def pause(dask_worker):
+    """Lower its limit, so that Dask's own monitor pauses it."""
+    manager = dask_worker.memory_manager
+    manager.memory_pause_fraction, manager.memory_spill_fraction = 1e-6, False
+
+
+def resume(dask_worker):
+    dask_worker.memory_manager.memory_pause_fraction = 0.8
+
+
+def states(client):
+    return sorted(worker["status"] for worker in client.scheduler_info()["workers"].values())
+
+
+@pytest.fixture
+def resumed_afterwards(cluster):
+    yield
+    cluster[1].run(resume)
+    wait_until(lambda: states(cluster[1]) == ["running"] * 2)
+
+
+def test_workers_that_are_all_paused_are_an_error_that_says_so(
+    tmp_path, forget, cluster, resumed_afterwards, monkeypatch
+):
+    address, client, _ = cluster
+    monkeypatch.setattr("numscope.analysis.engine.cluster.STALL_SECONDS", 2)
+    write_run(tmp_path, range(1))
+    client.run(pause)
+    wait_until(lambda: states(client) == ["paused"] * 2)
+    with pytest.raises(ClusterError, match=r"paused.*memory"), execution.running(address):
+        analysis.drift(numscope.open(tmp_path))
+
+
+def test_the_tasks_of_a_paused_worker_run_on_another(cluster, resumed_afterwards):
+    address, client, _ = cluster
+    victim = min(client.nthreads())
+
+    def task(number):
+        worker = get_worker()
+        if worker.address == victim:
+            worker.memory_manager.memory_pause_fraction = 1e-6
+            while worker.status.name != "paused":
+                time.sleep(0.01)
+        return bytes([number])
+
+    # Each worker is given two. Dask's stealing leaves a worker's last task where it is.
+    with execution.running(address):
+        found = list(execution.results([functools.partial(task, number) for number in range(4)]))
+    assert found == [bytes([number]) for number in range(4)]
+    assert states(client) == ["paused", "running"]
 
 
 def test_a_worker_killed_midway_changes_nothing(tmp_path, forget, cluster):
@@ -144,23 +276,68 @@ def test_a_worker_killed_midway_changes_nothing(tmp_path, forget, cluster):
     assert (len(unfinished), min(unfinished) > 0, len(client.nthreads())) == (2, True, 1)
 
 
-def test_a_scheduler_killed_midway_is_an_error_that_says_so(tmp_path, forget, monkeypatch):
-    monkeypatch.setattr(execution, "CONNECT_SECONDS", 2)
-    write_run(tmp_path, [0])
+@contextlib.contextmanager
+def scheduler_process(*program):
     port = free_port()
-    command = [sys.executable, "-m", "dask", "scheduler", "--port", port, *NO_PAGES]
+    command = [sys.executable, *program, "scheduler", "--port", port, *NO_PAGES]
     with started(*command, **QUIET) as scheduler:
         Client(address := f"tcp://127.0.0.1:{port}", timeout=90, set_as_default=False).close()
+        yield address, scheduler
+
+
+def test_a_scheduler_killed_midway_is_an_error_that_says_so(tmp_path, forget, monkeypatch):
+    monkeypatch.setattr("numscope.analysis.engine.cluster.CONNECT_SECONDS", 2)
+    write_run(tmp_path, [0])
+    with scheduler_process("-m", "dask") as (address, scheduler):
         polls = iter(range(1000))
-        failing = pytest.raises(execution.ClusterError, match="scheduler was lost")
+        failing = pytest.raises(ClusterError, match="scheduler was lost")
         with failing, execution.running(address, lambda *_: next(polls) == 5 and scheduler.kill()):
             analysis.drift(numscope.open(tmp_path))
 
 
+def test_a_scheduler_that_freezes_is_an_error_that_says_so(tmp_path, forget, monkeypatch):
+    monkeypatch.setattr("numscope.analysis.engine.cluster.CONNECT_SECONDS", 2)
+    write_run(tmp_path, [0])
+    with scheduler_process("-m", "dask") as (address, scheduler):
+        polls = iter(range(1000))
+
+        def freeze(done, total):
+            if next(polls) == 5:
+                scheduler.send_signal(signal.SIGSTOP)
+                monkeypatch.setattr("numscope.analysis.engine.cluster.STALL_SECONDS", 0.5)
+
+        failing = pytest.raises(ClusterError, match="scheduler has not answered")
+        with failing, execution.running(address, freeze):
+            analysis.drift(numscope.open(tmp_path))
+        monkeypatch.setattr("numscope.analysis.engine.cluster.CONNECT_SECONDS", 0.2)
+        with pytest.raises(ClusterError, match="No Dask scheduler answers"):
+            connected(address).__enter__()
+
+
+def test_a_scheduler_without_numscope_is_refused(tmp_path, forget):
+    write_run(tmp_path, [0])
+    with scheduler_process(*WITHOUT_NUMSCOPE) as (address, _):
+        _, err = command_line.numscope(
+            "check", "--store", tmp_path, "--scheduler", address, status=2
+        )
+    assert "The scheduler has another version of numscope, or none" in err
+
+
+def test_a_worker_without_numscope_is_refused_and_stays_up(tmp_path, forget):
+    write_run(tmp_path, [0])
+    with scheduler_process("-m", "dask") as (address, _):
+        command = [sys.executable, *WITHOUT_NUMSCOPE, "worker", address, "--no-nanny", *NO_PAGES]
+        with started(*command, **QUIET) as worker:
+            arguments = "--store", tmp_path, "--scheduler", address
+            _, err = command_line.numscope("check", *arguments, status=2)
+            assert "A worker has another version of numscope, or none" in err
+            assert worker.poll() is None
+
+
 def test_a_scheduler_that_is_not_there_is_named(monkeypatch):
-    monkeypatch.setattr(execution, "CONNECT_SECONDS", 0.2)
-    with pytest.raises(execution.ClusterError, match="No Dask scheduler answers"):
-        execution.connect(f"tcp://127.0.0.1:{free_port()}")
+    monkeypatch.setattr("numscope.analysis.engine.cluster.CONNECT_SECONDS", 0.2)
+    with pytest.raises(ClusterError, match="No Dask scheduler answers"):
+        connected(f"tcp://127.0.0.1:{free_port()}").__enter__()
     for address in ("", "127.0.0.1", "ftp://127.0.0.1:1", "tcp://127.0.0.1:x", "inproc://a/1/1"):
         with pytest.raises(InputError, match="such as tcp://host:8786"):
-            execution.connect(address)
+            connected(address).__enter__()

@@ -4,7 +4,6 @@ It only saves time: a file that is damaged, lost or cannot be written is worked 
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import secrets
@@ -12,8 +11,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-import numscope
 from numscope.schema.user_files import expanded
+from numscope.source import code_digest
 from numscope.store.checksums import checksum
 from numscope.store.files import cache_folder
 
@@ -24,19 +23,9 @@ TRIM_EVERY = 2**26
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 
-@functools.cache
-def code_digest() -> str:
-    """Of all that an answer depends on, so that no upgrade serves an earlier version's."""
-    root, digest = Path(numscope.__file__).parent, hashlib.blake2b(digest_size=16)
-    for package in ("formats", "schema", "kernels", "store", "analysis"):
-        for path in sorted(p for p in (root / package).rglob("*") if p.suffix in (".py", ".sql")):
-            digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()
-
-
 def key_of(*inputs: object) -> str:
-    """Inputs are bytes, or have a `repr` that says all about them."""
-    digest = hashlib.blake2b(code_digest().encode(), digest_size=20)
+    """A digest of inputs that are bytes, or have a `repr` that says all about them."""
+    digest = hashlib.blake2b(digest_size=20)
     for value in inputs:
         data = value if isinstance(value, bytes) else ascii(value).encode()
         digest.update(len(data).to_bytes(8, "little") + data)
@@ -55,35 +44,43 @@ def decode(data: bytes | memoryview) -> pa.Table:
 
 
 class Cache:
+    """Holds only what the code that this process runs has worked out."""
+
     def __init__(self) -> None:
         self._folder = expanded(cache_folder()) / "analyses"
+        self._code = code_digest(again=True)
 
     def __contains__(self, key: str) -> bool:
-        return os.access(self._folder / key, os.R_OK)
+        return os.access(self._path(key), os.R_OK)
 
     def load(self, key: str) -> pa.Table | None:
         try:
-            stored = memoryview((self._folder / key).read_bytes())
+            stored = memoryview(self._path(key).read_bytes())
         except OSError:
             return None
         if stored[-4:] != _seal(stored[:-4]):
             return None
         with contextlib.suppress(OSError):
-            os.utime(self._folder / key)
+            os.utime(self._path(key))
         return decode(stored[:-4])
 
     def save(self, key: str, data: bytes) -> None:
+        if code_digest() != self._code:  # A module of a later version may have been loaded.
+            return
         draft = self._folder / f".{secrets.token_hex(8)}"
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             with draft.open("wb") as file:
                 file.writelines([data, _seal(data)])
-            draft.replace(self._folder / key)
+            draft.replace(self._path(key))
             if secrets.randbelow(TRIM_EVERY) < max(len(data), 4096):
                 self._trim()
         except OSError:
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{self._code}-{key}"
 
     def _trim(self) -> None:
         """Those read or written last stay."""

@@ -13,6 +13,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from numscope.analysis.engine import cache, execution
+from numscope.analysis.engine.cluster import ClusterError
 from numscope.analysis.engine.piece import Piece
 from numscope.errors import InputError
 from numscope.schema.records import Run
@@ -79,24 +80,18 @@ def _value(root: _Node, work: Work, kept: cache.Cache, lost: set[str]) -> pa.Tab
         kept.save(node.key, cache.encode(table))
         return table
 
-    version = cache.code_digest()
-    tasks = [functools.partial(_task, work, piece, version) for piece in missing(root)]
+    tasks = [functools.partial(_task, work, piece) for piece in missing(root)]
     with contextlib.closing(execution.results(tasks)) as computed:
         return value(root)
 
 
-def _task(work: Work, piece: Piece, version: str) -> bytes:
-    if version != cache.code_digest():
-        raise execution.ClusterError(
-            "A worker has another version of numscope. Install the same everywhere, and restart "
-            "the workers."
-        )
+def _task(work: Work, piece: Piece) -> bytes:
     try:
         return cache.encode(work.of_piece(piece))
     except OSError:
         files = piece.segment.files
         if not files.exists(layout.MARKER):
-            raise execution.ClusterError(
+            raise ClusterError(
                 f"A worker finds no store at {files.locate()}. Workers read it themselves: mount "
                 "it at that path on each, or keep it on S3."
             ) from None
