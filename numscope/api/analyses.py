@@ -9,13 +9,13 @@ import pydantic
 from fastapi import APIRouter, Body, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from numscope.analysis.engine.cache import key_of
 from numscope.analysis.options import refuse_switches
 from numscope.analysis.registry import ANALYSES, Analysis
 from numscope.api.answers import DEFAULT_LIMIT, Limit, Offset, answer, listing
 from numscope.api.jobs import Jobs, JobStatus
-from numscope.store import catalog, layout, snapshot
+from numscope.store import catalog
 from numscope.store.reader import Store
+from numscope.store.versions import run_version
 
 _STRICT = pydantic.ConfigDict(extra="forbid")
 
@@ -61,7 +61,10 @@ def _add_routes(
         flat = dict(options)  # type: ignore[var-annotated]
         page = flat.pop("offset"), flat.pop("limit")
         arguments = analysis.arguments(flat)
-        key = name, repr(arguments), await run_in_threadpool(_contents, store, arguments)
+        if arguments.get("run") is None and not arguments["where"].tensor_ids:
+            # Another run may be the latest by the time that the job starts.
+            arguments["run"] = (await run_in_threadpool(store._run, None)).run
+        key = name, repr(arguments), await run_in_threadpool(_versions, store, arguments)
         pages = await waited.awaited(waited.start(analysis, arguments, key), request)
         return pages.page(*page)
 
@@ -76,17 +79,13 @@ def _add_routes(
     router.post(f"/jobs/{path}", **about)(post)
 
 
-def _contents(store: Store, arguments: dict[str, Any]) -> str:
-    """A digest that changes whenever the answer could."""
-    files, run = store._files, arguments.get("run")
-    if run is None and arguments["where"].tensor_ids:
-        runs = catalog.run_folders(files)
-    else:
-        runs = [catalog.RunFolder.of(store._run(run))]
+def _versions(store: Store, arguments: dict[str, Any]) -> tuple[str, ...]:
+    """The version of each run that the analysis may read. A `tensor_id` may be of any run."""
+    files = store._files
+    runs = catalog.select(files, arguments.get("run"))
     if other := arguments.get("other_run"):
         runs.append(catalog.find_run(files, other))
-    parts = [sorted(layout.committed(files, run.folder, "tensors")) for run in runs]
-    return key_of(runs, parts, [sorted(snapshot.raw_arrays(files, run.folder)) for run in runs])
+    return tuple(run_version(files, run) for run in runs)
 
 
 def request_type(analysis: Analysis, in_url: bool) -> type[pydantic.BaseModel]:

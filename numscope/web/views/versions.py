@@ -1,36 +1,33 @@
-"""Whether a run has changed, told from the names of its files; and summaries kept until it has."""
+"""Whether a view's data has changed, and summaries that are kept until it has."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from numscope.analysis.engine.cache import key_of
 from numscope.schema.records import Run
-from numscope.store import layout, snapshot
-from numscope.store.attempts import repeats_of
 from numscope.store.board import Board
+from numscope.store.catalog import RunFolder
 from numscope.store.reader import Store
+from numscope.store.versions import run_version
 
 # What a view may read, beside the run's tables.
 HEARTBEATS, OTHER_RUNS = "heartbeats", "other runs"
 MAX_OTHER_RUNS = 100
+# These grow all through a run, so they count only for what reads them. Other tables always count.
+_GROWING = frozenset({"tensors", "scalars", "gradients", "sensitivity"})
 
 Make = TypeVar("Make", bound=Callable[..., Any])
 
 
-def version_of(store: Store, run: Run, reads: Iterable[str]) -> str:
-    files, folder = store._files, layout.run_folder(run.run)
-    found: list[object] = [run, repeats_of(files, folder)]
-    for name in reads:
-        if name == HEARTBEATS:
-            found.append(Board(files, run.run).heartbeats())
-        elif name == OTHER_RUNS:
-            latest = store._runs()[-MAX_OTHER_RUNS:]
-            found += [version_of(store, other, ["events", "scalars"]) for other in latest]
-        else:
-            found.append("\n".join(sorted(layout.committed(files, folder, name))).encode())
-        if name == "tensors":
-            found.append(sorted(snapshot.raw_arrays(files, folder)))
+def version_of(store: Store, run: Run, reads: Collection[str]) -> str:
+    files = store._files
+    found: list[object] = [run_version(files, RunFolder.of(run), _GROWING.difference(reads))]
+    if HEARTBEATS in reads:
+        found.append(Board(files, run.run).heartbeats())
+    if OTHER_RUNS in reads:
+        latest = store._runs()[-MAX_OTHER_RUNS:]
+        found += [version_of(store, other, ["scalars"]) for other in latest]
     return key_of(*found)
 
 
