@@ -7,6 +7,7 @@ import numpy as np
 
 from numscope.errors import StoreError
 from numscope.schema.fingerprint import Encoding, Fingerprint
+from numscope.store import layout
 from numscope.store.checksums import DamageError, damaged, missing
 from numscope.store.encoding import SHARD, raw_checksum
 from numscope.store.files import Files, LocalFiles
@@ -51,9 +52,12 @@ def _read(files: Files, path: str, start: int, stop: int) -> np.ndarray:
     where = files.root / path if isinstance(files, LocalFiles) else files.locate(path)
     try:
         words = np.asarray(zarr.open_array(where, mode="r", zarr_format=3)[start:stop])
-    except (FileNotFoundError, ValueError, RuntimeError, LookupError, TypeError) as error:
+    except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
         raise fault(files, path, str(error)) from error
-    except Exception as error:  # The disk or the network failed, which says nothing of the data.
+    except MemoryError:
+        raise
+    # The disk, the network, a thread or Blosc's allocation failed, which says nothing of the data.
+    except Exception as error:
         raise StoreError(f"Cannot read {files.locate(path)}: {error}.") from error
     if len(words) != stop - start:
         raise fault(files, path, "it is shorter than its rows say")
@@ -61,6 +65,9 @@ def _read(files: Files, path: str, start: int, stop: int) -> np.ndarray:
 
 
 def fault(files: Files, path: str, reason: str) -> DamageError:
+    run_folder, kind, name = path.rsplit("/", 2)
+    if files.exists(layout.pruned_file(run_folder, f"{kind}/{name}")):
+        return DamageError(f"{files.locate(path)} was pruned or discarded. Choose other steps.")
     for name in (SHARD, "zarr.json"):
         if not files.exists(f"{path}/{name}"):
             return missing(files, f"{path}/{name}")

@@ -54,6 +54,20 @@ def find_run(files: Files, name: str) -> RunFolder:
     )
 
 
+def latest_run(files: Files) -> RunFolder:
+    """The run that began last. A damaged one is not passed over, or an older would stand for it."""
+    if not (runs := run_folders(files)):
+        raise no_runs(files)
+    return max(reversed(runs), key=lambda run: start_time(files, run))
+
+
+def start_time(files: Files, run: RunFolder) -> float:
+    """When the run began: by its description, or else by its oldest file."""
+    if run.run:
+        return run.run.created
+    return min((entry.modified for entry in files.walk(run.folder).values()), default=0)
+
+
 def select(files: Files, name: str | None) -> list[RunFolder]:
     return run_folders(files) if name is None else [find_run(files, name)]
 

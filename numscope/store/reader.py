@@ -114,11 +114,8 @@ class Store:
 
     def _run(self, name: str | None) -> Run:
         """The run of that name, or the latest."""
-        if name is None:
-            if not (runs := self._runs()):
-                raise catalog.no_runs(self._files)
-            return runs[-1]
-        folder = catalog.find_run(self._files, name)
+        files = self._files
+        folder = catalog.latest_run(files) if name is None else catalog.find_run(files, name)
         if folder.run is None:
             raise StoreError(folder.fault)
         return folder.run

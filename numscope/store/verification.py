@@ -1,18 +1,19 @@
 """Reads every byte that a run has committed, against its checksum."""
 
+import contextlib
 import dataclasses
 import functools
 import json
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from numscope.schema.records import Run
+from numscope.schema.records import Missed, Run
 from numscope.store import arrays, catalog, layout, packs, parts
 from numscope.store.checksums import DamageError, checked
 from numscope.store.files import Files
 from numscope.store.maintenance import leftovers, remove_array
 from numscope.store.reader import Segment, Store
+from numscope.store.writer import RunWriter
 
 # A fault, and what gives up the data that it spoils.
 _Fault = tuple[str, Callable[[], object]]
@@ -55,7 +56,7 @@ def _faults(files: Files, found: catalog.RunFolder) -> Iterator[_Fault]:
             except DamageError as error:
                 steps = f"steps {part.first_step} to {part.last_step}"
                 message = f"{error} Discarding it loses {part.rows:,} rows of {table}, of {steps}."
-                yield message, functools.partial(_remove_part, files, folder, table, part)
+                yield message, functools.partial(_remove_part, files, found, table, part)
         for pack in packs.packs_of(files, folder, table):
             try:
                 for flat in pack.checksums:
@@ -86,12 +87,37 @@ def _array_faults(segment: Segment, pruned: set[str]) -> Iterator[_Fault]:
             yield str(error), functools.partial(remove_array, files, folder, array)
 
 
-def _remove_part(files: Files, folder: str, table: str, part: layout.PartName) -> None:
-    files.remove(f"{folder}/{table}/{part}")
-    files.remove(layout.receipt_file(folder, table, str(part)))
+def _remove_part(files: Files, found: catalog.RunFolder, table: str, part: layout.PartName) -> None:
+    """Its steps are first stored as missed, or what is left of the run would look complete."""
+    # A damaged description has been rebuilt by now.
+    run = found.run or catalog.find_run(files, found.name).run
+    assert run is not None
+    rank, _ = _claim(files, found, part.first_id // layout.IDS_PER_WRITER) or (0, "")
+    message = f"A damaged file of `{table}` was discarded."
+    steps = range(part.first_step, part.last_step + 1)
+    writer = RunWriter(files.locate())
+    writer.begin(run, rank)
+    writer.write([Missed(part.attempt, step, rank, "dropped", message) for step in steps])
+    files.remove(f"{found.folder}/{table}/{part}")
+    files.remove(layout.receipt_file(found.folder, table, str(part)))
+
+
+def _claim(files: Files, found: catalog.RunFolder, writer: int) -> tuple[int, str] | None:
+    """A writer's rank and settings. A run that was copied in from another store has no claims."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        claim = json.loads(files.read(layout.writer_file(writer)))
+        if claim["run"] == found.name:
+            return claim["rank"], claim["config"]
+    return None
 
 
 def _describe_anew(files: Files, found: catalog.RunFolder) -> None:
-    path, run = f"{found.folder}/{layout.RUN_FILE}", Run(found.name, time.time(), 1, "{}")
+    """Rebuild `run.json` from its writers' claims, which hold the run's ranks and settings."""
+    stored = (p for table in parts.SCHEMAS for p in layout.parts_of(files, found.folder, table))
+    writers = {p.first_id // layout.IDS_PER_WRITER: p.attempt for p in stored}
+    claims = (_claim(files, found, writer) for writer in sorted(writers, key=writers.__getitem__))
+    ranks, configs = zip(*filter(None, claims), (0, "{}"), strict=True)
+    run = Run(found.name, catalog.start_time(files, found), 1 + max(ranks), configs[0])
+    path = f"{found.folder}/{layout.RUN_FILE}"
     files.remove(path)
     files.create(path, json.dumps(dataclasses.asdict(run)).encode())

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -5,10 +6,11 @@ import torch
 
 import numscope
 from numscope.errors import StoreError
-from numscope.schema.records import Scalar
+from numscope.schema.records import Run, Scalar
 from numscope.schema.tables import TABLES
 from numscope.store.compaction import compact
 from numscope.store.verification import verify
+from numscope.store.writer import RunWriter
 from tests.kernels.engines import heavy_tailed
 from tests.records import record_of, rows, writer_for
 
@@ -134,3 +136,57 @@ def test_a_copied_run_folder_is_not_counted_twice(tmp_path, caplog):
     assert faults(store, discard=True) == {"run": ""}
     assert rows(store, "select run, sum(numel) from tensors group by 1") == [("run", 3)]
     assert caplog.text.count("run-backup is a copied or renamed folder") == 1
+
+
+def test_an_older_run_does_not_stand_in_for_a_latest_that_is_damaged(tmp_path):
+    for run, created in (("first", 1e9), ("second", 2e9)):
+        RunWriter(tmp_path).begin(Run(run, created, 1, "{}"), 0)
+    store, first, second = numscope.open(tmp_path), *sorted(tmp_path.glob("runs/*/run.json"))
+    whole = first.read_bytes()
+    first.write_bytes(b"")
+    os.utime(first, (1e9, 1e9))
+    assert store._run(None).run == "second"
+    first.write_bytes(whole)
+    second.write_bytes(b"")
+    with pytest.raises(StoreError, match=r"second/run\.json"):
+        store._run(None)
+
+
+def test_a_discarded_description_is_rebuilt_with_the_runs_ranks_and_settings(tmp_path):
+    for rank in range(3):
+        writer_for(tmp_path, rank=rank, config='{"every": 5}').write([Scalar(0, 0, rank, "x", 1)])
+    writer_for(tmp_path, "later").write([Scalar(0, 0, 0, "x", 1)])
+    (tmp_path / "runs/run/run.json").unlink()
+    store = numscope.open(tmp_path)
+    verify(store, discard=True)
+    query = "select run, world_size, config from runs order by created"
+    assert rows(store, query) == [("run", 3, '{"every": 5}'), ("later", 1, "{}")]
+
+
+def test_the_steps_of_a_discarded_part_are_stored_as_missed(tmp_path):
+    writer_for(tmp_path, rank=1).write([Scalar(0, step, 1, "loss", 1.0) for step in (4, 5, 6)])
+    next(tmp_path.glob("runs/run/scalars/*")).write_bytes(b"")
+    store = numscope.open(tmp_path)
+    verify(store, discard=True)
+    found = rows(store, "select step, rank, cause, module from missed order by step")
+    assert found == [(step, 1, "dropped", None) for step in (4, 5, 6)]
+
+
+def test_a_reader_that_cannot_start_a_thread_discards_nothing(tmp_path, monkeypatch):
+    def refused(*arguments, **options):
+        raise RuntimeError("can't start new thread")
+
+    writer_for(tmp_path).write([record_of(torch.ones(3), raw=True)])
+    monkeypatch.setattr("zarr.open_array", refused)
+    with pytest.raises(StoreError, match="Cannot read"):
+        verify(numscope.open(tmp_path), discard=True)
+    assert len(list(tmp_path.glob("runs/run/*/*/c.0"))) == 2
+
+
+def test_a_discarded_fingerprint_is_not_called_missing(tmp_path):
+    writer_for(tmp_path).write([record_of(torch.ones(3))])
+    next(tmp_path.glob("runs/run/fingerprints/*/c.0")).unlink()
+    store = numscope.open(tmp_path)
+    verify(store, discard=True)
+    with pytest.raises(StoreError, match="was pruned or discarded"):
+        store.fingerprint(rows(store, "select tensor_id from tensors")[0][0])
