@@ -25,6 +25,7 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D = re.compile(r"(.*\.)?(c_attn|q_attn|c_proj|c_fc)\.weight")
 # Vectors have two dimensions where experts or layers are stacked.
 _STACKED_VECTORS = re.compile(r"bias$|norm\d*[._]weight$")
+_STACKED_WEIGHTS = re.compile(r"^(?!.*conv).*(expert|moe|mlp|linear)")
 # Megatron's virtual pipeline: each chunk counts its layers from 0.
 _MODEL_CHUNK = re.compile(r"model\d+\.(decoder|language_model)\.")
 
@@ -89,23 +90,40 @@ def _place_model(
     parts = {key for weight in matches.weights for key in weight.parts.values()}
     unused = set(matches.unused_scales)
     for shard in shards:
-        skipped = defaultdict(list)
+        skipped, stacks = defaultdict(list), []
         for key in sorted(shard.headers, key=natural_order):
             if key in weights:
-                yield _quantized_entry(shard, weights[key], holder, config, conv1d)
+                # gpt-oss's blocks have a dimension of their own.
+                name, dims = weights[key].name, headers[key].dims - key.endswith("blocks")
+                entry = _entry(shard, name, dims == 2, conv1d)
+                yield _with_scales(entry, weights[key], holder, config)
+                stacks += [name] * _is_stack(name, dims)
             elif key in matches.refused:
                 skipped[matches.refused[key]].append(key)
             elif key in unused:
                 skipped[""].append(key)
             elif key not in parts:
                 yield _entry(shard, key, shard.headers[key].is_matrix, conv1d)
+                stacks += [key] * _is_stack(key, headers[key].dims)
         if skipped.pop("", None):
             reason = (
                 "scales of activations, of the KV cache or of unrounded weights are not weights"
             )
             yield Skipped(shard.file.name, reason, failed=False)
         for reason, keys in skipped.items():
-            yield Skipped(shard.file.name, f"{some_of(keys)}: {reason}")
+            modules = _modules(shard, keys)
+            yield Skipped(shard.file.name, f"{some_of(keys)}: {reason}", modules=modules)
+        if stacks:
+            reason = "weights stacked in three dimensions are `param`s, which block recipes skip"
+            yield Skipped(shard.file.name, reason, False, _modules(shard, stacks))
+
+
+def _modules(shard: CheckpointFile, keys: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((shard.prefix + key).rpartition(".")[0] for key in keys))
+
+
+def _is_stack(key: str, dims: int) -> bool:
+    return dims == 3 and bool(_STACKED_WEIGHTS.search(key)) and not _STACKED_VECTORS.search(key)
 
 
 def _entry(shard: CheckpointFile, key: str, is_matrix: bool, conv1d: bool) -> Entry:
@@ -117,21 +135,13 @@ def _entry(shard: CheckpointFile, key: str, is_matrix: bool, conv1d: bool) -> En
     return Entry(shard.file, key, site, transposed)
 
 
-def _quantized_entry(
-    shard: CheckpointFile,
-    weight: QuantizedWeight,
-    holder: Mapping[str, SourceFile],
-    config: Quantization,
-    conv1d: bool,
+def _with_scales(
+    entry: Entry, weight: QuantizedWeight, holder: Mapping[str, SourceFile], config: Quantization
 ) -> Entry:
-    codes = weight.parts["codes"]
-    # gpt-oss's blocks have a dimension of their own.
-    dims = shard.headers[codes].dims - codes.endswith("blocks")
-    entry = _entry(shard, weight.name, dims == 2, conv1d)
     turned = entry.transposed and (weight.layout.turns_conv1d or config.method == "modelopt")
     parts = {argument: (holder[key].path, key) for argument, key in weight.parts.items()}
     # Not the file's own digest, so that codes once stored unscaled are not taken for this weight.
     digests = "".join(holder[key].digest for key in weight.parts.values())
-    file = dataclasses.replace(shard.file, digest=hashlib.sha256(digests.encode()).hexdigest()[:16])
+    file = dataclasses.replace(entry.file, digest=hashlib.sha256(digests.encode()).hexdigest()[:16])
     encoded = Encoded(weight.layout, config, parts, turned)
     return dataclasses.replace(entry, file=file, encoded=encoded)

@@ -70,6 +70,8 @@ class Skipped:
     reason: str
     # False for what is left out by design, such as a second copy of a tensor.
     failed: bool = True
+    # The modules whose weights go unmeasured, where those are known.
+    modules: tuple[str, ...] = ()
 
 
 def some_of(names: Sequence[str]) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from numscope.errors import InputError
 from numscope.exchange.discovery import discover
+from numscope.exchange.entries import Skipped
+from numscope.exchange.gaps import UNFINISHED, Gaps
 from numscope.exchange.novelty import new_entries, stored_rows
 from numscope.exchange.outcome import Imported, Progress
 from numscope.exchange.storing import Storing
@@ -41,10 +43,20 @@ def import_path(
             f"Run {run!r} was captured, and imported tensors would be merged with its own. "
             "Import into another --run."
         )
-    entries = new_entries(survey(files, step, jobs, progress, result), stored, result)
-    if entries:
+    if found := survey(files, step, jobs, progress, result):
+        # A file that clashes with a stored one leaves the run whole, so those are not gaps.
+        unread = [item for item in result.skipped if item.failed or item.modules]
+        entries = new_entries(found, stored, result)
         config = json.dumps({"recipes": [scheme.name for scheme in schemes], "raw": raw})
-        about = Run(run, time.time(), 1 + max(entry.site.rank for entry in entries), config)
-        Storing(entries, store, about, schemes, raw, progress, result).run(jobs)
+        about = Run(run, time.time(), 1 + max(entry.site.rank for entry in found), config)
+        if entries or result.already_there:
+            names = {*files.values(), *(item.file for item in result.skipped)}
+            gaps, before = Gaps(store, about, expanded(path), names, found), len(result.skipped)
+            if entries:
+                firsts = {entry.file.path.parent: entry.file.name for entry in reversed(entries)}
+                unfinished = [Skipped(name, UNFINISHED) for name in firsts.values()]
+                gaps.record([*unread, *unfinished], is_rerun=False)
+                Storing(entries, store, about, schemes, raw, progress, result).run(jobs)
+            gaps.record([*unread, *result.skipped[before:]], is_rerun=result.already_there > 0)
     result.skipped.sort(key=lambda skipped: skipped.file)
     return result

@@ -88,7 +88,8 @@ def _skip_unread(file: SourceFile, unread: Mapping[str, str]) -> Iterator[Skippe
         reason = f"{some_of(keys)}: loading {kind} would run code. Save plain torch tensors"
         # Scripts keep such things as their history of losses in NumPy arrays.
         failed = not is_numpy or any(key.endswith(("weight", "bias")) for key in keys)
-        yield Skipped(file.name, reason, failed)
+        modules = tuple(dict.fromkeys(key.rpartition(".")[0] for key in keys if failed))
+        yield Skipped(file.name, reason, failed, modules)
 
 
 def _megatron_dump(

@@ -97,7 +97,8 @@ class Storing:
                         layouts[name] = layouts.get(name, 0) + 1
             except Exception as error:
                 which = f"{entry.key!r}: " if entry.named else ""
-                self.result.skipped.append(Skipped(entry.file.name, which + reason_of(error)))
+                reason, modules = which + reason_of(error), (entry.site.module,)
+                self.result.skipped.append(Skipped(entry.file.name, reason, modules=modules))
             with self._lock:
                 self._done += 1
                 self.progress("Measuring tensors", self._done, len(self.entries))

@@ -15,6 +15,7 @@ from numscope.errors import InputError, StoreError
 from numscope.exchange import importer, storing
 from numscope.exchange.entries import Skipped
 from numscope.exchange.tensors import export_tensors
+from numscope.schema.records import TensorRecord
 from numscope.store.writer import RunWriter
 from tests.pretrained import SMOLLM2
 from tests.ranks import on_ranks
@@ -262,7 +263,7 @@ def test_an_import_that_was_cut_short_is_finished_without_duplicates(source, imp
     write, calls = RunWriter.write, iter(range(99))
 
     def fail_later(writer, records):
-        if next(calls) > 2:
+        if isinstance(records[0], TensorRecord) and next(calls) > 2:
             raise StoreError("No space left on device")
         write(writer, records)
 
