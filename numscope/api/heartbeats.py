@@ -64,6 +64,9 @@ class Heartbeats:
         if beat.state == "running" and 0 < rules.heartbeat < silence:
             words = f"has given no sign of life for over {rules.heartbeat:g} s"
             return _Trouble("heartbeat_stopped", beat, words)
+        if beat.state == "terminated" and 0 < rules.heartbeat < silence:
+            words = f"was sent SIGTERM, and has not been back for over {rules.heartbeat:g} s"
+            return _Trouble("heartbeat_stopped", beat, words)
         if beat.state == "running" and 0 < rules.stall < idle:
             words = f"is alive, but has run no forward pass for {idle:.0f} s"
             return _Trouble("stalled", beat, words)

@@ -7,7 +7,7 @@ from torch import nn
 
 @dataclass(frozen=True)
 class FusedLinear:
-    # The start of the names of its autograd nodes.
+    # The start of the names of its autograd nodes. With none, gradients are taken at its boundary.
     nodes: tuple[str, ...]
     # Which of the node's tensor inputs is the GEMM's; None if a norm comes between.
     input_index: int | None
@@ -33,11 +33,19 @@ MEGATRON = FusedLinear(
 )
 # DeepSpeed's ZeRO-3 puts this in place of `F.linear`, under any module.
 ZERO3 = FusedLinear(("LinearFunctionForZeroStage3",), input_index=0, visible=True, fused_wgrad=())
+# A plain linear layer in all but how it multiplies.
+OPAQUE = FusedLinear((), input_index=0, visible=False, fused_wgrad=())
 _TE_FUSED = ("fuse_wgrad_accumulation",)
 
 _ADAPTERS: dict[tuple[str, str], FusedLinear | FusedAttention] = {
     ("megatron", "ColumnParallelLinear"): MEGATRON,
     ("megatron", "RowParallelLinear"): MEGATRON,
+    ("torchao", "Float8Linear"): OPAQUE,
+    ("torchao", "Float8BlockwiseLinear"): OPAQUE,
+    ("torchao", "Int8MixedPrecisionTrainingLinear"): OPAQUE,
+    ("torchao", "MXFP8Linear"): OPAQUE,
+    ("torchao", "MXLinear"): OPAQUE,
+    ("torchao", "NVFP4Linear"): OPAQUE,
     ("transformer_engine", "Linear"): FusedLinear(("_Linear",), 1, False, _TE_FUSED),
     ("transformer_engine", "LayerNormLinear"): FusedLinear(
         ("_LayerNormLinear",), None, False, _TE_FUSED

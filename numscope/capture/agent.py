@@ -1,6 +1,7 @@
 """`attach`, and the handle that it returns."""
 
 import atexit
+import contextlib
 import dataclasses
 import json
 import logging
@@ -8,18 +9,18 @@ import multiprocessing.util
 import os
 import sys
 import time
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from numscope.capture import raw, torch_private
+from numscope.capture import raw, termination, torch_private
 from numscope.capture.compiled import COMPILED_GRAPHS
 from numscope.capture.coverage import WeightCoverage, coverage_of
 from numscope.capture.health.monitor import Monitor
 from numscope.capture.health.trends import Trends, watched_recipes
-from numscope.capture.identity import identify
+from numscope.capture.identity import Applicant
 from numscope.capture.layers import Layer, Layers, chunks_of, policy_for
 from numscope.capture.outbox import Outbox
 from numscope.capture.passes import Passes
@@ -29,10 +30,10 @@ from numscope.capture.sinks import NoSink, sink_for
 from numscope.capture.steps import Steps
 from numscope.capture.views import scalar_copy
 from numscope.capture.visits import MicroBatch, Visit
-from numscope.capture.writer import Observer
 from numscope.errors import InputError
 from numscope.kernels.matrix import check_tensor
 from numscope.kernels.transfer import Transfer
+from numscope.schema.jobs import Admission
 from numscope.schema.naming import ModulePlace
 from numscope.schema.records import Run, Scalar
 from numscope.schema.schedule import check_step_ranges
@@ -40,6 +41,13 @@ from numscope.schema.settings import Settings, config_of
 
 log = logging.getLogger("numscope")
 _open: list["Capture"] = []
+
+# At SIGTERM: how long an update that has begun may take to finish, and its numbers to arrive.
+UPDATE_SECONDS = 1.0
+# The time that is kept for writing if the training thread does not let go of its step.
+LOCK_SECONDS = 3.0
+# How long after a SIGTERM that the script survived each step is stored at once.
+AFTER_SIGTERM_SECONDS = 600.0
 
 
 def attach(
@@ -81,7 +89,6 @@ class Capture:
         settings: Settings | None,
         statistics: Mapping[str, Statistic] | None = None,
     ) -> None:
-        self.run: str | None = None
         self._active, self._layers = False, None
         if settings is None:
             return
@@ -91,13 +98,15 @@ class Capture:
         raw.check_settings(settings)
         check_step_ranges(settings)
         sink = sink_for(settings.store)
-        identity = self._identity = identify(settings.run, settings.start_step, sink)
-        self.run = identity.run
+        self._applicant = Applicant(settings, layers, sink)
+        identity = self._identity = self._applicant.identity
         if settings.ranks and not any(r in settings.ranks for r in range(identity.world_size)):
             raise InputError(
                 f"ranks={settings.ranks} names none of this job's {identity.world_size} ranks, "
                 "which count from 0."
             )
+        trending = watched_recipes(settings)
+        admission = self._applicant.apply(settings.start_step, updates=None)
         self._records_here = not settings.ranks or identity.rank in settings.ranks
         if not self._records_here:
             # It still counts steps, so that `numscope run --exit-after` ends every rank together.
@@ -105,50 +114,49 @@ class Capture:
             settings = dataclasses.replace(
                 settings, roles=(), layers=None, watch=False, webhooks=(), tensorboard=None
             )
-        trending, observers = watched_recipes(self._settings), list[Observer]()
-        if settings.tensorboard:
-            from numscope.capture.health.tensorboard import TensorBoard
-
-            observers.append(TensorBoard(settings.tensorboard, identity))
-        config = json.dumps(config_of(settings))
-        sink.begin(Run(identity.run, time.time(), identity.world_size, config), identity.rank)
-
+        self._sink: Any = sink
         outbox = self._outbox = Outbox(sink, identity, settings)
         self._recorder = Recorder(
             settings, statistics or {}, identity, outbox.put_tensor, outbox.faults
         )
-        board = sink.board() if hasattr(sink, "board") else None
-        monitor = self._monitor = Monitor(chunks, settings, identity, outbox, board)
+        monitor = self._monitor = Monitor(chunks, settings, identity, outbox)
         monitor.pulse.modules = [layer.name for layer in layers]
         if trending:
-            observers.append(Trends(settings, trending, monitor.alarm))
-        for observer in observers:
-            outbox.observe(observer)
+            outbox.observe(Trends(settings, trending, monitor.alarm))
         self._steps = Steps(chunks, layers, settings, self._recorder, outbox, monitor)
-        if identity.attempt:
-            self._mark_attempt()
+        self._steps.on_pass, self._steps.on_progress = self._open_run, self._keep_saved
         self._passes = Passes(self._steps, self._recorder, settings.skip_padding)
         COMPILED_GRAPHS.join(self._passes)
-        self._active = True
-        _warn_if_captured(layers, identity.run)
-        _open.append(self)
+        self._active, self._run_is_open, self._saving_until = True, False, 0.0
+        self._on_run: Callable[[int], None] = lambda step: None
         # A process that multiprocessing forked runs these, and no atexit functions.
         self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=100)
         atexit.register(self.close)
+        _warn_if_captured(layers, identity.run)
+        _open.append(self)
+        termination.join(self._saved)
+        if admission:
+            self._begin_run(admission)
+
+    @property
+    def run(self) -> str | None:
+        """The run's name. If the name was in use, it is final from the first forward pass on."""
+        return self._identity.run if self._layers else None
 
     @torch.compiler.disable
     def log(self, **scalars: Any) -> None:
         """Store numbers under the current step, captured or not. A device tensor is not awaited."""
-        if not self._active:
+        if not self._open_run():
             return
-        for name, value in scalars.items():
-            with torch_private.Isolated():
+        with self._steps.lock, torch_private.Isolated():
+            for name, value in scalars.items():
                 self._log(name, scalar_copy(value, f"log({name}=...)"))
+            self._keep_saved()
 
     @torch.compiler.disable
     def record(self, name: str, tensor: torch.Tensor) -> None:
         """Measure any tensor now, like a GEMM's operand, as module `name` with role `custom`."""
-        if not self._active or not self._records_here:
+        if not self._open_run() or not self._records_here:
             return
         if not isinstance(name, str):
             raise InputError("record takes a name, then the tensor: cap.record('logits', logits).")
@@ -163,23 +171,28 @@ class Capture:
     @torch.compiler.disable
     def step(self) -> None:
         """End the current step. Once it is called, steps are no longer detected."""
-        if self._active:
-            self._steps.advance_by_hand()
+        if self._open_run():
+            with self._steps.lock:
+                self._outbox.faults.guarded(self._steps.advance_by_hand)()
 
     def coverage(self) -> list[WeightCoverage]:
         """Each matrix weight: whether its products have been captured so far, or why not."""
         if self._layers is None:
             return []
         if not self._records_here:
-            return coverage_of(self._layers, set(), "this rank is left out by ranks")
+            return coverage_of(self._layers, set(), {}, "this rank is left out by ranks")
         waiting = None if self._steps.captured else "no step has been captured yet"
-        return coverage_of(self._steps.layers, self._recorder.multiplied, waiting)
+        if self._active:
+            self._outbox.faults.guarded(self._steps.finish_records)(False)
+        missed = self._outbox.missed_modules
+        return coverage_of(self._steps.layers, self._recorder.multiplied, missed, waiting)
 
     @torch.compiler.disable
     def flush(self) -> None:
         """Return once everything so far is durable. If that cannot be, raise."""
-        if self._active:
-            self._steps.settle()
+        if self._active and self._run_is_open:
+            with self._steps.lock:
+                self._steps.settle()
             self._outbox.flush()
 
     def close(self) -> None:
@@ -201,9 +214,24 @@ class Capture:
     def _close(self, error: BaseException | None) -> None:
         if not self._active:
             return
-        self._detach()
+        try:
+            with self._steps.lock:
+                self._finish(error)
+        finally:
+            termination.leave(self._saved)
+
+    def _finish(self, error: BaseException | None) -> None:
         self._finalizer.cancel()
         try:
+            try:
+                self._outbox.faults.guarded(self._steps.finish_records)(self._steps.between_steps)
+            finally:
+                self._detach()
+            if not self._run_is_open:
+                log.warning("numscope: capture closed before the model ran, so nothing is stored.")
+                return
+            if error is not None and not isinstance(error, SystemExit):
+                self._steps.note_interruption()
             self._outbox.faults.guarded(self._monitor.settle)(True)
             self._steps.check_step_had_records()
             if self._records_here and not self._outbox.used:
@@ -214,7 +242,88 @@ class Capture:
                 )
         finally:
             self._monitor.pulse.close(failed=isinstance(error, Exception))
-            self._outbox.close(self._monitor.alarm.close)
+            try:
+                self._outbox.close(self._monitor.alarm.close)
+            finally:
+                self._release_store()
+
+    def _open_run(self, start_step: int | None = None) -> bool:
+        """Whether capture is on. A resume waits until now, when the checkpoint has been loaded."""
+        if self._active and not self._run_is_open:
+            try:
+                updates = self._steps.optimizers.count_updates()
+                admission = self._applicant.apply(start_step, updates)
+                assert admission
+                self._begin_run(admission)
+            except Exception as error:
+                self._close(None)
+                if self._settings.strict or termination.came_from_handler(error):
+                    raise
+                log.error("numscope: the run cannot be opened, so NOTHING IS CAPTURED: %s", error)
+        return self._active
+
+    def _begin_run(self, admission: Admission) -> None:
+        identity, sink, settings = self._identity, self._sink, self._settings
+        try:
+            config = json.dumps(config_of(dataclasses.replace(settings, run=identity.run)))
+            sink.begin(Run(identity.run, time.time(), identity.world_size, config), identity.rank)
+            self._steps.start_at(admission.start_step)
+            if hasattr(sink, "register"):
+                sink.register(admission, self._applicant.details)
+                self._monitor.go_live(sink.board())
+            if settings.tensorboard and self._records_here:
+                from numscope.capture.health.tensorboard import TensorBoard
+
+                self._outbox.observe(TensorBoard(settings.tensorboard, identity))
+        except BaseException:
+            self._close(None)
+            raise
+        self._run_is_open = True
+        if admission.note and not identity.rank:
+            log.warning("numscope: %s", admission.note)
+        if identity.attempt:
+            self._mark_attempt()
+        self._on_run(admission.start_step)
+
+    @contextlib.contextmanager
+    def _saved(self, deadline: float) -> Iterator[None]:
+        """On SIGTERM's thread: store what has finished, and let no step end during the block."""
+        lock, patience = self._steps.lock, time.monotonic() + UPDATE_SECONDS
+        while locked := lock.acquire(timeout=max(0.0, deadline - time.monotonic() - LOCK_SECONDS)):
+            if time.monotonic() > patience or not self._steps.is_mid_update:
+                break
+            lock.release()
+            time.sleep(0.001)
+        try:
+            with contextlib.suppress(Exception):
+                if self._active and self._run_is_open:
+                    if locked:
+                        self._steps.settle_by(min(deadline, time.monotonic() + UPDATE_SECONDS))
+                        if termination.is_fatal():
+                            self._steps.note_interruption()
+                    self._saving_until = time.monotonic() + AFTER_SIGTERM_SECONDS
+                    self._outbox.save(deadline)
+                    self._monitor.pulse.note_termination()
+            yield
+        finally:
+            if locked:
+                lock.release()
+
+    def _keep_saved(self) -> None:
+        """A script that has handled SIGTERM may be ended at any moment, so each step is stored."""
+        if self._saving_until > time.monotonic() and not self._steps.is_mid_update:
+            self._steps.settle()
+            self._outbox.save(time.monotonic() + termination.GRACE_SECONDS)
+
+    def _release_store(self) -> None:
+        if hasattr(self._sink, "release"):
+            self._sink.release()
+
+    def _call_when_run_opens(self, callback: Callable[[int], None]) -> None:
+        """`callback` gets the first step."""
+        self._on_run = callback
+        if self._run_is_open:
+            callback(self._steps.step)
 
     def _call_after_last_step(self, callback: Callable[[], None]) -> None:
         self._steps.on_last_step_done = callback
@@ -231,12 +340,15 @@ class Capture:
         self._outbox.put(lambda: Scalar(attempt, step, rank, name, float(transfer.fetch(value)[0])))
 
     def _event(self, kind: str, message: str) -> None:
-        self._outbox.event(kind, message)
+        if self._open_run():
+            self._outbox.event(kind, message)
 
     def _go_to_step(self, step: int, repeated: bool) -> None:
         """The loop goes on from another step: a `repeated` one, after a rollback."""
-        self._identity.attempt += repeated
-        self._steps.go_to(step)
+        if not self._open_run(step):
+            return
+        with self._steps.lock:
+            self._steps.go_to(step, repeated)
         if repeated:
             self._mark_attempt()
 
@@ -279,6 +391,7 @@ def _detach_in_child() -> None:
     """A forked data loader has the hooks, but no writer thread."""
     for capture in list(_open):
         capture._detach()
+        capture._release_store()
 
 
 if hasattr(os, "register_at_fork"):

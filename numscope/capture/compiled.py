@@ -21,12 +21,15 @@ from numscope.capture.patches import SharedPatch
 from numscope.capture.replay import Replay, obstacle_in
 from numscope.capture.taps.gradients import nodes_since
 from numscope.capture.visits import MicroBatch, Visit
+from numscope.capture.weight_uses import is_product_layer
 
 
 def _wrap(module: fx.GraphModule, compile_graph: Callable[[], Any]) -> Callable[..., Any]:
-    # The back end may rewrite the graph.
-    graph = copy.deepcopy(module.graph)
-    obstacle = obstacle_in(module)
+    try:
+        # The back end may rewrite the graph.
+        graph, obstacle = copy.deepcopy(module.graph), obstacle_in(module)
+    except Exception as error:
+        graph, obstacle = module.graph, f"cannot be copied ({error!r:.200})"
     compiled = compile_graph()
 
     def run(*args: Any) -> Any:
@@ -100,11 +103,20 @@ class _GraphCall:
         if obstacle:
             message = f"A compiled graph {obstacle}, so it is not replayed and NOT CAPTURED."
             self._faults.notice("graph_not_captured", message, once=obstacle)
+            self._miss(args, batch, message)
             return
         self._replay = Replay(passes, module, graph, args, frame)
         if torch_private.in_function_forward():
             steps.unhooked.remember(key, self._visits)
         self._replay.forward(self._first_stamp(batch))
+
+    def _miss(self, args: Sequence[Any], batch: MicroBatch, message: str) -> None:
+        """Of every layer whose weight the graph takes; without any, of the module that calls it."""
+        layers, frame = self._passes.steps.layers, self._passes.running.frame
+        owners = [layer for argument in args for layer, _ in layers.owners(argument)]
+        for layer in filter(is_product_layer, owners) if owners or not frame else [frame.layer]:
+            if layer.records_passes(batch.step):
+                self._faults.miss("unsupported", message, layer.name)
 
     def _watch(self, args: Sequence[Any], is_entry: bool) -> None:
         passes = self._passes
@@ -166,11 +178,16 @@ class _GraphCall:
         for index, output in made.items():
             slots[output.grad_fn].setdefault(output.output_nr, index)
         gradients: dict[int, torch.Tensor] = {}
+        visits = [visit for waiting in self._visits.values() for visit in waiting if visit]
         # The nodes hold these hooks, so this is emptied after use to break the cycle.
         self._nodes = list(slots)
 
         def hook_for(node: Any, wanted: dict[int, int]) -> Callable[..., None]:
             def hook(inputs: Any, given: Sequence[torch.Tensor | None]) -> None:
+                if self._replay is None or torch_private.builds_backward_graph():
+                    self._replay = None
+                    for visit in visits:
+                        visit.miss("Its compiled graph has a second backward pass.", "grad_output")
                 gradients.update(
                     {i: g for slot, i in wanted.items() if (g := given[slot]) is not None}
                 )

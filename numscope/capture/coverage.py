@@ -1,9 +1,10 @@
 """Which matrix weights were captured, and why the others were not."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from numscope.capture import torch_private
 from numscope.capture.layers import Layer, Layers
+from numscope.capture.weight_uses import is_product_layer, matrix_names
 
 
 @dataclass(frozen=True)
@@ -13,29 +14,30 @@ class WeightCoverage:
     reason: str
 
 
-def coverage_of(layers: Layers, multiplied: set[str], waiting: str | None) -> list[WeightCoverage]:
-    """`waiting` says why nothing at all has been captured, if that is so."""
+def coverage_of(
+    layers: Layers, multiplied: set[str], missed: Mapping[str | None, str], waiting: str | None
+) -> list[WeightCoverage]:
+    """`missed` has a reason for each module with a miss, and under None for one that concerns all.
+
+    `waiting` says why nothing at all has been captured, if that is so.
+    """
     found = []
     for layer in layers:
-        own = torch_private.own_parameters(layer.module)
-        names = [name for name, p in own.items() if p is not None and p.dim() > 1]
-        if layer.is_linear and not getattr(layer.adapter, "grouped", False):
-            # FSDP1 and parametrizations keep what its weight is made from elsewhere.
-            names = ["weight", *(name for name in names if not name.startswith("weight"))]
-        for name in () if "parametrizations" in layer.name.split(".") else names:
-            captured = layer.full_name(name) in multiplied
-            reason = "" if captured else _why_not(layer, waiting)
+        miss = missed.get(layer.name) or missed.get(None)
+        for name in matrix_names(layer):
+            captured = layer.full_name(name) in multiplied and not miss
+            reason = "" if captured else _why_not(layer, miss or waiting)
             found.append(WeightCoverage(layer.full_name(name), captured, reason))
     return found
 
 
-def _why_not(layer: Layer, waiting: str | None) -> str:
+def _why_not(layer: Layer, known: str | None) -> str:
     if not layer.selected:
         return "left out by include or exclude"
-    if not layer.has_matrix:
+    if not is_product_layer(layer):
         kind = type(layer.module).__name__
         return f"{kind} is no matrix product; name it in include for its input and output"
-    return waiting or (
-        "no product with it was recorded: its module did not run, roles or a section's steps "
-        "leave it out, or it is multiplied by an op that capture does not know"
+    return known or (
+        "no product with it was recorded: its module did not run, it is never multiplied, or "
+        "roles or a section's steps leave it out"
     )

@@ -1,18 +1,23 @@
-"""A failure inside capture is logged once and recorded, and training goes on."""
+"""A failure inside capture is logged once and stored as a miss, and training goes on."""
 
 import logging
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from numscope.capture import termination
 from numscope.capture.torch_private import uncompiled
 
 log = logging.getLogger("numscope")
 
 
 class Faults:
-    def __init__(self, strict: bool, record_event: Callable[..., None]) -> None:
-        self.strict, self._record_event = strict, record_event
+    """`miss(cause, message, module, role)` stores something that capture did not record."""
+
+    def __init__(
+        self, strict: bool, record_event: Callable[..., None], miss: Callable[..., None]
+    ) -> None:
+        self.strict, self._record_event, self.miss = strict, record_event, miss
         self._reported: set[tuple[str, object]] = set()
         self._lock = threading.Lock()
 
@@ -29,8 +34,15 @@ class Faults:
         with self._lock:
             return any(noticed == kind for noticed, _ in self._reported)
 
-    def failed(self, error: Exception, module: str | None = None, role: str | None = None) -> None:
-        if self.strict:
+    def failed(
+        self,
+        error: Exception,
+        module: str | None = None,
+        role: str | None = None,
+        missed: bool = True,
+    ) -> None:
+        """Report an error of capture's own. `missed` is false if no answer depends on the work."""
+        if self.strict or termination.came_from_handler(error):
             raise error
         trace = error.__traceback__
         while trace and trace.tb_next:
@@ -46,8 +58,12 @@ class Faults:
             module=module,
             role=role,
         )
+        if missed:
+            self.miss("failed", f"Capture failed with {cause[:300]}.", module, role)
 
-    def guarded(self, function: Callable[..., Any]) -> Callable[..., None]:
+    def guarded(
+        self, function: Callable[..., Any], module: str | None = None
+    ) -> Callable[..., None]:
         """For hooks. It returns None, which leaves what torch passed in unchanged."""
 
         @uncompiled
@@ -55,6 +71,6 @@ class Faults:
             try:
                 function(*args)
             except Exception as error:
-                self.failed(error)
+                self.failed(error, module)
 
         return call

@@ -1,17 +1,25 @@
 """Who this process is, and which run and attempt all ranks write, agreed without a collective."""
 
 import collections
+import dataclasses
 import hashlib
 import json
 import logging
 import os
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as distributed
+from torch import nn
 
 from numscope.capture import torch_private
+from numscope.capture.layers import Layers
+from numscope.errors import StoreError
+from numscope.schema.jobs import Admission, Details, Job
+from numscope.schema.settings import Settings
 from numscope.schema.sink import Sink
 
 log = logging.getLogger("numscope")
@@ -27,30 +35,76 @@ class Identity:
     world_size: int
 
 
-def identify(run: str | None, start_step: int, sink: Sink) -> Identity:
-    grouped = distributed.is_available() and distributed.is_initialized()
-    if grouped:
-        rank, world_size = distributed.get_rank(), distributed.get_world_size()
-    else:
-        rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}" if run is None else run
-    proposal = json.dumps([name, sink.next_attempt(name, start_step)])
-    if world_size > 1:
-        shared = torch_private.default_store() if grouped else _launcher_store()
-        if shared is not None:
-            # The first rank to arrive decides, before any has written. Nobody waits.
-            topic = hashlib.sha256(f"{run}".encode()).hexdigest()[:16]
-            _attached[topic] += 1
-            restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            key = f"numscope/{restart}/{topic}/{_attached[topic]}"
-            proposal = shared.compare_set(key, "", proposal).decode()
+class Applicant:
+    """This process, as it asks the store for a run to write to."""
+
+    def __init__(self, settings: Settings, layers: Layers, sink: Sink) -> None:
+        grouped = distributed.is_available() and distributed.is_initialized()
+        if grouped:
+            rank, world_size = distributed.get_rank(), distributed.get_world_size()
         else:
-            log.warning(
-                "numscope: there is no process group yet, so ranks cannot agree on the run's name "
-                "and attempt. Attach after init_process_group."
-            )
-    name, attempt = json.loads(proposal)
-    return Identity(name, attempt, rank, world_size)
+            rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        generated = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        name = generated if settings.run is None else settings.run
+        self.identity, self._sink = Identity(name, 0, rank, world_size), sink
+        kind = type(layers.roots[0].module).__name__.removeprefix("FSDP")
+        schedule = settings.every, settings.stop_after
+        self.details = Details(name, kind, _digest_model(layers), world_size, *schedule)
+        self._shared = None
+        if world_size > 1:
+            self._shared = torch_private.default_store() if grouped else _launcher_store()
+            if self._shared is None:
+                log.warning(
+                    "numscope: there is no process group yet, so ranks cannot agree on the run's "
+                    "name and attempt. Attach after init_process_group."
+                )
+        topic = hashlib.sha256(f"{settings.run}".encode()).hexdigest()[:16]
+        _attached[topic] += self._shared is not None
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._key = f"numscope/{restart}/{topic}/{_attached[topic]}"
+
+    def apply(self, start_step: int | None, updates: int | None) -> Admission | None:
+        """None if the answer depends on the optimizer's count of `updates`, which is not given."""
+        identity = self.identity
+
+        def decide() -> Admission | None:
+            if not hasattr(self._sink, "admit"):
+                return Admission(identity.run, 0, 0, start_step or 0)
+            for_all = identity.world_size == 1 or self._shared is not None
+            return self._sink.admit(Job(self.details, identity.rank, for_all, start_step, updates))
+
+        admission = decide() if self._shared is None else self._agree(decide, self._shared)
+        if admission:
+            identity.run, identity.attempt = admission.run, admission.attempt
+        return admission
+
+    def _agree(self, decide: Callable[[], Admission | None], shared: Any) -> Admission | None:
+        """The first rank to arrive decides, before any has written. The others wait only for it."""
+        key = self._key = f"{self._key}+"
+        token = secrets.token_hex(8)
+        if shared.compare_set(f"{key}/decider", "", token).decode() != token:
+            answer = json.loads(shared.get(key))
+            if isinstance(answer, str):
+                raise StoreError(answer)
+            return answer and Admission(**answer)
+        try:
+            admission = decide()
+        except BaseException as error:
+            shared.set(key, json.dumps(f"Another rank could not open the run: {error}"))
+            raise
+        shared.set(key, json.dumps(admission and dataclasses.asdict(admission)))
+        return admission
+
+
+def _digest_model(layers: Layers) -> str:
+    """A digest of the modules' names and the parameters' shapes. Values play no part."""
+    shapes = [
+        (layer.name, name, () if nn.parameter.is_lazy(parameter) else tuple(parameter.shape))
+        for layer in layers
+        for name, parameter in torch_private.own_parameters(layer.module).items()
+        if parameter is not None
+    ]
+    return hashlib.sha256(ascii(shapes).encode()).hexdigest()[:16]
 
 
 def _launcher_store() -> "distributed.TCPStore | None":

@@ -62,7 +62,13 @@ class Layer:
     def has_matrix(self) -> bool:
         own = torch_private.own_parameters(self.module).values()
         multiplies = not isinstance(self.module, _NO_PRODUCT)
-        return self.is_linear or (multiplies and any(p is not None and p.dim() > 1 for p in own))
+        return self.is_linear or (multiplies and any(map(is_matrix, own)))
+
+    def records_passes(self, step: int) -> bool:
+        """Whether the settings ask for any of its activations or gradients on this step."""
+        roles, steps = self.policy.roles, self.policy.steps
+        asked = roles is None or any(not role.startswith("param") for role in roles)
+        return self.selected and asked and (not steps or step in steps)
 
     def is_within(self, other: "Layer") -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))
@@ -80,13 +86,24 @@ class Layers:
         self.roots: list[Layer] = []
         self._owners: dict[int, list[tuple[Layer, str]]] = {}
         self._parameters: list[torch.Tensor] = []
+        # The dictionaries in which each module, wrappers included, keeps its children and weights.
+        self._members = [
+            (torch_private.own_children(module), torch_private.own_parameters(module))
+            for chunk in chunks
+            for module in chunk.modules()
+        ]
         for index, chunk in enumerate(chunks):
             self._add_chunk(index, chunk)
         self._select()
         self.find_owners()
+        self._structure = _structure_of(self._members)
 
     def __iter__(self) -> Iterator[Layer]:
         return iter(self.by_module.values())
+
+    def is_stale(self) -> bool:
+        """Whether a module or a parameter has been added, or a module replaced, since."""
+        return _structure_of(self._members) != self._structure
 
     def owners(self, tensor: torch.Tensor) -> list[tuple[Layer, str]]:
         return self._owners.get(id(tensor), [])
@@ -154,16 +171,19 @@ class Layers:
 
     def _select(self) -> None:
         include, exclude = self._settings.include, self._settings.exclude
-        # A pattern that finds products means products. One that finds none means what it finds.
-        others = [
-            pattern
-            for pattern in include or ()
-            if not any(layer.has_matrix and fnmatchcase(layer.name, pattern) for layer in self)
-        ]
         for layer in self:
             wanted = include is None or matches(layer.name, include)
             layer.selected = wanted and not matches(layer.name, exclude)
-            layer.boundaries = layer.selected and matches(layer.name, others)
+            layer.boundaries = layer.selected and include is not None and not layer.has_matrix
+
+
+def _structure_of(members: list[tuple[dict[str, Any], dict[str, Any]]]) -> list[Any]:
+    # FSDP swaps parameters on every pass, so only their number counts.
+    return [(*children.values(), len(parameters)) for children, parameters in members]
+
+
+def is_matrix(parameter: Any) -> bool:
+    return parameter is not None and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1
 
 
 def chunks_of(model: Any, caller: str) -> list[nn.Module]:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from numscope.capture import placement, torch_private
+from numscope.capture.faults import Faults
 
 # Values compared of each watched tensor. Version counters would miss updates through `.data`.
 SAMPLE = 1024
@@ -18,11 +19,11 @@ class ManualUpdates:
     copied nor saved with the model.
     """
 
-    def __init__(self, chunks: Sequence[nn.Module]) -> None:
+    def __init__(self, chunks: Sequence[nn.Module], faults: Faults) -> None:
         every = (p for chunk in chunks for p in chunk.parameters())
         trainable = [p for p in every if p.requires_grad and not nn.parameter.is_lazy(p)]
         watched = [p for p in trainable[:2] + trainable[-2:] if p.is_leaf]
-        note = torch_private.uncompiled(self._note)
+        note = faults.guarded(self._note)
         self._handles = [p.register_post_accumulate_grad_hook(note) for p in watched]
         self._noted: dict[int, tuple[torch.Tensor, list[torch.Tensor]]] = {}
 
@@ -56,6 +57,6 @@ def _samples(parameter: torch.Tensor) -> list[torch.Tensor]:
         [parameter] if shared or gradient is None or gradient.is_sparse else [parameter, gradient]
     )
     with torch_private.Isolated():
-        flat = (placement.local(tensor).detach().reshape(-1) for tensor in watched)
+        flat = (placement.values(tensor).reshape(-1) for tensor in watched)
         # As bytes, so that a NaN equals itself.
         return [x[:: max(1, len(x) // SAMPLE)].contiguous().clone().view(torch.uint8) for x in flat]

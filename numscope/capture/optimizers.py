@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -24,6 +25,7 @@ class Listener(Protocol):
     def before_update(self, optimizer: Optimizer | None) -> None: ...
     def after_update(self, optimizer: Optimizer) -> None: ...
     def loss_scaled(self, scale: torch.Tensor) -> None: ...
+    def unscaled(self, optimizer: Optimizer) -> None: ...
 
 
 class HealthListener(Protocol):
@@ -42,8 +44,11 @@ def live(kind: type) -> list[Any]:
 
 
 def parameters_of(optimizer: Optimizer) -> set[int]:
-    groups = getattr(optimizer, "param_groups", ())
-    return {id(parameter) for group in groups for parameter in group["params"]}
+    return {id(parameter) for group in _groups(optimizer) for parameter in group["params"]}
+
+
+def _groups(optimizer: Optimizer) -> Sequence[dict[str, Any]]:
+    return getattr(optimizer, "param_groups", ())
 
 
 class OptimizerWatch:
@@ -55,19 +60,24 @@ class OptimizerWatch:
         health: HealthListener | None = None,
     ) -> None:
         self._chunks, self._listener, self._health = chunks, listener, health
-        self._ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._faults = faults
+        self._ours = weakref.WeakKeyDictionary[Optimizer, bool]()
+        # How many parameters each optimizer had when it was found to train another model.
+        self._sizes = weakref.WeakKeyDictionary[Optimizer, int]()
         self._owners = weakref.WeakSet[Optimizer]()
         self._stepped = False
+        # Held while the end of an update is noted, so that another thread never sees half of that.
+        self.lock = threading.RLock()
         # By the name of the GradScaler's method that has returned.
         self.after_scaler = {
             "scale": faults.guarded(self._scaled),
             "unscale_": faults.guarded(self._unscaled),
             "step": faults.guarded(self._scaler_stepped),
         }
-        before, after = (torch.compiler.disable(faults.guarded(f)) for f in (self._pre, self._post))
+        self._before = faults.guarded(self._before_update)
         self._handles = [
-            register_optimizer_step_pre_hook(before),
-            register_optimizer_step_post_hook(after),
+            register_optimizer_step_pre_hook(torch.compiler.disable(self._pre)),
+            register_optimizer_step_post_hook(torch.compiler.disable(faults.guarded(self._post))),
         ]
         _SCALERS.join(self)
 
@@ -82,7 +92,48 @@ class OptimizerWatch:
         optimizers = live(Optimizer)
         return any(map(self._owns, optimizers)) or any(map(self._holds_copies, optimizers))
 
-    def _pre(self, optimizer: Optimizer, *_: Any) -> None:
+    def count_updates(self) -> int:
+        """How many updates the model's optimizers have made; 0 if they keep no count."""
+        optimizers = live(Optimizer)
+        counts = [0]
+        for optimizer in [*filter(self._owns, optimizers)] or filter(self._is_ours, optimizers):
+            # torch counts for each parameter; Apex and TransformerEngine, for each group.
+            holders = [*getattr(optimizer, "state", {}).values(), *_groups(optimizer)]
+            steps = (holder.get("step") for holder in holders if isinstance(holder, dict))
+            counts += [int(step) for step in steps if isinstance(step, int | float | torch.Tensor)]
+        return max(counts)
+
+    def _pre(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """With a closure, the passes run inside `step`, and the update begins when they return."""
+        try:
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            if not callable(closure):
+                self._before(optimizer)
+            elif self._is_ours(optimizer):
+                followed = self._follow(optimizer, closure)
+                if len(args) > 1:
+                    return (args[0], followed, *args[2:]), kwargs
+                return args, kwargs | {"closure": followed}
+        except Exception as error:
+            self._faults.failed(error)
+        return None
+
+    def _follow(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
+        first = next((p for group in _groups(optimizer) for p in group["params"]), None)
+        version = None if first is None else torch_private.version_of(first)
+
+        @torch_private.never_compiled
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            # LBFGS and SAM also run the closure on trial weights, which are not the step's own.
+            on_trial = first is not None and torch_private.version_of(first) != version
+            result = closure(*args, **kwargs)
+            if not on_trial:
+                self._before(optimizer)
+            return result
+
+        return functools.update_wrapper(followed, closure)
+
+    def _before_update(self, optimizer: Optimizer) -> None:
         if self._is_ours(optimizer):
             self._listener.before_update(optimizer)
             if self._health:
@@ -90,10 +141,11 @@ class OptimizerWatch:
 
     def _post(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_ours(optimizer):
-            self._stepped = True
-            self._listener.after_update(optimizer)
-            if self._health:
-                self._health.after_update(optimizer, optimizer in self._owners)
+            with self.lock:
+                self._stepped = True
+                if self._health:
+                    self._health.after_update(optimizer, optimizer in self._owners)
+                self._listener.after_update(optimizer)
 
     def _scaled(self, scaler: Any, _: Any) -> None:
         self._stepped = False
@@ -103,21 +155,29 @@ class OptimizerWatch:
                 self._health.loss_scaled(scale)
 
     def _unscaled(self, scaler: Any, optimizer: Any) -> None:
-        if self._health and scaler.is_enabled():
-            self._health.unscaled(_innermost(optimizer))
+        if scaler.is_enabled():
+            self._listener.unscaled(_innermost(optimizer))
+            if self._health:
+                self._health.unscaled(_innermost(optimizer))
 
     def _scaler_stepped(self, scaler: Any, given: Any) -> None:
         optimizer = _innermost(given)
         if isinstance(optimizer, Optimizer) and self._is_ours(optimizer):
-            if not self._stepped:
-                # The scaler has skipped it.
-                self._post(optimizer)
-            self._stepped = False
-            if self._health and scaler.is_enabled():
-                self._health.scaler_stepped(torch_private.found_inf_of(scaler, given))
+            with self.lock:
+                if not self._stepped:
+                    # The scaler has skipped it.
+                    self._post(optimizer)
+                self._stepped = False
+                if self._health and scaler.is_enabled():
+                    self._health.scaler_stepped(torch_private.found_inf_of(scaler, given))
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
-        if optimizer not in self._ours:
+        if self._ours.get(optimizer):
+            return True
+        # It may have been given some of the model's parameters since.
+        size = sum(len(group["params"]) for group in _groups(optimizer))
+        if self._sizes.get(optimizer) != size:
+            self._sizes[optimizer] = size
             owns = self._owns(optimizer)
             self._ours[optimizer] = owns or (
                 self._holds_copies(optimizer) and not any(map(self._owns, live(Optimizer)))

@@ -39,7 +39,7 @@ class Passes:
     def __init__(self, steps: Steps, recorder: Recorder, skip_padding: bool) -> None:
         self.steps, self.recorder, self._skip_padding = steps, recorder, skip_padding
         self.running = _Running()
-        self.mode = TapMode(self.running, recorder.faults, self._count)
+        self.mode = TapMode(self.running, recorder, self._count)
         self._handles: list[Any] = []
         self._needed = False
         # The compiled graph that a pass begins with, where no module's hook shows its start.
@@ -65,7 +65,7 @@ class Passes:
         training = torch.is_grad_enabled() or (
             torch_private.in_function_forward() and layer.module.training
         )
-        batch = self.steps.micro_batch(layer.chunk, is_root, training)
+        batch = self.steps.micro_batch(layer, is_root, training, arguments)
         if watched := self.steps.watched:
             self.steps.monitor.begin_pass(watched, arguments if layer.chunk == 0 else ())
         self.running.watched = watched
@@ -87,7 +87,7 @@ class Passes:
             if layer.policy.steps and batch.step not in layer.policy.steps:
                 return None
             key = id(layer.module), key
-            visit = Visit(self.recorder, layer, batch, batch.calls[key])
+            visit = Visit(self.recorder, layer, batch, batch.calls[key], key)
             batch.calls[key] += 1
             if frame.in_function and batch.training:
                 self.steps.unhooked.remember(key, visit)
@@ -121,9 +121,9 @@ class Passes:
             return
         layer = self.steps.layers.by_module.get(id(module))
         if layer is not None:
-            begins = self.running.frame is None or not (args or layer.children)
-            needs_kwargs = begins or layer.boundaries or layer.adapter or self._skip_padding
             try:
+                begins = self.running.frame is None or not (args or layer.children)
+                needs_kwargs = begins or layer.boundaries or layer.adapter or self._skip_padding
                 self._enter(layer, args, torch_private.hook_kwargs(depth) if needs_kwargs else {})
             except Exception as error:
                 self.recorder.faults.failed(error, layer.name)
@@ -136,11 +136,11 @@ class Passes:
         if frame is None or frame.layer.module is not module:
             return
         self.running.frame = frame.parent
-        if frame.pushed_mode:
-            torch_private.remove_mode(self.mode)
-        if frame.removed_mode:
-            torch_private.push_mode(self.mode)
         try:
+            if frame.pushed_mode:
+                torch_private.remove_mode(self.mode)
+            if frame.removed_mode:
+                torch_private.push_mode(self.mode)
             # There is no output if the module raised, as a checkpoint's early stop does.
             for finish in frame.at_exit if output is not None else ():
                 finish(output)
@@ -176,6 +176,8 @@ class Passes:
         if watched := self.watched:
             self._watch(frame, watched, args, kwargs)
         if stamp:
+            if self.recorder.uses:
+                self.recorder.uses.note_call(layer)
             if layer.boundaries or layer.adapter:
                 boundaries.enter(frame, args, kwargs)
             if _may_run_fused(layer.module):
@@ -198,6 +200,8 @@ class Passes:
             frame.at_exit.append(functools.partial(monitor.model_returned, args, kwargs))
 
     def _note_fused(self, layer: Layer) -> None:
+        if uses := self.recorder.uses:
+            uses.note_fused_call(layer)
         if layer.selected:
             self.recorder.faults.notice(
                 "fused_not_captured",

@@ -30,6 +30,21 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it keeps its values in other tensors, as a quantized weight does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def values(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's values as a plain, dense tensor. A sparse or quantized one is expanded."""
+    tensor = local(tensor)
+    if tensor.layout is not torch.strided and not tensor.is_nested:
+        return tensor.detach().to_dense()
+    if is_wrapper(tensor):
+        tensor = torch_private.unwrapped(tensor)
+    return tensor.detach()
+
+
 def gradient_of(parameter: Any) -> torch.Tensor | None:
     """What the optimizer will use, if this rank has it. Megatron has a buffer of its own."""
     if not hasattr(parameter, "main_grad"):

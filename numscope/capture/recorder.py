@@ -14,6 +14,7 @@ from numscope.capture.identity import Identity
 from numscope.capture.sensitivity import Scorer
 from numscope.capture.views import WEIGHT_ROLES, as_seen, real_tokens, scalar_copy
 from numscope.capture.visits import Visit
+from numscope.capture.weight_uses import WeightUses
 from numscope.formats import Scaling, Use, uses_of
 from numscope.formats.gemms import direction_and_phase
 from numscope.kernels.delayed import AmaxHistory
@@ -37,7 +38,7 @@ class Recorder:
         put: Put,
         faults: Faults,
     ) -> None:
-        self._settings, self._statistics, self._identity = settings, statistics, identity
+        self._settings, self._statistics, self.identity = settings, statistics, identity
         self._put, self.faults = put, faults
         self._order = itertools.count()
         self._histories: dict[Hashable, AmaxHistory] = {}
@@ -51,13 +52,18 @@ class Recorder:
         self.open = True
         self.loss_scale: torch.Tensor | None = None
         # False once a step has gone by unseen, whose maxima delayed scaling would have had.
-        self.saw_every_step = settings.start_step == 0
+        self.saw_every_step = True
+        # Set on a captured step.
+        self.uses: WeightUses | None = None
         self.step_has_records = False
         self.multiplied: set[str] = set()
 
     def begin_step(self) -> None:
         self._order, self.loss_scale, self.step_has_records = itertools.count(), None, False
         self.triggered = frozenset()
+        if self.uses:
+            self.uses.close()
+        self.uses = None
 
     def record(self, visit: Visit, role: str, tensor: Any, **view: Any) -> None:
         """`view` may hold a `dtype` to cast to, `transposed`, and a `shape` to give it back."""
@@ -159,7 +165,7 @@ class Recorder:
         return last[2]
 
     def _site(self, visit: Visit, role: str, tensor: Any, transposed: bool) -> Site:
-        identity, place = self._identity, visit.layer.place
+        identity, place = self.identity, visit.layer.place
         layout: placement.Placement = (None, None)
         if identity.world_size > 1:
             layout = placement.placement_of(
@@ -205,7 +211,7 @@ class Recorder:
                 if value is not None:
                     values[f"statistic {name}"] = scalar_copy(value, f"Statistic {name!r}")
             except Exception as error:
-                self.faults.failed(error, site.module, site.role)
+                self.faults.failed(error, site.module, site.role, missed=False)
         return values
 
     def _raw(self, visit: Visit, x: torch.Tensor) -> dict[str, torch.Tensor]:

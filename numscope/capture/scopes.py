@@ -28,6 +28,7 @@ class Scopes:
     ) -> None:
         self._running, self._layers = passes.running, passes.steps.layers
         self._stamp, self._originals, self._caller = stamp, originals, caller
+        self._uses = passes.recorder.uses
         self._outermost: Layer | None = None
         self._by_path: dict[str, Layer] = {}
         self._running.frame = None
@@ -73,5 +74,8 @@ class Scopes:
                 frame = current[depth]
             else:
                 current = []
-                frame = Frame(layer, self._layers, frame, self._stamp, originals=self._originals)
+                state = self._stamp, torch.is_grad_enabled()
+                frame = Frame(layer, self._layers, frame, *state, originals=self._originals)
+                if self._uses:
+                    self._uses.note_call(layer)
         self._running.frame = frame

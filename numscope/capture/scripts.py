@@ -35,6 +35,8 @@ class Companion(Protocol):
 
     def start(self, model: nn.Module, settings: Settings) -> None: ...
 
+    def go_to_step(self, step: int) -> None: ...
+
     def join_call(self, module: nn.Module, args: tuple[Any, ...]) -> None: ...
 
 
@@ -58,8 +60,14 @@ def run_script(
         capture = attach(model, **settings)
         if exit_after and capture.run:
             capture._call_after_last_step(lambda: sys.exit(0))
-        if capture.run:
+
+        def announce(step: int) -> None:
+            if companion:
+                companion.go_to_step(step)
             print(f"numscope: capturing {type(model).__name__} as {capture.run}", file=sys.stderr)
+
+        if capture.run:
+            capture._call_when_run_opens(announce)
         return capture
 
     sys.argv, sys.path[0] = [script, *arguments], str(Path(script).resolve().parent)

@@ -53,8 +53,8 @@ class Scorer:
                 tensor = parked(placement.local(tensor).detach())
             kept[visit.expert, role] = tensor, view, wants_gradient
         elif role == "grad_output" and (visit.expert, "input") in kept:
-            x, x_view, has_dgrad = kept.pop((visit.expert, "input"))
-            weight, weight_view, _ = kept.pop((visit.expert, "weight"))
+            x, x_view, has_dgrad = _take(kept, (visit.expert, "input"))
+            weight, weight_view, _ = _take(kept, (visit.expert, "weight"))
             has_wgrad = getattr(visit.parameter, "requires_grad", True)
             gemms = [g for g, runs in zip(Gemm, (True, has_dgrad, has_wgrad), strict=True) if runs]
             gradient = _matrix(tensor, view)
@@ -84,7 +84,7 @@ class Scorer:
         names = {"grad_scores": ("qk", "query", "key"), "grad_output": ("pv", "probs", "value")}
         if role in names and "heads" in kept and names[role][1] in kept:
             product, (heads, chosen) = names[role][0], kept["heads"]
-            left, right = (kept.pop(name) for name in names[role][1:])
+            left, right = (_take(kept, name) for name in names[role][1:])
             stacks = zip(left, right, _heads(x, view, heads, chosen), strict=True)
             samples = [
                 {"input": a, "weight": b if product == "qk" else b.T, "grad_output": gradient}
@@ -116,9 +116,14 @@ class Scorer:
                 [sum(torch.stack(list(_sums(s, gemm, schemes))) for s in samples) for gemm in gemms]  # type: ignore[misc]
             )
         batch, is_expert = visit.batch, (visit.expert, visit.layer.place.expert) != (None, None)
-        if batch.labelled is None and product == "linear" and not is_expert:
+        # A head may take a micro-batch's tokens in chunks.
+        is_chunk = batch.labelled_by is visit.layer and visit.layer.place.component == "head"
+        is_chunk = is_chunk and visit.call not in batch.later_calls.values()
+        if (batch.labelled is None or is_chunk) and product == "linear" and not is_expert:
             # Backward begins at the last layer, where a token without a label has no gradient.
-            batch.labelled = samples[0]["grad_output"].ne(0).any(1).sum()
+            rows = samples[0]["grad_output"].ne(0).any(1).sum()
+            batch.labelled = rows if batch.labelled is None else batch.labelled + rows
+            batch.labelled_by = visit.layer
         labelled = x.new_zeros(()) if batch.labelled is None else batch.labelled.to(x.device)
         extras = [] if scale is None else [scale.to(x.device, non_blocking=True)]
         identity, layer, transfer = self._identity, visit.layer, Transfer(x.device)
@@ -141,12 +146,12 @@ class Scorer:
         }
 
         def finish() -> list[Record]:
-            found, rows, *scales = transfer.fetch(sums, labelled, *extras)
+            found, count, *scales = transfer.fetch(sums, labelled, *extras)
             found = found * factor / (scales[0].item() ** 2 if scales else 1)
             return [
                 Sensitivity(
                     **shared,
-                    labelled_tokens=int(rows) or None,
+                    labelled_tokens=int(count) or None,
                     gemm=gemm.value,
                     recipe=scheme.name,
                     score=error[0],
@@ -158,6 +163,11 @@ class Scorer:
             ]
 
         self._put(finish, sums.nbytes)
+
+
+def _take(kept: dict[Any, Any], key: Any) -> Any:
+    """An operand, which is let go unless another backward pass may come."""
+    return kept[key] if torch_private.keeps_graph() else kept.pop(key)
 
 
 def _sums(operands: dict[str, Tensor], gemm: Gemm, schemes: tuple[Scheme, ...]) -> Iterator[Tensor]:

@@ -29,9 +29,6 @@ class MemorySink:
         self.sensitivity: list[Sensitivity] = []
         self.missed: list[Missed] = []
 
-    def next_attempt(self, run: str, start_step: int) -> int:
-        return 0
-
     def begin(self, run: Run, rank: int) -> None:
         self.run = run
 
@@ -48,6 +45,9 @@ class MemorySink:
         for record in records:
             lists[type(record)].append(record)
 
+    def end(self, step: int, stored: bool) -> None:
+        pass
+
 
 class NoSink(MemorySink):
     """For a rank that is left out."""
@@ -59,6 +59,7 @@ class NoSink(MemorySink):
 def sink_for(store: Any) -> Sink:
     if isinstance(store, Sink):
         return store
+    # It needs pyarrow, which a MemorySink does not.
     from numscope.store.writer import RunWriter
 
     return RunWriter(store)

@@ -63,6 +63,7 @@ try:
 
     _group_gradients = torch.nn.utils.clip_grad._group_tensors_by_device_and_dtype
     _graph_task_id = torch._C._current_graph_task_id
+    keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
     _current_node = torch._C._current_autograd_node
     _forward_grad_enabled = torch._C._is_fwd_grad_enabled
     _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -108,6 +109,15 @@ def in_backward() -> bool:
     return _graph_task_id() != -1
 
 
+def builds_backward_graph() -> bool:
+    """Whether this is a backward pass with `create_graph`."""
+    return in_backward() and (torch.is_grad_enabled() or _isolated.hid_gradients)
+
+
+def backward_pass_number() -> int:
+    return _graph_task_id()
+
+
 def running_function_number() -> int | None:
     """The sequence number of the autograd.Function whose backward is running, if one is."""
     node: Any = _current_node()
@@ -144,6 +154,17 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def is_custom_op(op: Any) -> bool:
+    """Whether a library registered it with `torch.library`."""
+    name = getattr(op, "_qualified_op_name", None) or getattr(op, "_name", None)
+    builtin = ("aten::", "prims::", "_c10d_functional::", "c10d::")
+    return isinstance(name, str) and "::" in name and not name.startswith(builtin)
+
+
+def own_children(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def is_built(module: torch.nn.Module) -> bool:
     """False until its `__init__` has called nn.Module's."""
     return "_modules" in vars(module)
@@ -158,6 +179,16 @@ def is_flattened(parameter: Any) -> bool:
 def local_tensor(distributed: Any) -> torch.Tensor:
     """`to_local` goes through autograd."""
     return distributed._local_tensor
+
+
+def unwrapped(wrapper: Any) -> torch.Tensor:
+    """The values of a tensor subclass, or the subclass itself if there is no telling them."""
+    if type(wrapper).dequantize is not torch.Tensor.dequantize:
+        return wrapper.dequantize()
+    # torchao's training wrappers hold one tensor, the weight in its own dtype.
+    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
+    inner = getattr(wrapper, names[0]) if len(names) == 1 else wrapper
+    return inner if (inner.shape, inner.dtype) == (wrapper.shape, wrapper.dtype) else wrapper
 
 
 @_needed
@@ -221,6 +252,14 @@ def hook_kwargs(depth: int) -> dict[str, Any]:
 without_dispatch_modes = _disable_current_modes
 
 
+class _IsolationState(threading.local):
+    # Whether gradients were on outside the `Isolated` blocks that this thread is in.
+    hid_gradients = False
+
+
+_isolated = _IsolationState()
+
+
 class Isolated:
     """Hides capture's own work from autograd and from modes.
 
@@ -231,6 +270,8 @@ class Isolated:
         self._no_functions = torch._C.DisableTorchFunction()
         self._no_functions.__enter__()
         self._grad_enabled = torch.is_grad_enabled()
+        self._hid_before = _isolated.hid_gradients
+        _isolated.hid_gradients = self._hid_before or self._grad_enabled
         torch._C._set_grad_enabled(False)
         self._no_dispatch = _disable_current_modes() if _dispatch_modes() else None
         if self._no_dispatch:
@@ -240,6 +281,7 @@ class Isolated:
         if self._no_dispatch:
             self._no_dispatch.__exit__(None, None, None)
         torch._C._set_grad_enabled(self._grad_enabled)
+        _isolated.hid_gradients = self._hid_before
         self._no_functions.__exit__(None, None, None)
 
 

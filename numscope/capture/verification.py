@@ -79,7 +79,7 @@ def _state_of(model: nn.Module, gpus: list[int]) -> dict[str, torch.Tensor]:
     state |= {f"RNG of GPU {gpu}": torch.cuda.get_rng_state(gpu) for gpu in gpus}
     # As bytes, so that NaN equals NaN and -0 differs from 0.
     return {
-        name: placement.local(tensor).detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+        name: placement.values(tensor).cpu().contiguous().reshape(-1).view(torch.uint8)
         for name, tensor in state.items()
         if tensor is not None
     }

@@ -31,7 +31,7 @@ def scalar_copy(value: Any, what: str) -> torch.Tensor:
 def as_seen(
     tensor: torch.Tensor, dtype: torch.dtype | None, transposed: bool, shape: tuple[int, ...] | None
 ) -> torch.Tensor:
-    x = check_tensor(placement.local(tensor))
+    x = check_tensor(placement.values(tensor))
     if transposed:
         x = x.transpose(-2, -1)
     # Autograd hands a product's gradients over flattened.

@@ -21,6 +21,9 @@ def run(
     run: Annotated[str | None, _option("The run's name.", "NAME")] = None,
     config: Annotated[str | None, _option("A YAML file with any key of attach.", "FILE")] = None,
     every: Annotated[int | None, _option("Capture each step that this divides.", "N")] = None,
+    start_step: Annotated[
+        int | None, _option("The first step, on a resume. Default: the optimizer's count.", "N")
+    ] = None,
     recipes: Annotated[str | None, _option("Recipes to measure, with commas.", "LIST")] = None,
     include: Annotated[list[str] | None, _option("Modules to capture. Repeatable.")] = None,
     exclude: Annotated[list[str] | None, _option("Modules to leave out. Repeatable.")] = None,
@@ -50,6 +53,7 @@ def run(
             run=run,
             config=config,
             every=every,
+            start_step=start_step,
             recipes=recipes,
             include=include or None,
             exclude=exclude or None,

@@ -153,7 +153,7 @@ def delete(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Delete a run. Stop its training first.
+    """Delete a run. One that is still being written is refused.
 
     Example: numscope runs delete baseline
     """

@@ -16,8 +16,8 @@ class Heartbeat:
     # By the rank's own clock, in seconds since 1970: now, and when it last ran a forward pass.
     time: float
     progress: float
-    # `failed`: the script ended with an exception.
-    state: Literal["running", "closed", "failed"]
+    # `failed`: the script ended with an exception. `terminated`: it was sent SIGTERM.
+    state: Literal["running", "closed", "failed", "terminated"]
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,9 @@ class Settings:
     stop_after: int | None = setting(
         None, "Stop after so many captured steps; training goes on", ge=1
     )
-    start_step: int = setting(0, "The number of the first step, on a resume", ge=0)
+    start_step: int | None = setting(
+        None, "The number of the first step. Default: 0, or on a resume the optimizer's count", ge=0
+    )
     include: tuple[str, ...] | None = setting(None, "Globs on module names. Default: every GEMM")
     exclude: tuple[str, ...] = setting((), "Globs on module names to leave out")
     ranks: Numbers | None = setting(None, "The ranks that record. Default: all")

@@ -13,12 +13,16 @@ from numscope.capture.optimizers import OptimizerWatch
 log = logging.getLogger("numscope")
 
 
+def _ignore(*_: object, **__: object) -> None:
+    pass
+
+
 class Clock:
     def __init__(self, chunks: Sequence[nn.Module], step: int, has_ranges: bool) -> None:
         self.step, self.by_hand = step, False
         self.on_step: Callable[[], None] = lambda: None
         self._passes, self._unchecked = 0, has_ranges
-        self._optimizers = OptimizerWatch(chunks, self, Faults(True, lambda *_, **__: None))
+        self._optimizers = OptimizerWatch(chunks, self, Faults(True, _ignore, _ignore))
 
     def close(self) -> None:
         self._optimizers.close()
@@ -46,4 +50,7 @@ class Clock:
         pass
 
     def loss_scaled(self, scale: torch.Tensor) -> None:
+        pass
+
+    def unscaled(self, optimizer: Optimizer) -> None:
         pass

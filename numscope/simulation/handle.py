@@ -54,7 +54,7 @@ class Simulation:
         self._chunks, self._choices = chunks, Choices(plan)
         self._controller: Controller | None = None
         self._told: weakref.WeakSet[Capture] = weakref.WeakSet()
-        self._clock = Clock(chunks, naming.start_step, plan.has_step_ranges)
+        self._clock = Clock(chunks, naming.start_step or 0, plan.has_step_ranges)
         try:
             self._passes = Passes(chunks, naming, self._choices, self._clock)
             self._check(is_stage=naming.first_layer is not None)

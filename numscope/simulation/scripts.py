@@ -22,10 +22,13 @@ class ScriptSimulation:
         self.simulation: Simulation | None = None
 
     def start(self, model: nn.Module, settings: Settings) -> None:
-        self.simulation = simulate(
-            model, self._plan, start_step=settings.start_step, first_layer=settings.first_layer
-        )
+        self.simulation = simulate(model, self._plan, first_layer=settings.first_layer)
+        self.go_to_step(settings.start_step or 0)
         print(f"numscope: simulating {type(model).__name__} in {self._name}", file=sys.stderr)
+
+    def go_to_step(self, step: int) -> None:
+        if self.simulation:
+            self.simulation._clock.go_to(step)
 
     def join_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self.simulation and not self._plan.is_empty:

@@ -15,7 +15,7 @@ from numscope.schema.live import Heartbeat, Request
 from numscope.store import layout
 from numscope.store.files import Files
 
-_BEAT = re.compile(r"r(\d+)-a(\d+)-s(\d+)-t(\d+)-p(\d+)-(running|closed|failed)")
+_BEAT = re.compile(r"r(\d+)-a(\d+)-s(\d+)-t(\d+)-p(\d+)-(running|closed|failed|terminated)")
 
 
 class Board:

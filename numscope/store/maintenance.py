@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numscope.errors import InputError
 from numscope.store import catalog, layout, parts
 from numscope.store.files import Entry, Files
+from numscope.store.processes import SILENT_SECONDS, Processes
 from numscope.store.reader import Store
 from numscope.store.snapshot import raw_arrays
 
@@ -93,7 +94,14 @@ def delete_run(store: Store, run: str) -> int:
     except InputError:
         begun = False
     if not begun:
-        folder = catalog.find_run(files, run).folder
+        found = catalog.find_run(files, run)
+        folder = found.folder
+        if found.run and (running := Processes(files, found.run.run).running()):
+            raise InputError(
+                f"Run {run!r} is still being written, by rank {running[0].rank}. Stop its training "
+                f"first. A job on another machine counts as stopped {SILENT_SECONDS:.0f} s after "
+                "its last heartbeat."
+            )
     size = sum(entry.size for entry in files.walk(folder).values())
     files.create(f"{folder}/{layout.DELETING}")
     # Receipts go last, so a query that had already begun fails instead of seeing half a run.

@@ -7,15 +7,14 @@ mark. Marks are empty files, which a full disk still takes.
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import re
-import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
 
+from numscope.schema.jobs import Details, host_digest
 from numscope.schema.schedule import due_steps
 from numscope.store import layout, parts
 from numscope.store.board import Board
@@ -29,21 +28,6 @@ Mark = Literal["stored", "failing"]
 
 _PROCESS = re.compile(r"j(\d+)-r(\d+)-a(\d+)-s(\d+)-w(\d+)\.json")
 _MARK = re.compile(r"w(\d+)-s(\d+)-(stored|failing)")
-
-
-@dataclass(frozen=True)
-class Details:
-    """What a process's file holds. The rest is in its name, so a listing answers most questions."""
-
-    # The name that the user gave, if the run has another as that one was taken.
-    asked_name: str
-    model_class: str
-    model_digest: str
-    world_size: int
-    every: int | None
-    stop_after: int | None
-    host: str = dataclasses.field(default_factory=lambda: _host())
-    started: float = dataclasses.field(default_factory=time.time)
 
 
 @dataclass(frozen=True, order=True)
@@ -111,7 +95,7 @@ class Processes:
             if process.mark == "stored":
                 continue
             details, beat = self.details(process), beats.get(process.rank)
-            if isinstance(self._files, LocalFiles) and details.host == _host():
+            if isinstance(self._files, LocalFiles) and details.host == host_digest():
                 held = _is_locked(self._files.locate(f"{self._folder}/{process.file_name}"))
                 if held is not None:
                     found += [process] * held
@@ -202,10 +186,6 @@ def claim_job(files: Files, run: str, job: int, rank: int | None) -> bool:
 
 def _folder(run: str) -> str:
     return f"{layout.run_folder(run)}/processes"
-
-
-def _host() -> str:
-    return hashlib.sha256(socket.gethostname().encode()).hexdigest()[:12]
 
 
 def _is_locked(path: str) -> bool | None:

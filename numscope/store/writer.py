@@ -10,11 +10,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numscope.errors import StoreError
+from numscope.schema.jobs import Admission, Details, Job
 from numscope.schema.records import Record, Run, TensorRecord
-from numscope.store import encoding, layout, parts
+from numscope.store import encoding, jobs, layout, parts
 from numscope.store.board import Board
 from numscope.store.checksums import checksum
 from numscope.store.files import files_at, location_of
+from numscope.store.processes import Mark, Process, Registration
 
 _RECORDS: dict[str, type] = {"tensors": TensorRecord, **parts.PLAIN_TABLES}
 
@@ -36,27 +38,49 @@ class RunWriter:
         # The records of a write that failed halfway, which a retry must not store again.
         self._committed: dict[int, Record] = {}
         self._unsettled: _Commit | None = None
+        self._registration: Registration | None = None
 
-    def next_attempt(self, run: str, start_step: int) -> int:
-        folder = layout.run_folder(run)
-        stored = [p for table in parts.SCHEMAS for p in layout.parts_of(self._files, folder, table)]
-        latest = max((part.attempt for part in stored), default=0)
-        return latest + any(part.last_step >= start_step for part in stored)
+    def admit(self, job: Job) -> Admission | None:
+        """Choose the job's run, attempt and first step."""
+        with self._opening(job.details.asked_name):
+            return jobs.admit(self._files, job)
 
     def begin(self, run: Run, rank: int) -> None:
         self._run, self._rank, self._folder = run, rank, layout.run_folder(run.run)
-        files = self._files
+        with self._opening(run.run):
+            about = json.dumps(dataclasses.asdict(run)).encode()
+            self._files.create(f"{self._folder}/{layout.RUN_FILE}", about)
+            self._claim_ids()
+
+    def register(self, admission: Admission, details: Details) -> None:
+        """After `begin`, in a training process: readers then notice if it fails to `end`."""
+        writer = self._next_id // layout.IDS_PER_WRITER
+        place = admission.job, self._rank, admission.attempt, admission.start_step
+        with self._opening(self._run.run):
+            process = Process(*place, writer)
+            self._registration = Registration(self._files, self._run.run, process, details)
+
+    def end(self, step: int, stored: bool) -> None:
+        if self._registration:
+            self._registration.mark("stored" if stored else "failing", step)
+
+    def release(self) -> None:
+        """Stop counting as a running process."""
+        if self._registration:
+            self._registration.release()
+
+    @contextlib.contextmanager
+    def _opening(self, run: str) -> Iterator[None]:
+        files, folder = self._files, layout.run_folder(run)
         try:
             layout.mark(files)
             layout.check_version(files)
-            if files.exists(f"{self._folder}/{layout.DELETING}"):
+            if files.exists(f"{folder}/{layout.DELETING}"):
                 raise StoreError(
-                    f"Run {run.run!r} is being deleted. Choose another name, or finish that with "
+                    f"Run {run!r} is being deleted. Choose another name, or finish that with "
                     "`numscope runs delete`."
                 )
-            about = json.dumps(dataclasses.asdict(run)).encode()
-            files.create(f"{self._folder}/{layout.RUN_FILE}", about)
-            self._claim_ids()
+            yield
         except StoreError:
             raise
         except OSError as error:
@@ -69,6 +93,16 @@ class RunWriter:
         return Board(self._files, self._run.run)
 
     def write(self, records: Sequence[Record]) -> None:
+        mark: Mark | None = "failing"
+        try:
+            self._write(records)
+            mark = None
+        finally:
+            if self._registration:
+                steps = (getattr(record, "site", record).step for record in records)  # type: ignore[union-attr]
+                self._registration.mark(mark, max(steps) if mark else 0)
+
+    def _write(self, records: Sequence[Record]) -> None:
         self._settle()
         for table, rows in _by_part([r for r in records if id(r) not in self._committed]):
             commit = self._unsettled = _Commit(table, rows)

@@ -13,6 +13,7 @@ import numscope
 from numscope.store import layout
 from numscope.store.checksums import file_checksum
 from numscope.store.compaction import compact
+from numscope.store.jobs import next_attempt
 from numscope.store.sandbox import Limits, run_untrusted
 from numscope.store.verification import verify
 from tests.records import record_of, rows, writer_for
@@ -29,7 +30,7 @@ def folder(tmp_path):
 def test_a_store_of_the_first_version_opens_and_can_be_added_to(folder, packed):
     store = numscope.open(folder)
     writer = writer_for(folder, "First run")
-    assert writer.next_attempt("First run", 0) == 1
+    assert next_attempt(writer._files, "First run", 0) == 1
     writer.write([record_of(torch.ones(1), step=1)])
     if packed:
         assert compact(store)[0].packs == 1

@@ -8,6 +8,7 @@ import torch
 
 import numscope
 from numscope.schema.fingerprint import merge
+from numscope.store.jobs import next_attempt
 from numscope.store.merging import MicroBatchMerger
 from tests.kernels.engines import heavy_tailed
 from tests.records import record_of, rows, writer_for
@@ -135,7 +136,7 @@ def test_a_repeated_step_counts_once_by_its_latest_attempt(tmp_path):
     writer = writer_for(tmp_path)
     writer.write([record_of(torch.ones(1), ["fp8"], step=step) for step in range(3)])
     writer.write([record_of(torch.ones(1), ["fp8"], step=1, module="only in the first")])
-    attempt = writer.next_attempt("run", 1)
+    attempt = next_attempt(writer._files, "run", 1)
     writer.write([record_of(torch.ones(5), ["fp8"], step=1, attempt=attempt)])
     store = numscope.open(tmp_path)
     assert rows(store, "select count(*) from tensors") == [(5,)]

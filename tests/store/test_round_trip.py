@@ -14,6 +14,7 @@ from numscope.schema.fingerprint import Encoding, Fingerprint
 from numscope.schema.records import Event, Scalar
 from numscope.schema.tables import TABLES
 from numscope.store import reader
+from numscope.store.jobs import next_attempt
 from numscope.store.sandbox import Limits, run_untrusted
 from tests.kernels.engines import heavy_tailed, with_specials
 from tests.records import record_of, rows, writer_for
@@ -89,9 +90,9 @@ def test_any_name_is_kept_and_a_store_can_be_moved(tmp_path, run):
 
 def test_an_attempt_begins_only_where_steps_repeat(place):
     writer = writer_for(place.url)
-    assert writer.next_attempt("run", 0) == 0
+    assert next_attempt(writer._files, "run", 0) == 0
     writer.write([record_of(torch.ones(1), step=4), Scalar(0, 6, 0, "loss", 1.0)])
-    assert [writer.next_attempt("run", step) for step in (0, 6, 7)] == [1, 1, 0]
+    assert [next_attempt(writer._files, "run", step) for step in (0, 6, 7)] == [1, 1, 0]
 
 
 def test_a_retried_write_stores_nothing_twice(tmp_path):

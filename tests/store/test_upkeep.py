@@ -11,6 +11,7 @@ from numscope.schema.tables import TABLES
 from numscope.store import compaction, layout, maintenance
 from numscope.store.compaction import compact, compacting
 from numscope.store.files import LocalFiles
+from numscope.store.jobs import next_attempt
 from numscope.store.verification import verify
 from tests.records import record_of, rows, writer_for
 
@@ -126,7 +127,7 @@ def test_deleting_removes_one_run_and_frees_its_name(place):
     assert (rows(store, "select run from tensors"), place.glob("runs/run/**")) == ([("run2",)], [])
     with pytest.raises(NotFoundError, match="Did you mean 'run2'"):
         maintenance.delete_run(store, "run")
-    assert writer_for(place.url).next_attempt("run", 0) == 0
+    assert next_attempt(store._files, "run", 0) == 0
 
 
 def test_a_run_half_deleted_is_not_seen_and_can_be_finished_off(place):

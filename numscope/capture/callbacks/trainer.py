@@ -15,16 +15,23 @@ class TrainerCallback(transformers.TrainerCallback):
         self.capture: Capture | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self.capture = attach(more["model"], **{"start_step": state.global_step, **self._settings})
+        # A job that begins afresh resumes nothing, and must not supersede an earlier one's steps.
+        start = state.global_step or None
+        self.capture = attach(more["model"], **{"start_step": start, **self._settings})
 
     def on_log(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        if self.capture:
-            logs = more.get("logs") or {}
+        if not (self.capture and self.capture.run):
+            return
+        logs = more.get("logs") or {}
+        numbers = {key: value for key, value in logs.items() if isinstance(value, int | float)}
+        if self.capture._settings.watch:
             # Its loss is a mean of several steps, without the NaNs. With `watch`, each has its own.
-            watches = self.capture.run and self.capture._settings.watch
-            renamed = {key: f"trainer_{key}" for key in ("loss", "grad_norm") if watches}
-            numbers = {k: v for k, v in logs.items() if isinstance(v, int | float)}
-            self.capture.log(**{renamed.get(key, key): value for key, value in numbers.items()})
+            own = {key: numbers.pop(key) for key in ("loss", "grad_norm") if key in numbers}
+            numbers |= {f"trainer_{key}": value for key, value in own.items()}
+            # Under label smoothing or a `compute_loss` of one's own, the model returns no loss.
+            if "loss" in own and not self.capture._monitor.has_model_loss:
+                numbers["loss"] = own["loss"]
+        self.capture.log(**numbers)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         if self.capture:

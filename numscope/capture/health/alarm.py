@@ -21,11 +21,10 @@ GATHER_SECONDS = 2.0
 
 
 class Alarm:
-    def __init__(
-        self, settings: Settings, identity: Identity, outbox: Outbox, board: "Board | None"
-    ) -> None:
+    def __init__(self, settings: Settings, identity: Identity, outbox: Outbox) -> None:
         self._identity, self._outbox = identity, outbox
-        self._board = board if identity.world_size > 1 else None
+        # Where the ranks of a job agree on which of them sends an alert.
+        self.board: Board | None = None
         self._cooldown = settings.alerts.cooldown
         self._last: dict[tuple[int, str], int] = {}
         self._lock = threading.Lock()
@@ -64,12 +63,12 @@ class Alarm:
 
     def _is_earliest(self, event: Event) -> bool:
         """A NaN reaches every rank within a step, and a thousand messages would hide its source."""
-        if self._board is None:
+        if self.board is None or self._identity.world_size == 1:
             return True
         topic = f"{event.kind}-{event.attempt}-{event.step // (self._cooldown + 1)}"
-        self._board.claim(topic, earliness(event))
+        self.board.claim(topic, earliness(event))
         time.sleep(max(0.0, event.time + GATHER_SECONDS - time.time()))
-        return self._board.is_first(topic, earliness(event))
+        return self.board.is_first(topic, earliness(event))
 
     def _undelivered(self, message: str) -> None:
         log.warning("numscope: %s", message)

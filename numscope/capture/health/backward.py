@@ -32,7 +32,7 @@ class Backward:
         def hook(given: Sequence[torch.Tensor | None]) -> None:
             self._take(given[slot], place, batch, INHERITED if leaves() else 0)
 
-        node.register_prehook(torch_private.uncompiled(hook))
+        node.register_prehook(self._faults.guarded(hook))
 
     def hook_exits(
         self,
@@ -59,7 +59,7 @@ class Backward:
                 for slot, place in places:
                     self._take(made[slot], place, batch, 0)
 
-            node.register_hook(torch_private.uncompiled(hook))
+            node.register_hook(self._faults.guarded(hook, layer.name))
 
     def _gradient_place(self, plan: Plan, layer: Layer, target: Any) -> int | None:
         parameter = getattr(target, "variable", None)

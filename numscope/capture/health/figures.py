@@ -11,8 +11,8 @@ from numscope.capture import placement
 from numscope.kernels.readings import Readings
 
 # Marks of a figure. Without STRICT, -inf is taken to be a mask's. UNTAKEN came into the model,
-# and went to no layer as it was.
-STRICT, INHERITED, BACKWARD, HALF, UNTAKEN = 1, 2, 4, 8, 16
+# and went to no layer as it was. RESULT left the model.
+STRICT, INHERITED, BACKWARD, HALF, UNTAKEN, RESULT = 1, 2, 4, 8, 16, 32
 # Masks that are not -inf add -10,000 or less to a score.
 MASKED = -5e3
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -25,12 +25,22 @@ class Place(NamedTuple):
     name: str | None = None
 
 
+def is_within(module: str, other: str) -> bool:
+    return not other or f"{module}.".startswith(f"{other}.")
+
+
 class Places:
     """Numbers that stay the same from step to step."""
 
     def __init__(self) -> None:
         self.all: list[Place] = []
+        # Modules that hold fused experts. Their buffers have spare rows, which may hold anything.
+        self.padded: set[str] = set()
         self._numbers: dict[tuple[str, str, str | None], int] = {}
+
+    def may_hold_padding(self, place: Place) -> bool:
+        is_weight = place.role in ("weight", "param", "grad_weight")
+        return not is_weight and any(is_within(place.module, module) for module in self.padded)
 
     def number_of(self, module: str, role: str, parameter: str | None = None) -> int:
         """`parameter` is its name within the module."""
@@ -90,7 +100,7 @@ class FigureLog:
         """The figure's number; None for a tensor that has no values to read."""
         if type(x) not in _PLAIN:
             x = placement.local(x)
-            if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            if placement.is_wrapper(x):
                 return None
         dense = x.layout is torch.strided and not (x.is_nested or x.is_meta)
         if not (dense and x.dtype in DTYPES and x.numel()):

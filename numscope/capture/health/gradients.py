@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ class _Tracked:
     parameter: torch.Tensor
     sharding: placement.Sharding
     fresh: bool = False
+    # Its update has begun. Passes after that, such as LBFGS's, are on trial weights.
+    final: bool = False
     numel: int = 0
     scaled: bool = False
     numbers: dict[str, int] = field(default_factory=dict)
@@ -54,35 +56,43 @@ class Gradients:
     ) -> None:
         self._layers, self._readings, self._detail = layers, readings, detail
         self._rank, self._world_size = rank, world_size
-        self._tracked: list[_Tracked] = []
+        self._by_id: dict[int, _Tracked] = {}
+        self._tracked = self._by_id.values()
 
     def expire(self) -> None:
         """Another forward pass has begun, so gradients will change."""
         for tracked in self._tracked:
-            tracked.fresh = False
+            tracked.fresh = tracked.final
 
-    def measure(self, chosen: Container[int] | None, unscaled: Container[int]) -> None:
-        """`chosen` and `unscaled` hold ids of parameters or their gradients. None means all."""
-        for tracked in self._all():
+    def holders_of(self, gradients: Sequence[torch.Tensor]) -> set[int]:
+        """The ids of the parameters that have these gradients."""
+        given = set(map(id, gradients))
+        return {
+            key for key, t in self._all().items() if id(placement.gradient_of(t.parameter)) in given
+        }
+
+    def measure(self, chosen: Collection[int] | None, unscaled: Container[int]) -> None:
+        """`chosen` and `unscaled` hold ids of parameters. None means all."""
+        for tracked in self._among(chosen):
             parameter = tracked.parameter
             gradient = placement.gradient_of(parameter)
-            wanted = chosen is None or id(parameter) in chosen or id(gradient) in chosen
-            if wanted and gradient is not None and not tracked.fresh:
+            if gradient is not None and not tracked.fresh:
                 tracked.fresh, tracked.scaled = True, id(parameter) not in unscaled
                 if hasattr(gradient, "device_mesh"):
                     # It may be a partial sum, where its parameter is not.
                     tracked.sharding = placement.sharding_of(gradient, self._rank, self._world_size)
                 self._measure(tracked, placement.local(gradient))
 
-    def before_update(self, chosen: Container[int] | None) -> None:
-        for tracked in self._all() if self._detail else ():
-            if tracked.before is None and (chosen is None or id(tracked.parameter) in chosen):
+    def before_update(self, chosen: Collection[int] | None) -> None:
+        for tracked in self._among(chosen):
+            tracked.final = tracked.fresh
+            if self._detail and tracked.before is None:
                 tracked.before = _sample(tracked.trained).to(_wide(tracked.trained), copy=True)
                 tracked.numbers["weight_norm"] = self._readings.add(_norm(tracked.before))
 
-    def after_update(self, chosen: Container[int] | None) -> None:
-        for tracked in self._tracked:
-            if tracked.before is not None and (chosen is None or id(tracked.parameter) in chosen):
+    def after_update(self, chosen: Collection[int] | None) -> None:
+        for tracked in self._among(chosen):
+            if tracked.before is not None:
                 after = _sample(tracked.trained)
                 # ZeRO-3 empties a parameter between its uses.
                 if after.shape == tracked.before.shape:
@@ -109,20 +119,22 @@ class Gradients:
                 found.append(piece)
         return found + [_summed(pieces, shared) for pieces in alike.values()]
 
-    def _all(self) -> list[_Tracked]:
-        if not self._tracked:
-            seen = set()
+    def _among(self, chosen: Collection[int] | None) -> list[_Tracked]:
+        every = self._all()
+        return [every[key] for key in (every if chosen is None else chosen) if key in every]
+
+    def _all(self) -> dict[int, _Tracked]:
+        """By the parameter's id."""
+        if not self._by_id:
             for layer in self._layers:
                 for name, parameter in torch_private.own_parameters(layer.module).items():
                     # Megatron marks the second pipeline stage's copy of a tied weight as shared.
                     own = parameter is not None and getattr(parameter, "shared", None) is not True
-                    if own and parameter.requires_grad and id(parameter) not in seen:
-                        seen.add(id(parameter))
+                    if own and parameter.requires_grad and id(parameter) not in self._by_id:
                         sharding = placement.sharding_of(parameter, self._rank, self._world_size)
-                        self._tracked.append(
-                            _Tracked(layer, layer.full_name(name), parameter, sharding)
-                        )
-        return self._tracked
+                        tracked = _Tracked(layer, layer.full_name(name), parameter, sharding)
+                        self._by_id[id(parameter)] = tracked
+        return self._by_id
 
     def _measure(self, tracked: _Tracked, gradient: torch.Tensor) -> None:
         tracked.numel = gradient.numel()
@@ -224,8 +236,8 @@ def _widest(x: torch.Tensor) -> torch.dtype:
 
 
 def _sample(weight: torch.Tensor) -> torch.Tensor:
-    local = placement.local(weight)
-    return local.reshape(-1)[:: _stride(local)]
+    values = placement.values(weight)
+    return values.reshape(-1)[:: _stride(values)]
 
 
 def _stride(weight: torch.Tensor) -> int:

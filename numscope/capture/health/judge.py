@@ -10,7 +10,8 @@ import numpy as np
 
 from numscope.capture.health import origins
 from numscope.capture.health.alarm import Alarm
-from numscope.capture.health.figures import BACKWARD, Figures, Places
+from numscope.capture.health.containment import spreading
+from numscope.capture.health.figures import BACKWARD, Figures, Place, Places
 from numscope.capture.health.gradients import total_norm
 from numscope.capture.health.origins import Origin
 from numscope.capture.health.report import Report
@@ -48,7 +49,7 @@ class Judge:
         self._flight = deque[tuple[int, Figures]](maxlen=settings.watch_history + 1)
         self._suspects: list[str] = []
         self._broken = self._has_stepped = self._alerted = False
-        self._skips = 0
+        self._skips, self._contained = 0, set[Place]()
         # Without `watch`, these are the same on every rank, or nearly so.
         first_rank = min(low for low, _ in settings.ranks.spans) if settings.ranks else 0
         self._stores_scalars = bool(settings.watch) or identity.rank == first_rank
@@ -58,7 +59,7 @@ class Judge:
         self._report, self._alerted = report, False
         if report.log and not self._broken:
             figures = report.log.figures()
-            forward = figures.bad & ~figures.marked(BACKWARD)
+            forward = spreading(figures, self._places) & ~figures.marked(BACKWARD)
             if origin := origins.first_of(figures, self._places, forward):
                 self._flight.append((report.step, figures.worst_of_each_place()))
                 self._first_nonfinite(origin)
@@ -112,7 +113,10 @@ class Judge:
         largest = np.argsort(-growth, kind="stable")[:SUSPECTS]
         self._suspects = [self._places.all[worst.place[i]].module for i in largest if growth[i]]
         jumped = growth > (self._rules.amax_jump or math.inf)
-        if jumped.any() and not self._broken and not worst.bad.any():
+        # Spare rows jump at will. A jump of real rows shows outside the experts too.
+        places = (self._places.all[place] for place in worst.place[jumped])
+        is_real = not all(map(self._places.may_hold_padding, places))
+        if is_real and not self._broken and not spreading(figures, self._places).any():
             at = int(jumped.argmax())
             module, role, _ = self._places.all[worst.place[at]]
             message = (
@@ -128,7 +132,9 @@ class Judge:
         self, figures: Figures | None, pieces: list[GradientPiece], scalars: dict[str, float]
     ) -> None:
         forward = first = None
-        if figures and (bad := figures.bad).any():
+        if figures and figures.bad.any():
+            bad = spreading(figures, self._places)
+            self._note_contained(figures, bad)
             forward = origins.first_of(figures, self._places, bad & ~figures.marked(BACKWARD))
             first = origins.first_of(figures, self._places, bad)
         in_norms = origins.among_gradients(pieces)
@@ -149,6 +155,15 @@ class Judge:
             self._broken = False
         elif not self._broken:
             self._first_nonfinite(first)
+
+    def _note_contained(self, figures: Figures, spread: np.ndarray) -> None:
+        """Once for each place, as a model that masks a NaN does so on every step."""
+        origin = None if spread.any() else origins.first_of(figures, self._places, figures.bad)
+        if origin and origin.place not in self._contained:
+            self._contained.add(origin.place)
+            if not self._places.padded:
+                message = f"{origin.description} It reached no result and no weight's gradient."
+                self._alarm.store(self._event("contained_nonfinite", message, origin))
 
     def _looks_skipped(self, figures: Figures, first: Origin) -> bool:
         """Megatron and DeepSpeed scale the loss themselves. When they skip an update, all that

@@ -43,18 +43,17 @@ class Monitor:
         settings: Settings,
         identity: Identity,
         outbox: Outbox,
-        board: "Board | None",
     ) -> None:
         self._settings, self._identity, self._outbox = settings, identity, outbox
         self.watch, self.triggers = Watch(settings, outbox.faults), Triggers()
-        self.alarm = Alarm(settings, identity, outbox, board)
-        self.pulse = Pulse(board, settings, identity, outbox, self.triggers)
+        self.alarm = Alarm(settings, identity, outbox)
+        self.pulse = Pulse(settings, identity, outbox, self.triggers)
         self._whole = functools.cache(lambda: placement.holds_whole(chunks, identity.world_size))
         self._judge: Judge | None = None
-        self._report = Report(identity.attempt, settings.start_step)
+        self._report = Report(identity.attempt, 0)
         self._waiting, self._logs_loss = deque[Report](), False
         self._batch: MicroBatch | None = None
-        self._optimizers: list[int] = []
+        self._optimizers: set[int] = set()
         self._unscaled: set[int] = set()
         self.work, self._counted = Work(), Work()
         self._began = self._ended = time.perf_counter()
@@ -62,6 +61,16 @@ class Monitor:
         self._clipping = outbox.faults.guarded(self._before_clipping)
         if settings.watch:
             CLIPPING.join(self._clipping)
+
+    def go_live(self, board: "Board") -> None:
+        """Begin to give heartbeats, take requests and share alerts."""
+        self.alarm.board = board
+        self.pulse.start(board)
+
+    @property
+    def has_model_loss(self) -> bool:
+        """Whether the model has returned a loss on this step."""
+        return bool(self._report.model_losses)
 
     def number_step(self, step: int) -> None:
         """Scalars may be logged before its first forward pass."""
@@ -72,7 +81,7 @@ class Monitor:
         # The wait for data counts, from the end of the last update.
         self._began = self._ended if self._judge or self._waiting else time.perf_counter()
         report.captured, self.work = captured, Work()
-        self._optimizers, self._unscaled = [], set()
+        self._optimizers, self._unscaled = set(), set()
         if self._settings.watch:
             self.watch.begin_step(layers)
             report.log = self.watch.log
@@ -135,13 +144,13 @@ class Monitor:
     def after_update(self, optimizer: Optimizer, owns: bool) -> None:
         report = self._report
         if id(optimizer) not in self._optimizers:
-            self._optimizers.append(id(optimizer))
+            self._optimizers.add(id(optimizer))
             rates = [group.get("lr") for group in optimizer.param_groups]
             report.rates += [self._keep(rate) for rate in rates if rate is not None]
         if report.gradients:
             chosen = parameters_of(optimizer) if owns else None
             with torch_private.Isolated():
-                # The optimizer may have been skipped, or have run the passes itself, like LBFGS.
+                # A GradScaler may have skipped the optimizer.
                 report.gradients.measure(chosen, self._unscaled)
                 if owns:
                     report.gradients.after_update(chosen)
@@ -173,6 +182,14 @@ class Monitor:
             with torch_private.Isolated():
                 self._judge_of(self._report).look_ahead(self._report)
 
+    def settle_by(self, deadline: float, step_is_over: bool) -> None:
+        """Judge the steps whose numbers arrive by then. The device may be hung."""
+        if step_is_over or not self._open:
+            self.end_step(whole=False)
+        while self._waiting and time.monotonic() < deadline:
+            self._judge_arrived(wait=False)
+            time.sleep(0.001)
+
     def detach(self) -> None:
         self.watch.backward.open = False
         if self._settings.watch:
@@ -181,9 +198,8 @@ class Monitor:
     def _before_clipping(self, clipped: Sequence[torch.Tensor] | None) -> None:
         if gradients := self._report.gradients:
             with torch_private.Isolated():
-                gradients.measure(
-                    None if clipped is None else set(map(id, clipped)), self._unscaled
-                )
+                chosen = None if clipped is None else gradients.holders_of(clipped)
+                gradients.measure(chosen, self._unscaled)
 
     def _keep(self, number: Any) -> int:
         with torch_private.Isolated():

@@ -4,7 +4,7 @@ from torch import nn
 
 from numscope.capture import torch_private
 from numscope.capture.health.figures import STRICT, Places
-from numscope.capture.layers import Layer
+from numscope.capture.layers import Layer, is_matrix
 
 
 class Plan:
@@ -19,6 +19,12 @@ class Plan:
             for owner in ([layer, *_descendants(layer)] if self.is_leaf else [layer])
             for name in torch_private.own_parameters(owner.module)
         ]
+        own = torch_private.own_parameters(module).values()
+        stacked = layer.has_matrix and any(
+            is_matrix(p) and p.dim() == 3 and len(p) > 1 for p in own
+        )
+        if stacked or getattr(layer.adapter, "grouped", False):
+            places.padded.add(layer.name)
         # FSDP1 keeps them elsewhere.
         self.has_parameters = bool(self.weights) or layer.is_linear
         # A product's -inf is an overflow. Elsewhere it may be a mask, or a masked score.
@@ -31,8 +37,8 @@ class Plan:
 
 def weight_place(owner: Layer, name: str, places: Places) -> int:
     parameter = torch_private.own_parameters(owner.module).get(name)
-    is_matrix = owner.has_matrix and "bias" not in name and parameter is not None
-    return places.number_of(owner.name, "weight" if is_matrix else "param", name)
+    is_weight = owner.has_matrix and "bias" not in name and parameter is not None
+    return places.number_of(owner.name, "weight" if is_weight else "param", name)
 
 
 def _descendants(layer: Layer) -> list[Layer]:

@@ -24,12 +24,7 @@ CLOSE_SECONDS = 5.0
 
 class Pulse:
     def __init__(
-        self,
-        board: "Board | None",
-        settings: Settings,
-        identity: Identity,
-        outbox: Outbox,
-        triggers: Triggers,
+        self, settings: Settings, identity: Identity, outbox: Outbox, triggers: Triggers
     ) -> None:
         self._identity, self._outbox, self._triggers = identity, outbox, triggers
         # The training thread sets these.
@@ -38,12 +33,19 @@ class Pulse:
         self._poll_seconds = max(POLL_SECONDS, identity.world_size / POLLS_A_SECOND)
         self._stop, self._thread = threading.Event(), None
         self._state: Any = "running"
-        if board:
-            self._board = board
-            # Older requests were for an earlier attempt.
-            self._known = set(board.requests())
-            self._thread = threading.Thread(target=self._run, name="numscope-pulse", daemon=True)
-            self._thread.start()
+        self._beating = threading.Lock()
+
+    def start(self, board: "Board") -> None:
+        self._board = board
+        # Older requests were for an earlier attempt.
+        self._known = set(board.requests())
+        self._thread = threading.Thread(target=self._run, name="numscope-pulse", daemon=True)
+        self._thread.start()
+
+    def note_termination(self) -> None:
+        """If the process lives on, its next beat says so."""
+        if self._thread:
+            self._beat("terminated")
 
     def close(self, failed: bool) -> None:
         self._state = "failed" if failed else "closed"
@@ -64,7 +66,7 @@ class Pulse:
     def _beat(self, state: Any) -> None:
         identity = self._identity
         # The writer reports a store that fails.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), self._beating:
             where = identity.rank, identity.attempt, self._outbox.step
             self._board.beat(Heartbeat(*where, time.time(), self.progress, state))
 

@@ -14,7 +14,15 @@ import torch
 from numscope.capture import torch_private
 from numscope.capture.faults import Faults
 from numscope.capture.health.backward import Backward
-from numscope.capture.health.figures import DTYPES, INHERITED, STRICT, UNTAKEN, FigureLog, Places
+from numscope.capture.health.figures import (
+    DTYPES,
+    INHERITED,
+    RESULT,
+    STRICT,
+    UNTAKEN,
+    FigureLog,
+    Places,
+)
 from numscope.capture.health.plans import Plan, weight_place
 from numscope.capture.layers import Layer, Layers, matches
 from numscope.capture.taps import gradients
@@ -168,6 +176,8 @@ class Watch:
                         self.backward.hook_output(
                             *producer, plan.grad_output, batch, seen.is_result
                         )
+                if is_entry and seen.figure is not None:
+                    self.log.amend(seen.figure, RESULT, None)
                 seen.leaves |= is_entry and not (losses and y.dim())
 
     def _known(self, x: torch.Tensor) -> _Seen | None:

@@ -77,6 +77,9 @@ def tap_softmax(innermost: Frame, probs: torch.Tensor) -> None:
     behind = scores_behind(innermost, probs)
     if behind is None:
         if probs.dim() >= 4 and (visit := innermost.visit(innermost.layer, "softmax")):
+            if visit.layer.records_passes(visit.batch.step):
+                message = "Its softmax looks like attention, but no matmul gave the scores."
+                visit.recorder.faults.miss("unsupported", message, visit.layer.name)
             visit.recorder.faults.notice(
                 "attention_not_captured",
                 f"The softmax in {visit.layer.name or 'the model'} looks like attention, but no "
@@ -91,6 +94,7 @@ def tap_softmax(innermost: Frame, probs: torch.Tensor) -> None:
     frame.scores, frame.softmaxed = [], Softmaxed(visit, probs.shape[-2])
     if visit is None:
         return
+    gradients.miss_if_hidden(frame, visit)
     dtype = scores.result.dtype
     visit.record("query", scores.query, dtype=dtype)
     visit.record("key", scores.key, dtype=dtype, transposed=True)

@@ -25,6 +25,7 @@ def tap_grouped(
 ) -> None:
     """Experts × input × output features, times rows cut at `ends`, or times one batch each."""
     if visit := weight.visit(frame):
+        gradients.miss_if_hidden(frame, visit)
         rows: Sequence[Any] = range(matrices.shape[0])
         if ends is not None:
             # The one place where capture waits for the device: it must know where to cut.
@@ -48,6 +49,7 @@ def tap_gathered(frame: Frame, found: Gathered, output: torch.Tensor, since: int
     weight, experts = found.gather.weight, found.gather.experts
     x, weight_first = found.x, found.weight_first
     if visit := weight.visit(frame):
+        gradients.miss_if_hidden(frame, visit)
         with torch_private.Isolated():
             matrices = weight.parameter.mT if weight_first != found.turned else weight.parameter
             rows = [(experts == expert).nonzero()[:, 0] for expert in range(len(matrices))]

@@ -1,5 +1,6 @@
 """Linear layers that run as one autograd.Function, by what their adapter says."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -38,12 +39,40 @@ def tap_hidden_product(frame: Frame, adapter: FusedLinear, arguments: list[Any])
             for visit, where in zip(visits, rows, strict=True):
                 if adapter.input_index is not None:
                     visit.record("input", _rows_of(x, where), dtype=y.dtype)
-                visit.record("weight", visit.parameter, dtype=y.dtype)
+                else:
+                    visit.miss("A fused norm hides its GEMM's input.", "input", "grad_input")
+                if (weight := weight_of(visit)) is None:
+                    visit.miss("Its weight is kept in several parts.", "weight")
+                visit.record("weight", weight, dtype=y.dtype)
                 visit.record("output", _rows_of(y, where))
+
+    def weight_of(visit: Visit) -> Any:
+        # FSDP swaps the whole weight in only after this tap has begun.
+        return own.get("weight") if visit.expert is None else visit.parameter
+
+    def hook_edges(y: torch.Tensor) -> None:
+        weight = weight_of(visits[0])
+        hook_boundary(visits[0], y, frame.since, edge, gradients.edge_of(weight), False)
 
     if visits:
         frame.at_exit.append(record_forward)
-        hook_at_exit(frame, adapter, visits, rows)
+        if adapter.nodes:
+            hook_at_exit(frame, adapter, visits, rows)
+        else:
+            edge = gradients.edge_of(x)
+            frame.at_exit.append(hook_edges)
+
+
+def hook_boundary(
+    visit: Visit, output: torch.Tensor, since: int, x_edge: Any, weight_edge: Any, transposed: bool
+) -> None:
+    """Takes a product's gradients where they enter and leave the nodes made after `since`."""
+    dtype, shape = output.dtype, output.shape
+    gradients.on_output(visit, output, since, lambda g: visit.record("grad_output", g, shape=shape))
+    for role, edge in (("grad_input", x_edge), ("grad_weight", weight_edge)):
+        view = {"dtype": dtype, "transposed": transposed and role == "grad_weight"}
+        slots = gradients.feeders(output, since, edge) if edge else []
+        gradients.on_sum(visit, slots, functools.partial(visit.record, role, **view))
 
 
 def hook_at_exit(
@@ -72,7 +101,7 @@ def hook_at_exit(
                     if has_wgrad and id(visit.parameter) in leaves:
                         visit.record("grad_weight", inputs[leaves.index(id(visit.parameter))])
 
-        node.register_hook(visits[0].recorder.faults.guarded(hook))
+        node.register_hook(visits[0].guarded(hook))
 
     frame.at_exit.append(hook_node)
 

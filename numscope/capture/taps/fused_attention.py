@@ -35,6 +35,8 @@ def tap_fused_attention(
         return
     visit, dtype, head_shape = found.of_product("attention"), output.dtype, inputs[0].shape[:-1]
 
+    gradients.miss_if_hidden(frame, visit)
+
     def record(role: str, tensor: torch.Tensor | None) -> None:
         if layout and tensor is not None:
             with torch_private.Isolated():

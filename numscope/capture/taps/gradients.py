@@ -11,6 +11,7 @@ import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
 from numscope.capture import torch_private
+from numscope.capture.frames import Frame
 from numscope.capture.visits import Visit
 
 Gradient = torch.Tensor | None
@@ -25,6 +26,12 @@ _PRODUCTS = {
     # What `numscope.simulate` puts in place of any of these.
     "SimulatedProductBackward": (0, 1),
 }
+
+
+def miss_if_hidden(frame: Frame, visit: Visit) -> None:
+    """A product inside an autograd.Function has no node, and so no gradients that can be hooked."""
+    if frame.grad_enabled and torch_private.in_function_forward():
+        visit.miss("Its gradients are computed inside an autograd.Function.", "grad_output")
 
 
 def on_product(
@@ -47,7 +54,7 @@ def on_product(
     def hook(inputs: Sequence[Gradient], outputs: Sequence[Gradient]) -> None:
         callback(outputs[0], inputs[sides[0]], inputs[sides[1]])
 
-    node.register_hook(visit.recorder.faults.guarded(hook))
+    node.register_hook(visit.guarded(hook))
 
 
 def on_output(
@@ -55,7 +62,7 @@ def on_output(
 ) -> None:
     if producer := producer_of(output, since):
         node, index = producer
-        hook = visit.recorder.faults.guarded(lambda gradients: callback(gradients[index]))
+        hook = visit.guarded(lambda gradients: callback(gradients[index]))
         node.register_prehook(hook)
 
 
@@ -129,7 +136,7 @@ def on_sum(visit: Visit, slots: list[tuple[Node, int]], callback: Callable[..., 
                     total = sum(given[1:], given[0]) if given else None
                 callback(total)
 
-        return visit.recorder.faults.guarded(hook)
+        return visit.guarded(hook)
 
     for node, slot in slots:
         node.register_hook(hook_for(slot))

@@ -36,10 +36,15 @@ def tap_linear(
         # Whatever the op, its node multiplied by input × output features.
         visit.record("grad_weight", of_matrix, transposed=True)
 
-    if isinstance(frame.layer.adapter, FusedLinear):
+    if placement.is_wrapper(placement.local(matrix)):
+        # A quantized weight multiplies in its own way, so the op's inner nodes are not the GEMM's.
+        edges = gradients.edge_of(x), gradients.edge_of(matrix)
+        fused.hook_boundary(visit, output, since, *edges, transposed)
+    elif isinstance(frame.layer.adapter, FusedLinear):
         fused.hook_at_exit(frame, frame.layer.adapter, [visit], None)
     elif frame.grad_enabled and frame.layer.is_linear and torch_private.in_function_forward():
         # The module multiplies inside an autograd.Function. Any other than this is reported.
         fused.hook_at_exit(frame, ZERO3, [visit], None)
     else:
+        gradients.miss_if_hidden(frame, visit)
         gradients.on_product(visit, output.grad_fn, since, record_gradients)

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as functional
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from numscope.capture import torch_private
-from numscope.capture.faults import Faults
+from numscope.capture.adapters import FusedLinear
 from numscope.capture.frames import Frame
+from numscope.capture.recorder import Recorder
 from numscope.capture.taps import attention, experts, products
 from numscope.capture.taps.fused_attention import tap_fused_attention
 from numscope.capture.taps.linear import tap_linear
@@ -36,9 +38,9 @@ def _tap(frame: Frame, found: products.Found | None, out: Any, since: int) -> No
 
 
 class TapMode(TorchFunctionMode):
-    def __init__(self, running: Any, faults: Faults, count: Callable[..., None]) -> None:
+    def __init__(self, running: Any, recorder: Recorder, count: Callable[..., None]) -> None:
         """`count` is told of every product and its result, recorded or not."""
-        self._running, self._faults, self._count = running, faults, count
+        self._running, self._recorder, self._count = running, recorder, count
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -50,15 +52,27 @@ class TapMode(TorchFunctionMode):
         if func is functional.multi_head_attention_forward:
             with self:
                 return products.attend_in_the_open(*args, **kwargs)
-        find = products.finder_for(func)
-        if find is None:
-            return func(*args, **kwargs)
         since = torch_private.next_sequence_number()
         result = func(*args, **kwargs)
         try:
-            found = find(frame, *args, **kwargs)
+            self._see(frame, func, args, kwargs, result, since)
+        except Exception as error:
+            self._recorder.faults.failed(error, frame.layer.name)
+        return result
+
+    def _see(self, frame: Frame, op: Any, args: Any, kwargs: Any, result: Any, since: int) -> None:
+        adapter = frame.layer.adapter
+        if isinstance(adapter, FusedLinear) and not adapter.visible:
+            # It is tapped at its boundary. What it multiplies inside is rounded already.
+            return
+        find = products.finder_for(op)
+        found = find(frame, *args, **kwargs) if find else None
+        if found:
             _tap(frame, found, result, since)
             self._count(found, result)
-        except Exception as error:
-            self._faults.failed(error, frame.layer.name)
-        return result
+        if uses := self._recorder.uses:
+            if isinstance(found, products.WeightFirst) and isinstance(found.right, nn.Parameter):
+                # Such as LoRA's B @ A, which makes a weight and multiplies no activation.
+                op = torch.add
+            if not isinstance(found, products.Linear | products.Grouped | products.Gathered):
+                uses.note_op(frame, op, (*args, *kwargs.values()) if kwargs else args, result)

@@ -1,6 +1,5 @@
 """Parameters and their accumulated gradients, once a step, as their optimizer is about to step."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,55 +12,52 @@ from numscope.capture.recorder import Recorder
 from numscope.capture.visits import MicroBatch, Visit
 
 
-def record_parameters(
-    layers: Layers, recorder: Recorder, step: int, optimizer: Optimizer | None, done: set[int]
-) -> None:
-    """Trainable parameters wait for their own optimizer, if it can be told which that is."""
-    updated = parameters_of(optimizer) if optimizer else set()
-    own = list(_parameters_in(layers))
-    knows_them = any(id(parameter) in updated for _, _, parameter in own)
-    # A fused optimizer takes the loss scale out itself.
-    loss_scale, batch = getattr(optimizer, "grad_scale", None), MicroBatch(step, None)
-    if loss_scale is None and recorder.loss_scale is not None:
-        # It is out already. A 1 still tells readers that the scaler throws an overflow away.
-        loss_scale = torch.ones_like(recorder.loss_scale)
-    for layer, name, parameter in own:
-        others = knows_them and parameter.grad is not None and id(parameter) not in updated
-        visit = _visit(layer, layer.full_name(name), parameter, recorder, batch)
-        if id(parameter) in done or others or visit is None:
-            continue
-        done.add(id(parameter))
-        # ZeRO-3 leaves the parameter empty, and keeps this rank's slice beside it.
-        visit.record("param", getattr(parameter, "ds_tensor", parameter))
-        visit.record("param_grad", placement.gradient_of(parameter), loss_scale=loss_scale)
+class Parameters:
+    """The parameters of one captured step. Each waits for its own optimizer, if it has one."""
 
+    def __init__(self, layers: Layers, recorder: Recorder, step: int) -> None:
+        self._recorder, self._batch = recorder, MicroBatch(step, None)
+        # A tied parameter goes by the first selected module that holds it.
+        self._all: dict[int, tuple[int, Layer, str, Any]] = {}
+        self._ids: set[int] = set()
+        for layer in layers:
+            wanted = layer.selected and (not layer.policy.steps or step in layer.policy.steps)
+            for name, parameter in torch_private.own_parameters(layer.module).items():
+                self._ids.add(id(parameter))
+                if wanted and parameter is not None and id(parameter) not in self._all:
+                    entry = len(self._all), layer, layer.full_name(name), parameter
+                    self._all[id(parameter)] = entry
+        self._waiting = set(self._all)
+        self._frozen = {key for key, entry in self._all.items() if not entry[3].requires_grad}
+        self._states: set[int] = set()
 
-def record_state(
-    layers: Layers, recorder: Recorder, step: int, optimizer: Optimizer, done: set[int]
-) -> None:
-    """After the update: each tensor of the optimizer's state that has its parameter's shape."""
-    for layer, name, parameter in _parameters_in(layers):
-        master = getattr(parameter, "main_param", None)
-        held = parameter if master is None else master
-        for key, state in optimizer.state.get(held, {}).items():
-            full_name, batch = f"{layer.full_name(name)}.{key}", MicroBatch(step, None)
-            fits = isinstance(state, torch.Tensor) and state.dim() and state.shape == held.shape
-            visit = _visit(layer, full_name, parameter, recorder, batch)
-            if fits and visit and id(state) not in done:
-                done.add(id(state))
-                visit.record("param_state", state)
+    def record(self, optimizer: Optimizer | None, loss_scale: torch.Tensor | None) -> None:
+        """Record those that the optimizer updates; without one, all that still wait.
 
+        `loss_scale` is the factor that their gradients still hold.
+        """
+        due = self._waiting
+        # An optimizer of master weights holds none of the model's own, and so stands for all.
+        if optimizer and (updated := parameters_of(optimizer) & self._ids):
+            due = (updated | self._frozen) & self._waiting
+        self._waiting, self._frozen = self._waiting - due, set()
+        for _, layer, name, parameter in sorted(map(self._all.__getitem__, due)):
+            visit = self._visit(layer, name, parameter)
+            # ZeRO-3 leaves the parameter empty, and keeps this rank's slice beside it.
+            visit.record("param", getattr(parameter, "ds_tensor", parameter))
+            visit.record("param_grad", placement.gradient_of(parameter), loss_scale=loss_scale)
 
-def _parameters_in(layers: Layers) -> Iterator[tuple[Layer, str, Any]]:
-    for layer in layers:
-        for name, parameter in torch_private.own_parameters(layer.module).items():
-            if parameter is not None:
-                yield layer, name, parameter
+    def record_state(self, optimizer: Optimizer) -> None:
+        """After the update: each tensor of the optimizer's state that has its parameter's shape."""
+        for _, layer, name, parameter in self._all.values():
+            master = getattr(parameter, "main_param", None)
+            held = parameter if master is None else master
+            for key, state in optimizer.state.get(held, {}).items():
+                fits = isinstance(state, torch.Tensor) and state.dim() and state.shape == held.shape
+                if fits and id(state) not in self._states:
+                    self._states.add(id(state))
+                    self._visit(layer, f"{name}.{key}", parameter).record("param_state", state)
 
-
-def _visit(
-    layer: Layer, name: str, parameter: Any, recorder: Recorder, batch: MicroBatch
-) -> Visit | None:
-    if not layer.selected or (layer.policy.steps and batch.step not in layer.policy.steps):
-        return None
-    return Visit(recorder, layer, batch, kind="module", parameter_name=name, parameter=parameter)
+    def _visit(self, layer: Layer, name: str, parameter: Any) -> Visit:
+        about = {"kind": "module", "parameter_name": name, "parameter": parameter}
+        return Visit(self._recorder, layer, self._batch, **about)

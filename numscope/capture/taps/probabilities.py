@@ -49,7 +49,8 @@ class Probabilities:
                 self._kept = [tensor.to(self._device, non_blocking=True) for tensor in self._kept]
             self._record("grad_probs", placement.local(grad_output))
             self._record("grad_scores", placement.local(grad_output))
-            self._kept = []
+            if not torch_private.keeps_graph():
+                self._kept = []
 
     def _record(self, role: str, grad_output: torch.Tensor | None) -> None:
         query, key = self._kept[:2]

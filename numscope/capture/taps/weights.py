@@ -22,6 +22,8 @@ class Weight:
     def visit(self, frame: Frame) -> Visit | None:
         frame.multiplied = True
         visit = frame.visit(self.layer, (self.name, self.expert))
+        if visit and visit.recorder.uses:
+            visit.recorder.uses.note_product(self.layer, self.name, self.parameter)
         return visit and visit.of_product(
             "linear",
             parameter_name=self.name and self.layer.full_name(self.name),
