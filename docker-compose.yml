@@ -7,6 +7,7 @@ x-environment: &environment
   AWS_ENDPOINT_URL:
   AWS_ACCESS_KEY_ID:
   AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
   AWS_DEFAULT_REGION:
 
 x-confined: &confined

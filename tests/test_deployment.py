@@ -53,6 +53,12 @@ def test_compose_accepts_it_and_only_the_dashboard_is_published():
     assert {(mount["source"], mount["target"]) for mount in mounts} == {("/runs", "/data")}
 
 
+@pytest.mark.parametrize("service", ["dashboard", "worker"])
+def test_temporary_credentials_are_passed_on(service):
+    environment = services(AWS_SESSION_TOKEN="dummy")[service]["environment"]
+    assert environment["AWS_SESSION_TOKEN"] == "dummy"
+
+
 def test_the_image_is_sent_what_it_copies():
     sent = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M)
     copied = " ".join(re.findall(r"^COPY (.+) \S+", (ROOT / "Dockerfile").read_text(), re.M))

@@ -21,6 +21,7 @@ from numscope.store.files import Bytes, Entry, Files, LocalFiles, cache_folder
 MIRROR_GRACE_SECONDS = 600
 PARALLEL_DOWNLOADS = 16
 CONFLICT_PAUSES = (0.1, 0.2, 0.5, 1, 2, 4)
+_UNNAMED_REGIONS = ("us-east-1", "aws-global")
 
 
 class S3Files(Files):
@@ -110,7 +111,9 @@ class S3Files(Files):
             try:
                 s3.call_s3("head_bucket", Bucket=bucket)
             except FileNotFoundError:
-                s3.mkdir(bucket)
+                # S3 wants every region named but its first, which must not be.
+                region = s3.s3.meta.region_name
+                s3.mkdir(bucket, region_name=None if region in _UNNAMED_REGIONS else region)
 
     @contextlib.contextmanager
     def draft(self, path: str) -> Iterator[Path]:
