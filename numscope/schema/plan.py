@@ -1,5 +1,8 @@
 """A precision plan: which recipe each GEMM of each layer gets, and on which steps."""
 
+import functools
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatchcase
@@ -27,6 +30,15 @@ PRODUCT_NAMES = {
 
 # A GEMM that is None is left alone. One that is missing from a rule gets the plan's default.
 Schemes = tuple[tuple[Gemm, Scheme | None], ...]
+
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def matches_any(pattern: str, names: Collection[str]) -> bool:
+    """Whether the glob matches one of the names. In a set, a plain name is found at once."""
+    if _WILDCARD.search(pattern):
+        return any(fnmatchcase(name, pattern) for name in names)
+    return pattern in names
 
 
 @dataclass(frozen=True)
@@ -78,14 +90,27 @@ class Plan:
             return []
         default = dict(self.default) if product in self.products else {}
         found = []
-        for rule in (*self.layers, Rule("*", ())):
-            if product in (rule.products or self.products) and fnmatchcase(name, rule.pattern):
+        for rule in (*self._matching(name), Rule("*", ())):
+            if product in (rule.products or self.products):
                 schemes = default | dict(rule.schemes)
                 given = tuple((gemm, schemes[gemm]) for gemm in Gemm if schemes.get(gemm))
                 found.append(Rule(rule.pattern, given, rule.steps))
                 if rule.steps is None:
                     break
         return found
+
+    def _matching(self, name: str) -> list[Rule]:
+        globs = [i for i in self._positions[None] if fnmatchcase(name, self.layers[i].pattern)]
+        return [self.layers[i] for i in sorted(globs + self._positions.get(name, []))]
+
+    @functools.cached_property
+    def _positions(self) -> dict[str | None, list[int]]:
+        """Where each plain name's rules are, and under None the globs'. There may be 100,000."""
+        positions: dict[str | None, list[int]] = {None: []}
+        for position, rule in enumerate(self.layers):
+            name = None if _WILDCARD.search(rule.pattern) else rule.pattern
+            positions.setdefault(name, []).append(position)
+        return positions
 
     def gemms_in(self, products: frozenset[Product] = frozenset(Product)) -> set[Gemm]:
         """The GEMMs of these products to which some part of the plan gives a recipe."""

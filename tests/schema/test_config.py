@@ -94,7 +94,6 @@ LAUGHS = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
         ("- every", "must hold keys with values"),
         ("run: caf\xe9".encode("latin-1"), "line 1, is not UTF-8"),
         ("run: " + "[" * 100_000, "nests more than 16 deep"),
-        ("#" * 2**21, "is over 1,048,576 bytes"),
         (LAUGHS, "Use fewer aliases"),
     ],
     ids=lambda value: str(value)[:20],

@@ -42,7 +42,7 @@ def test_any_encoding_and_line_end_gives_the_clean_result(tmp_path, name):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_every_kind_of_file_has_the_limits(tmp_path, name):
-    for content, message in (("#" * 2**21, "over 1,048,576 bytes"), ("[" * 17, "16 deep")):
+    for content, message in ((b"#" * (2**26 + 1), "over 67,108,864 bytes"), ("[" * 17, "16 deep")):
         with pytest.raises(InputError, match=message):
             KINDS[name][0](saved(tmp_path, name, content))
 
@@ -51,7 +51,7 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(
     f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}\n" for n in range(12)
 )
 HUGE = {
-    "values": ("[" + "a," * 500_000 + "]", "over 200,000 keys and values"),
+    "values": ("[" + "a," * 4_000_001 + "]", "over 4,000,000 keys and values"),
     "long text again": (f"a: &a {'x' * 10_000}\nb: [{'*a,' * 200}]", "fewer aliases"),
     "endless": ("run: &a [*a]", "fewer aliases"),
     "endless merge": ("&a {<<: *a}", "fewer aliases"),
