@@ -1,5 +1,6 @@
 """`numscope plan`."""
 
+import contextlib
 import functools
 from collections import Counter
 from pathlib import Path
@@ -54,7 +55,10 @@ def plan(
     output: Annotated[
         Path | None, _option("FILE", "Write the plan file.", "--output", "-o")
     ] = None,
-    export: Annotated[Path | None, _option("FILE", "Write the config of --target.")] = None,
+    export: Annotated[
+        Path | None,
+        _option("FILE", "Write the config of --target: YAML, or a module if it ends in .py."),
+    ] = None,
     load: Annotated[
         Path | None, _option("FILE", "Export this plan, instead of making one.")
     ] = None,
@@ -66,6 +70,7 @@ def plan(
     """
     from numscope import analysis
     from numscope.analysis.planning.files import yaml_text
+    from numscope.analysis.planning.planner import unscored_note
     from numscope.store.reader import open_store
 
     plans = [expanded(path).resolve() for path in (output, load) if path]
@@ -73,7 +78,7 @@ def plan(
         raise InputError("--export needs --target: megatron, te or torchao.")
     if export and expanded(export).resolve() in plans:
         raise InputError("--export would overwrite the plan. Give it a file of its own.")
-    opened = open_store(store)
+    opened, python = open_store(store), export is not None and export.suffix.lower() == ".py"
     if load:
         making = (
             recipes,
@@ -88,7 +93,8 @@ def plan(
         )
         if not (export and target) or any(given is not None for given in making):
             raise InputError("--load needs --target and --export, and takes no option of planning.")
-        _write(export, analysis.export_plan(opened, run, plan=load, target=target))
+        text = analysis.export_plan(opened, run, plan=load, target=target, python=python)
+        _write({export: text})
         print_json({"export": str(export)}) if json else _print_written(None, export, target)
         return
     pins = [text.partition("=") for text in pin or ()]
@@ -109,12 +115,17 @@ def plan(
         steps=steps,
         target=target,
     )
-    if output:
-        text = yaml_text(planned.plan, [visible(_headline(planned))])
-        is_json = output.suffix.lower() == ".json"
-        _write(output, json_text.dumps(planned.plan, 2) if is_json else text)
+    texts = {}
+    if output and output.suffix.lower() == ".json":
+        texts[output] = json_text.dumps(planned.plan, 2)
+    elif output:
+        comments = [_headline(planned), *filter(None, [unscored_note(planned)])]
+        texts[output] = yaml_text(planned.plan, list(map(visible, comments)))
     if export and target:
-        _write(export, analysis.export_plan(opened, planned.run, plan=planned.plan, target=target))
+        texts[export] = analysis.export_plan(
+            opened, planned.run, plan=planned.plan, target=target, python=python
+        )
+    _write(texts)
     if json:
         print_json(planned)
         return
@@ -128,15 +139,24 @@ def plan(
 def _print_written(output: Path | None, export: Path | None, target: str | None) -> None:
     written = " and ".join(str(path) for path in (output, export) if path)
     print_text(f"Wrote {written}." if written else "-o plan.yaml writes the plan.")
-    if export and str(target).lower() == "megatron":
-        print_text("Not for pipeline parallelism: Megatron counts layers from 0 on every stage.")
+    if export and str(target).lower() == "megatron" and export.suffix.lower() != ".py":
+        print_text(
+            "It needs megatron-core 0.20 or later. Not for pipeline parallelism: Megatron counts "
+            "layers from 0 on every stage. An export to a .py file has neither limit."
+        )
 
 
-def _write(path: Path, text: str) -> None:
-    try:
-        expanded(path).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
+def _write(texts: dict[Path, str]) -> None:
+    """Renames the files into place once all are written, so that a plan and its export agree."""
+    from numscope.exchange.output import replacing
+
+    with contextlib.ExitStack() as stack:
+        for path, text in texts.items():
+            target = expanded(path)
+            # A pipe or a terminal, such as /dev/stdout, cannot be replaced. A link is followed.
+            if not (target.is_fifo() or target.is_char_device()):
+                target = stack.enter_context(replacing(target.resolve()))
+            target.write_text(text, encoding="utf-8")
 
 
 def _headline(planned: "Planned") -> str:
@@ -147,16 +167,14 @@ def _headline(planned: "Planned") -> str:
 
 def _print(planned: "Planned") -> None:
     from numscope.analysis.planning.budgets import spell_cost
+    from numscope.analysis.planning.planner import unscored_note
 
     spell = functools.partial(spell_cost, planned.cost_unit)
     print_text(visible(_headline(planned)), "bold")
     if planned.cost_unit != "high_share":
         print_text(f"Modelled: {spell(planned.cost)} of {spell(planned.budget)}.")
-    if unscored := planned.unscored:
-        print_text(
-            f"LEFT OUT: {len(unscored)} layers that no gradient reached, such as "
-            f"{visible(unscored[0])}. To score frozen layers, let their input require a gradient."
-        )
+    if note := unscored_note(planned):
+        print_text(f"LEFT OUT: {visible(note)}")
     print_text(
         f"Predicted: a loss gap of {planned.predicted_loss_gap:.3g}, and a gradient error of "
         f"{planned.predicted_gradient_error:.1%}."

@@ -76,6 +76,8 @@ def megatrons_choice(path, module):
     from megatron.core.quantization.utils import get_quant_config_or_none, load_quantization_recipe
 
     config = get_quant_config_or_none(module, load_quantization_recipe(str(path)))
+    # It keeps versions before 0.20 out, as test_training.py shows, and chooses no layer.
+    config.config["training_recipe"].pop("inherit_model_init_context", None)
     found = TEQuantizationParams.parse_from_config(config).training_recipe
     kind = found.fp8_quantization_recipe or found.fp4_quantization_recipe
     assert kind is None or found.override_nonquantized_autocast

@@ -43,7 +43,7 @@ def lowest_of(recipes: Sequence[str]) -> str:
 
 def flops_cost(units: Sequence[Unit], low: str) -> Cost:
     total = sum(unit.flops for unit in units)
-    return lambda unit, recipe: 0.0 if recipe == low else unit.flops / total
+    return lambda unit, recipe: 0.0 if recipe == low and not unit.unscored else unit.flops / total
 
 
 def budget_from(

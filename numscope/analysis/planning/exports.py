@@ -2,18 +2,18 @@
 
 import glob
 import json
-import pprint
 import re
 from collections import defaultdict
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from typing import Any
 
-from numscope.analysis.planning import files
-from numscope.analysis.planning.scores import GEMMS, NONE, Unit, load_units
+from numscope.analysis.planning import files, te_config
+from numscope.analysis.planning.scores import NONE, Unit
 from numscope.analysis.planning.targets import Target, is_megatrons, target_named
+from numscope.analysis.planning.unscored import load_all_units
 from numscope.errors import InputError
-from numscope.schema.plan import PRODUCT_NAMES, Plan
+from numscope.schema.plan import PRODUCT_NAMES, Plan, matches_any
 from numscope.schema.plan_file import load_plan
 from numscope.schema.records import Run
 from numscope.store.reader import Store
@@ -25,22 +25,44 @@ _PIPELINED = """
     SELECT count(DISTINCT layers) > 1 AS pipelined
     FROM (SELECT list_sort(list(DISTINCT layer)) AS layers FROM sensitivity GROUP BY rank)
 """
+# In a bfloat16 run, megatron-core 0.16 to 0.18 quantize a weight once and never again. A YAML file
+# cannot prevent that, so it holds a key, at its default, that those versions refuse. So does 0.19,
+# which trains correctly, but whose loader is the same as 0.18's.
+_KEY_OF_MEGATRON_0_20 = "inherit_model_init_context"
+_MEGATRON_FLAGS = {
+    "fp8": "--fp8-format e4m3 --fp8-recipe tensorwise",
+    "te_current": "--fp8-format hybrid --fp8-recipe tensorwise",
+    "te_delayed": "--fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 1024 "
+    "--fp8-amax-compute-algo max",
+    "mxfp8": "--fp8-format e4m3 --fp8-recipe mxfp8",
+    "te_mxfp8": "--fp8-format e4m3 --fp8-recipe mxfp8",
+    "te_nvfp4": "--fp4-format e2m1 --fp4-recipe nvfp4",
+}
 
 
-def export_plan(store: Store, run: str | None = None, *, plan: Any, target: str) -> str:
-    """The text of the target's config. `plan` is as for `simulate`; the run names the layers."""
+def export_plan(
+    store: Store, run: str | None = None, *, plan: Any, target: str, python: bool = False
+) -> str:
+    """The text of the target's config. `plan` is as for `simulate`; the run names the layers.
+
+    With `python`, it is a module with `apply(model)` instead of YAML, as torchao's always is.
+    """
     tool, found, loaded = target_named(target), store._run(run), load_plan(plan)
-    units = load_units(store, found)
+    units = load_all_units(store, found)
     _check_scope(loaded, units, found, tool)
     layers = _layers_of(loaded, units, tool)
-    if tool.name == "megatron":
-        if store._sql(_PIPELINED, None, [found])["pipelined"][0].as_py():
-            raise InputError(
-                "The run is pipelined, and Megatron's file counts layers from 0 on every stage, so "
-                "it cannot tell them apart. Export to te, whose layer numbers are global."
-            )
-        return _megatron(layers, tool)
-    return _transformer_engine(layers, tool) if tool.name == "te" else _torchao(layers, tool)
+    if tool.name == "torchao":
+        return _torchao_module(layers, tool)
+    if tool.name == "te":
+        return _te_module(layers, tool) if python else _te_yaml(layers, units, tool)
+    if python:
+        return _megatron_module(layers, tool)
+    if store._sql(_PIPELINED, None, [found])["pipelined"][0].as_py():
+        raise InputError(
+            "The run is pipelined, and Megatron's YAML file counts layers from 0 on every stage, "
+            "so it cannot tell them apart. Export to a .py file, whose layer numbers are global."
+        )
+    return _megatron_yaml(layers, tool)
 
 
 def _check_scope(plan: Plan, units: list[Unit], run: Run, tool: Target) -> None:
@@ -56,7 +78,7 @@ def _check_scope(plan: Plan, units: list[Unit], run: Run, tool: Target) -> None:
         )
     for rule in plan.layers:
         rounds = any(scheme for _, scheme in rule.schemes)
-        if rounds and not any(fnmatchcase(module, rule.pattern) for module in modules):
+        if rounds and not matches_any(rule.pattern, modules):
             raise InputError(
                 f"The plan's {rule.pattern!r} matches no layer that run {run.run!r} scored. "
                 "Choose the run that the plan was made from."
@@ -82,77 +104,101 @@ def _layers_of(plan: Plan, units: list[Unit], tool: Target) -> Layers:
     for name, recipes in layers.items():
         if not tool.allows(recipes):
             spelt = ", ".join(f"{gemm} {recipe}" for gemm, recipe in recipes.items())
-            raise InputError(
-                f"{first[name]} has {spelt}, but {tool.name} gives a layer one recipe. {advice}"
-            )
+            raise InputError(f"{first[name]} has {spelt}, but {tool.gemm_rule}. {advice}")
     return {name: recipes for name, recipes in layers.items() if set(recipes.values()) != {NONE}}
 
 
-def _megatron(layers: Layers, tool: Target) -> str:
+def _megatron_configs(recipes: Iterable[str], tool: Target) -> dict[str, Any]:
     def config(recipe: str) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         if recipe != NONE:
             word = tool.recipes[recipe]
-            fields["fp4_quantization_recipe" if word == "nvfp4" else "fp8_quantization_recipe"] = (
-                word
-            )
+            fields[f"{'fp4' if word == 'nvfp4' else 'fp8'}_quantization_recipe"] = word
             fields |= {"fp8_format": "hybrid"} if recipe == "te_current" else {}
-            # Else the file does nothing in a bfloat16 run.
+            # Else the config does nothing in a bfloat16 run.
             fields["override_nonquantized_autocast"] = True
         return {"transformer_engine_config_type": "TEQuantizationParams", "training_recipe": fields}
 
+    return {recipe: config(recipe) for recipe in dict.fromkeys([*recipes, NONE])}
+
+
+def _megatron_yaml(layers: Layers, tool: Target) -> str:
     chosen = {glob.escape(name): recipes["fprop"] for name, recipes in layers.items()} | {"*": NONE}
-    values = {
-        "configs": {recipe: config(recipe) for recipe in dict.fromkeys(chosen.values())},
-        "matchers": {
-            f"rule_{index}": {"type": "glob", "pattern": pattern, "config": recipe, "enabled": True}
-            for index, (pattern, recipe) in enumerate(chosen.items())
-        },
+    configs = _megatron_configs(chosen.values(), tool)
+    for recipe in configs.keys() - {NONE}:
+        configs[recipe]["training_recipe"][_KEY_OF_MEGATRON_0_20] = False
+    matchers = {
+        f"rule_{index}": {"type": "glob", "pattern": pattern, "config": recipe, "enabled": True}
+        for index, (pattern, recipe) in enumerate(chosen.items())
     }
     comments = [
         "For Megatron's --te-precision-config-file. Layers that are not listed stay in bfloat16.",
+        f"Versions before 0.20 stop at {_KEY_OF_MEGATRON_0_20}. DO NOT REMOVE IT: 0.16 to 0.18",
+        "would train on frozen weights. For those and 0.19, export the plan to a .py file.",
         "NOT FOR PIPELINE PARALLELISM: Megatron counts layers from 0 on every stage.",
     ]
-    return files.yaml_text(values, comments)
+    return files.yaml_text({"configs": configs, "matchers": matchers}, comments)
 
 
-def _transformer_engine(layers: Layers, tool: Target) -> str:
-    def pattern(names: list[str]) -> str:
-        # TransformerEngine names Megatron's layers by their `layer_number`, which counts from 1.
-        renumbered = (
-            re.sub(r"\d+", lambda n: str(int(n[0]) + 1), name, count=1)
-            if is_megatrons(name)
-            else name
-            for name in names
+def _megatron_module(layers: Layers, tool: Target) -> str:
+    chosen = {name: recipes["fprop"] for name, recipes in layers.items()}
+    configs = _megatron_configs(chosen.values(), tool)
+    values = {"CONFIGS": _literal(configs), "RECIPES": _literal(chosen)}
+    return _module(values, "megatron_plan", "named_modules")
+
+
+def _te_yaml(layers: Layers, units: list[Unit], tool: Target) -> str:
+    known = list(dict.fromkeys(unit.key.module for unit in units))
+    in_megatron, recipe = any(map(is_megatrons, known)), _only_recipe(layers)
+    if in_megatron and recipe == "te_delayed":
+        raise InputError(
+            "Megatron's delayed scaling remembers one maximum by default, where te_delayed "
+            "remembers 1,024, and a YAML file cannot check which you run. Export to a .py file, "
+            "which does."
         )
-        listed = "|".join(map(re.escape, renumbered))
-        return rf"(model\.)?(module\.)*({listed})(\.gemm_\d+)?$"
-
-    def section(regex: str, feature: str, **options: Any) -> dict[str, Any]:
-        return {
-            "enabled": True,
-            "layers": {"layer_name_regex_pattern": regex},
-            "transformer_engine": {feature: {"enabled": True, **options}},
-        }
-
-    sections = {"unquantized": section(f"^(?!{pattern(list(layers))})", "DisableQuantizationLayer")}
-    by_gemms = defaultdict(list)
-    for name, recipes in layers.items():
-        by_gemms[tuple(gemm for gemm in GEMMS if recipes.get(gemm) == NONE)].append(name)
-    for gemms, names in by_gemms.items():
-        if gemms:
-            off = section(f"^{pattern(names)}", "DisableQuantizationGEMM", gemms=list(gemms))
-            sections[f"without_{'_'.join(gemms)}"] = off
-    used = {recipe for recipes in layers.values() for recipe in recipes.values()} - {NONE}
-    comments = ["For nvdlfw_inspect.api.initialize, with TransformerEngine 2.13 or later."]
-    comments += [f"Train under autocast with {tool.recipes[recipe]}." for recipe in used]
-    return files.yaml_text(sections, comments)
+    comments = [
+        "For TransformerEngine 2.13 or later. Before you build the model, give this file to",
+        "nvdlfw_inspect.api.initialize, with transformer_engine/debug/features in feature_dirs.",
+        "Then call infer_and_assign_layer_names(model).",
+    ]
+    if recipe and in_megatron:
+        comments.append(f"Train with {_MEGATRON_FLAGS[recipe]}.")
+    elif recipe:
+        comments.append(f"Train under autocast with {tool.recipes[recipe]}.")
+    return files.yaml_text(te_config.sections_for_inferred_names(layers, known), comments)
 
 
-def _torchao(layers: Layers, tool: Target) -> str:
+def _te_module(layers: Layers, tool: Target) -> str:
+    values = {
+        "RECIPES": _literal(layers),
+        "SECTIONS": _literal(te_config.sections_for_exact_names(layers)),
+    }
+    if recipe := _only_recipe(layers):
+        values["RECIPE"] = f"recipe.{tool.recipes[recipe].replace('Format.', 'recipe.Format.')}"
+        values["MEGATRON_FLAGS"] = repr(_MEGATRON_FLAGS[recipe])
+    return _module(values, "te_plan", "named_modules")
+
+
+def _only_recipe(layers: Layers) -> str | None:
+    used = (recipe for recipes in layers.values() for recipe in recipes.values())
+    return next((recipe for recipe in used if recipe != NONE), None)
+
+
+def _torchao_module(layers: Layers, tool: Target) -> str:
     words = {
         name: tool.recipes[recipes["fprop"]] + "_wgrad_with_hp" * (recipes.get("wgrad") == NONE)
         for name, recipes in layers.items()
     }
-    template = resources.files(__package__).joinpath("torchao_plan.py.txt").read_text()
-    return template.replace("RECIPES = {}", f"RECIPES = {pprint.pformat(words, sort_dicts=False)}")
+    return _module({"RECIPES": _literal(words)}, "torchao_plan")
+
+
+def _module(values: dict[str, str], *templates: str) -> str:
+    """The templates' text, with the source in `values` assigned to their constants."""
+    folder = resources.files(__package__)
+    text = "\n\n".join(folder.joinpath(f"{name}.py.txt").read_text() for name in templates)
+    assignment = re.compile(rf"^({'|'.join(values)}) = .*", re.M)
+    return assignment.sub(lambda found: f"{found[1]} = {values[found[1]]}", text)
+
+
+def _literal(entries: Mapping[str, Any]) -> str:
+    return "{\n" + "".join(f"    {key!r}: {value!r},\n" for key, value in entries.items()) + "}"

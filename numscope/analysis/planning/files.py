@@ -12,6 +12,8 @@ from numscope.errors import InputError
 from numscope.formats import Gemm
 from numscope.schema.plan import Plan, Product
 
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
 
 def plan_of(assignment: Assignment) -> dict[str, Any]:
     by_module: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
@@ -25,8 +27,10 @@ def plan_of(assignment: Assignment) -> dict[str, Any]:
 
 
 def yaml_text(values: Any, comments: Sequence[str]) -> str:
-    heading = "".join(f"# {' '.join(line.split())}\n" for line in comments)
-    return heading + yaml.safe_dump(values, sort_keys=False, default_flow_style=None, width=10**6)
+    # A run's name may hold characters that YAML forbids, even in a comment.
+    lines = ("".join(c if c.isprintable() else " " for c in line) for line in comments)
+    body = yaml.dump(values, Dumper=_DUMPER, sort_keys=False, default_flow_style=None, width=10**6)
+    return "".join(f"# {line}\n" for line in lines) + body
 
 
 def assignment_of(plan: Plan, units: Sequence[Unit]) -> Assignment:

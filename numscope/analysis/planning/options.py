@@ -17,7 +17,7 @@ def groups_of(units: list[Unit], tool: Target | None) -> list[list[Unit]]:
     """GEMMs that must be chosen together."""
     groups: dict[Hashable, list[Unit]] = defaultdict(list)
     for unit in units:
-        names = tool.names_of(unit) if tool and not tool.switches_gemms else []
+        names = tool.names_of(unit) if tool else []
         groups[tuple(names) or unit.key].append(unit)
     return list(groups.values())
 
@@ -32,6 +32,11 @@ def options_of(
     limits: dict[Key, str],
 ) -> list[Option]:
     """`limits` is told why a GEMM has no choice."""
+    if unscored := next((unit for unit in group if unit.unscored), None):
+        why = f"{unscored.key.module} stays as it is, as {unscored.unscored}"
+        limits.update((unit.key, why) for unit in group)
+        others = {unit.key: NONE for unit in group if not unit.unscored}
+        return [Option(others, sum(budget.cost(unit, NONE) for unit in group), 0.0)]
     modules = [unit.key.module for unit in group]
     pinned = {
         found[0]: pins[found[0]]

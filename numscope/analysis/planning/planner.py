@@ -10,7 +10,6 @@ from numscope.analysis.planning import files, solver
 from numscope.analysis.planning.budgets import (
     Budget,
     budget_from,
-    flops_cost,
     lowest_of,
     spell_cost,
 )
@@ -20,12 +19,11 @@ from numscope.analysis.planning.scores import (
     NONE,
     Key,
     Unit,
-    load_units,
     predict,
-    unscored_modules,
 )
 from numscope.analysis.planning.solver import Option
 from numscope.analysis.planning.targets import Target, target_named
+from numscope.analysis.planning.unscored import load_all_units
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import parse_scheme
 from numscope.schema.settings import Numbers
@@ -71,8 +69,11 @@ class Planned:
     predicted_gradient_error: float
     choices: tuple[Choice, ...]
     curve: tuple[Point, ...]
-    # Layers that have no scores, and so are in neither the plan nor its budget.
+    # Layers with a GEMM whose score is missing, on all steps or some. Such GEMMs stay as they are.
     unscored: tuple[str, ...]
+    unscored_gemms: int
+    # How many of those are of unknown size, and so are in neither `low_share` nor the budget.
+    unsized_gemms: int
     # What a plan file holds. `simulate`, `validate` and `export_plan` take it.
     plan: dict[str, Any]
 
@@ -101,9 +102,13 @@ def plan(
         raise InputError("Give two or more recipes to choose from, as in mxfp8,mxfp4 or none,fp8.")
     if tool:
         tool.check_recipes([*names, *pins.values()])
+        planned_gemms = {gemm.lower() for gemm in _listed(gemms)}
+        for name in names if tool.switches_gemms else ():
+            if not tool.allows({gemm: name if gemm in planned_gemms else NONE for gemm in GEMMS}):
+                raise InputError(f"{tool.gemm_rule}, such as {name}. Leave out gemms.")
     reader = Reader(lambda path: "")
     chosen = None if steps is None else Numbers(reader.each(steps, span_of, ("steps",), split=True))
-    every = load_units(store, found, chosen)
+    every = load_all_units(store, found, chosen)
     units = _selected(
         every,
         _listed(gemms),
@@ -112,6 +117,13 @@ def plan(
         pins,
         tool,
     )
+    scored = [unit for unit in units if not unit.unscored]
+    unscored = [unit for unit in units if unit.unscored]
+    if not scored:
+        raise InputError(
+            f"None of the {len(units):,} GEMMs can be planned. In {units[0].key.module}, "
+            f"{units[0].unscored}. Choose other steps, or capture again."
+        )
     low = lowest_of(names)
     budget = budget_from(units, low, low_share, memory, step_time, card)
 
@@ -123,11 +135,14 @@ def plan(
     options = solver.solve(groups, budget.limit)
     if options is None:
         least = sum(min(option.cost for option in group) for group in groups)
-        raise InputError(_out_of_reach(budget, least, low, list(dict.fromkeys(limits.values()))))
+        problem = _out_of_reach(budget, least, low, list(dict.fromkeys(limits.values())))
+        if unscored:
+            problem += f" Or exclude the layers of the {len(unscored):,} GEMMs that lack a score."
+        raise InputError(problem)
     assignment = {key: recipe for option in options for key, recipe in option.recipes.items()}
-    assignment = {unit.key: assignment[unit.key] for unit in units}
+    assignment = {unit.key: assignment[unit.key] for unit in scored}
     reasons = _reasons(groups, options, low) | limits
-    total, outside_low = sum(unit.flops for unit in units), flops_cost(units, low)
+    total = sum(unit.flops for unit in units)
     choices = tuple(
         Choice(
             *u.key,
@@ -136,22 +151,38 @@ def plan(
             u.damage[recipe],
             None if recipe == low else reasons[u.key],
         )
-        for u, recipe in zip(units, assignment.values(), strict=True)
+        for u, recipe in zip(scored, assignment.values(), strict=True)
     )
     return Planned(
         found.run,
         low,
-        max(0.0, 1 - sum(outside_low(unit, assignment[unit.key]) for unit in units)),
+        sum(unit.flops for unit in scored if assignment[unit.key] == low) / total,
         budget.unit,
         budget.limit,
         sum(option.cost for option in options),
         sum(option.damage for option in options),
-        *predict(units, assignment),
+        *predict(scored, assignment),
         choices,
         _curve(groups),
-        unscored_modules(store, found),
+        tuple(dict.fromkeys(unit.key.module for unit in unscored)),
+        len(unscored),
+        sum(not unit.shapes for unit in unscored),
         files.plan_of(assignment),
     )
+
+
+def unscored_note(planned: Planned) -> str | None:
+    """Says how many GEMMs the plan could not judge, and what that means for its figures."""
+    if not planned.unscored:
+        return None
+    note = (
+        f"{planned.unscored_gemms:,} GEMMs in {len(planned.unscored):,} layers, such as "
+        f"{planned.unscored[0]}, have no score on some or all steps, and stay as they are. "
+        "Capture missed them, or no gradient reached them."
+    )
+    if planned.unsized_gemms:
+        note += f" The size of {planned.unsized_gemms:,} is unknown, so no figure counts them."
+    return note
 
 
 def _listed(names: Names) -> list[str]:

@@ -1,8 +1,10 @@
 """Each GEMM of a run: its size, and the damage that each recipe would do in it."""
 
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from importlib import resources
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from numscope.errors import InputError
 from numscope.schema.naming import natural_order
 from numscope.schema.records import Run
 from numscope.schema.settings import Numbers
+from numscope.schema.values import span_of
 from numscope.store.attempts import CURRENT
 from numscope.store.reader import Store
 
@@ -47,6 +50,8 @@ class Unit:
     damage: dict[str, float] = field(default_factory=lambda: {NONE: 0.0})
     loss_gaps: dict[str, float] = field(default_factory=lambda: {NONE: 0.0})
     error_ratios: dict[str, float] = field(default_factory=dict)
+    # Why its damage is not known, if it is not. A plan then leaves it alone.
+    unscored: str | None = None
 
     @property
     def flops(self) -> float:
@@ -57,15 +62,24 @@ Assignment = Mapping[Key, str]
 
 
 def load_units(store: Store, run: Run, steps: Numbers | None = None) -> list[Unit]:
-    """Averaged over the steps, in the model's order."""
-    query = f"SELECT DISTINCT step FROM sensitivity WHERE {CURRENT}"
-    stored = store._sql(query, None, [run])["step"].to_pylist()
+    """The GEMMs that have scores, averaged over the steps, in the model's order."""
+    return load_scores(store, run, steps)[0]
+
+
+def load_scores(store: Store, run: Run, steps: Numbers | None) -> tuple[list[Unit], list[int]]:
+    """The same, and the steps that they are from."""
+    query = f"""
+        SELECT step, bool_and(isfinite(signal)) AS finite FROM sensitivity WHERE {CURRENT}
+        GROUP BY step
+    """
+    stored = {row["step"]: row["finite"] for row in store._sql(query, None, [run]).to_pylist()}
     if not stored:
         raise InputError(
             f"Run {run.run!r} has no sensitivity scores. Capture a backward pass with "
             "capture.attach(model, sensitivity=True, recipes=[the recipes to choose from])."
         )
-    wanted = [step for step in stored if steps is None or step in steps]
+    # A step whose gradients overflowed says nothing.
+    wanted = [step for step in sorted(stored) if stored[step] and (steps is None or step in steps)]
     query = resources.files(__package__).joinpath("scores.sql").read_text()
     rows = store._sql(query, [wanted or [-1]], [run]).to_pylist()
     if not rows:
@@ -74,9 +88,15 @@ def load_units(store: Store, run: Run, steps: Numbers | None = None) -> list[Uni
             f"None of the chosen steps has finite gradients and scores. Steps scored: {listed}."
         )
     units: dict[Key, Unit] = {}
+    scheduled_share = _scheduled_share(run, wanted)
     for row in rows:
         key, recipe = Key(row["module"], row["product"], row["gemm"]), row["recipe"]
         unit = units.setdefault(key, Unit(key, row["module_type"], row["layer"]))
+        if row["relative"] is None:
+            unit.unscored = "no weight has a gradient to measure its error against"
+        share = scheduled_share(key.module)
+        for mean in ("calls", "tokens", "loss_gap", "relative"):
+            row[mean] = (row[mean] or 0.0) / share
         unit.shapes[row["name"], row["expert"], row["shard"]] = Shape(
             *(row[f] for f in Shape._fields)
         )
@@ -86,11 +106,20 @@ def load_units(store: Store, run: Run, steps: Numbers | None = None) -> list[Uni
         unit.damage[recipe] = unit.damage.get(recipe, 0.0) + damage
         unit.loss_gaps[recipe] = unit.loss_gaps.get(recipe, 0.0) + row["loss_gap"]
         unit.error_ratios[recipe] = max(unit.error_ratios.get(recipe, 0.0), row["error_ratio"])
-    return sorted(units.values(), key=_order)
+    return in_model_order(units.values()), wanted
+
+
+def _scheduled_share(run: Run, steps: list[int]) -> Callable[[str], float]:
+    """For a module, the share of the steps on which its section of the settings captures it."""
+    shares = {}
+    for pattern, section in (json.loads(run.config).get("layers") or {}).items():
+        spans = Numbers(tuple(map(span_of, (section["steps"] or "0-").split(", "))))
+        shares[pattern] = sum(step in spans for step in steps) / len(steps)
+    return lambda module: next((s for p, s in shares.items() if fnmatchcase(module, p)), 1) or 1
 
 
 def unscored_modules(store: Store, run: Run) -> tuple[str, ...]:
-    """Layers that ran, and that no gradient reached: frozen ones, before any that trains."""
+    """Layers that ran and have no score, such as frozen ones before any that trains."""
     query = """
         SELECT module FROM tensors WHERE training AND tokens > 0
         EXCEPT SELECT module FROM sensitivity
@@ -103,6 +132,10 @@ def predict(units: list[Unit], assignment: Assignment) -> tuple[float, float]:
     chosen = [(unit, assignment.get(unit.key, NONE)) for unit in units]
     damage = sum(unit.damage[recipe] for unit, recipe in chosen)
     return sum(unit.loss_gaps[recipe] for unit, recipe in chosen), math.sqrt(damage)
+
+
+def in_model_order(units: Iterable[Unit]) -> list[Unit]:
+    return sorted(units, key=_order)
 
 
 def _order(unit: Unit) -> tuple[object, ...]:

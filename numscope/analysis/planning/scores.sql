@@ -1,12 +1,5 @@
-WITH latest AS NOT MATERIALIZED (
-    FROM sensitivity WHERE NOT superseded(run, attempt, step)
-),
--- A step whose gradients overflowed says nothing.
-chosen AS (
-    FROM latest WHERE step IN (
-        SELECT step FROM latest WHERE list_contains($1, step)
-        GROUP BY step HAVING bool_and(isfinite(signal))
-    )
+WITH chosen AS (
+    FROM sensitivity WHERE list_contains($1, step) AND NOT superseded(run, attempt, step)
 ),
 on_rank AS (
     SELECT
@@ -50,7 +43,11 @@ totals AS (
     )
     GROUP BY step
 ),
-steps AS (SELECT count(*) AS steps FROM totals)
+-- A resumed job may score other recipes.
+steps AS (
+    SELECT recipe, count(DISTINCT step) AS steps FROM on_step SEMI JOIN totals USING (step)
+    GROUP BY recipe
+)
 SELECT
     module, module_type, layer, product, name, expert, shard, gemm, recipe,
     max(in_features) AS in_features,
@@ -58,9 +55,8 @@ SELECT
     sum(calls / steps) AS calls,
     sum(tokens / steps) AS tokens,
     sum(CASE WHEN gemm = 'fprop' THEN score * loss_terms / 2 ELSE 0 END / steps) AS loss_gap,
-    coalesce(sum(score / CASE WHEN gemm = 'fprop' THEN outputs ELSE gradients END / steps), 0)
-        AS relative,
+    sum(score / CASE WHEN gemm = 'fprop' THEN outputs ELSE gradients END / steps) AS relative,
     avg(error_ratio) AS error_ratio
-FROM on_step JOIN totals USING (step), steps
+FROM on_step JOIN totals USING (step) JOIN steps USING (recipe)
 GROUP BY ALL
 ORDER BY ALL

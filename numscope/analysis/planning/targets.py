@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from numscope.analysis.planning.scores import NONE, Unit
+from numscope.analysis.planning.scores import GEMMS, NONE, Unit
 from numscope.errors import InputError, did_you_mean
 
 # The modules of Hugging Face's models, as Megatron names them. Several may be one there.
@@ -24,7 +24,7 @@ class Target:
     name: str
     # Its own words for each recipe that it has.
     recipes: Mapping[str, str]
-    # Whether a model has only one recipe, which any GEMM may go without.
+    # Whether a model has only one recipe, which single GEMMs may go without.
     switches_gemms: bool = False
     # Recipes that it also has without wgrad.
     without_wgrad: tuple[str, ...] = ()
@@ -39,7 +39,9 @@ class Target:
         if is_megatrons(module):
             return [module] if module.rpartition(".")[2].startswith("linear_") else []
         if self.name == "te":
-            return [module] if unit.module_type.endswith("Linear") else []
+            # Megatron's head stays its own class, whatever the layer spec.
+            is_head = unit.module_type == "ColumnParallelLinear"
+            return [module] if unit.module_type.endswith("Linear") and not is_head else []
         for pattern, names in _MEGATRON_NAMES.items():
             if match := re.fullmatch(rf".*?\.(?P<layer>\d+)\.{pattern}", module):
                 return [f"decoder.layers.{match['layer']}.{name}" for name in names]
@@ -49,6 +51,8 @@ class Target:
         """Why the module cannot have the recipe there."""
         if recipe == NONE:
             return None
+        if not self.names_of(unit) and not unit.module_type:
+            return "the run has no score of it, and so does not know its class"
         if not self.names_of(unit):
             what = unit.module_type if unit.key.product == "linear" else "attention product"
             return f"{self.name} cannot quantize this {what}"
@@ -63,10 +67,20 @@ class Target:
     def allows(self, recipes: Mapping[str, str]) -> bool:
         """Whether one module can have these recipes, by GEMM."""
         used = set(recipes.values())
-        if self.switches_gemms or len(used) == 1:
+        if len(used) == 1:
             return True
+        if self.switches_gemms:
+            rounded = [recipes[gemm] != NONE for gemm in GEMMS if gemm in recipes]
+            return not used & _BLOCK_RECIPES or rounded == sorted(rounded)
         others = {recipe for gemm, recipe in recipes.items() if gemm != "wgrad"}
         return recipes.get("wgrad") == NONE and len(others) == 1 and others <= {*self.without_wgrad}
+
+    @property
+    def gemm_rule(self) -> str:
+        """What `allows` asks for, in words."""
+        if self.switches_gemms:
+            return "te can leave only fprop, or fprop and dgrad, out of a block recipe"
+        return f"{self.name} gives a layer one recipe"
 
     def check_recipes(self, recipes: list[str]) -> None:
         used = [recipe for recipe in dict.fromkeys(recipes) if recipe != NONE]
@@ -83,6 +97,9 @@ class Target:
             )
 
 
+# In TransformerEngine 2.18's debug mode, backward raises for these if wgrad is off beside a GEMM
+# that is on, or dgrad is off beside fprop: it asks for a columnwise copy that was never made.
+_BLOCK_RECIPES = {"mxfp8", "te_mxfp8", "te_nvfp4"}
 _MULTIPLES = {"mxfp8": 32, "te_mxfp8": 32}
 _TARGETS = (
     Target(

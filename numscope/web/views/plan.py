@@ -12,7 +12,7 @@ from numscope.analysis.filters import Filter
 from numscope.analysis.options import Option, Real, RunName
 from numscope.analysis.planning import files
 from numscope.analysis.planning.budgets import lowest_of
-from numscope.analysis.planning.planner import Planned
+from numscope.analysis.planning.planner import Planned, unscored_note
 from numscope.analysis.planning.scores import NONE, Key
 from numscope.analysis.planning.targets import TARGETS
 from numscope.errors import InputError, NotFoundError
@@ -29,7 +29,6 @@ _BUDGETS: dict[str, dict[str, Any]] = {
     "memory": {"memory": "1e9%"},
     "time": {"step_time": "1e9%"},
 }
-_FILES = {"megatron": "precision.yaml", "te": "precision.yaml", "torchao": "precision.py"}
 
 Choices = Annotated[Sequence[str] | None, Option("Two or more that were scored, or none", str, 16)]
 Cost = Annotated[str, Option("What to save", Literal["flops", "memory", "time"])]
@@ -93,11 +92,8 @@ def plan(
     if len(modules) > MAX_LAYERS:
         notes.append(f"Only the first {MAX_LAYERS:,} layers are drawn. The file has them all.")
     notes += _never_low(planned)
-    if planned.unscored:
-        notes.append(
-            f"{len(planned.unscored):,} layers that no gradient reached, such as "
-            f"{planned.unscored[0]}, are left out."
-        )
+    if note := unscored_note(planned):
+        notes.append(note)
     return PlanPage(
         run=found.run,
         notes=tuple(notes),
@@ -122,6 +118,7 @@ def plan_file(
     card: Card = "h100",
     target: TargetName = None,
     exclude: Excluded = (),
+    python: Annotated[bool, Option("A Python module instead of the target's YAML")] = False,
     where: Filter | None = None,
 ) -> PlanFile:
     """The first plan on the curve that costs no more than `at`, as a file for the target."""
@@ -138,8 +135,8 @@ def plan_file(
     chosen = files.plan_of(assignment)
     if target is None:
         return PlanFile("plan.yaml", files.yaml_text(chosen, [f"A plan for run {found.run}."]))
-    text = analysis.export_plan(store, found.run, plan=chosen, target=target)
-    return PlanFile(_FILES[target], text)
+    text = analysis.export_plan(store, found.run, plan=chosen, target=target, python=python)
+    return PlanFile("precision.py" if python or target == "torchao" else "precision.yaml", text)
 
 
 def _never_low(planned: Planned) -> list[str]:
@@ -185,7 +182,7 @@ def _recipes(
     return ("mxfp8" if mixes and "mxfp8" in usable and low != "mxfp8" else NONE), low
 
 
-@remembered("sensitivity", "tensors", most=4)
+@remembered("sensitivity", "tensors", "missed", most=4)
 def _planned(
     store: Store,
     run: Run,

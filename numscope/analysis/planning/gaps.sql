@@ -1,0 +1,39 @@
+-- Each module whose scores are not whole on the steps in $1, with the first such step.
+WITH scores AS (
+    SELECT step, module, expert, count(*) / count(DISTINCT recipe) AS gemms FROM sensitivity
+    WHERE list_contains($1, step) AND NOT superseded(run, attempt, step) GROUP BY ALL
+),
+ran AS (
+    SELECT step, module, expert, bool_or(direction = 'backward') AS backward FROM tensors
+    WHERE list_contains($1, step) AND NOT superseded(run, attempt, step)
+        AND training AND tokens > 0
+    GROUP BY ALL
+),
+-- A score needs only these tensors.
+misses AS (
+    SELECT DISTINCT step, module FROM missed
+    WHERE list_contains($1, step) AND NOT superseded(run, attempt, step) AND (
+        role IS NULL OR role IN ('input', 'weight', 'grad_output')
+        OR role IN ('query', 'key', 'value', 'probs', 'grad_scores')
+            AND module IN (SELECT module FROM scores)
+    )
+),
+counts AS (SELECT step, module, sum(gemms) AS gemms FROM scores GROUP BY ALL),
+gaps AS (
+    SELECT ran.step, ran.module, false AS missed, backward
+    FROM ran ANTI JOIN scores ON ran.step = scores.step AND ran.module = scores.module
+        AND ran.expert IS NOT DISTINCT FROM scores.expert
+    UNION ALL
+    SELECT step, module, true, false FROM misses WHERE module IS NOT NULL
+    UNION ALL
+    -- A loss that names no module may have hit any that has fewer scores than on another step.
+    SELECT step, module, true, false
+    FROM (SELECT step FROM misses WHERE module IS NULL)
+    CROSS JOIN (SELECT module, max(gemms) AS most FROM counts GROUP BY module)
+    LEFT JOIN counts USING (step, module)
+    WHERE coalesce(gemms, 0) < most
+)
+SELECT
+    module, min(step) AS step, bool_or(missed) AS missed, bool_or(backward) AS backward,
+    count(DISTINCT step) FILTER (gemms IS NULL) AS empty_steps
+FROM gaps LEFT JOIN counts USING (step, module) GROUP BY module

@@ -1,0 +1,81 @@
+"""The sections of TransformerEngine's debug config, which turn quantization off by layer name."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from numscope.analysis.planning.scores import GEMMS, NONE
+
+# Layers in blocks that have a `layer_number`: Megatron's, and those of `te.TransformerLayer`.
+_NUMBERED = re.compile(
+    r"(?P<stack>(.*?\.)??)(?P<index>\d+)\.(?P<rest>(.*\.)?("
+    r"linear_(qkv|proj|fc[12]|\w+_proj)|layernorm_mlp"
+    r"|(self|inter)_attention\.(layernorm_qkv|qkv|layernorm_query|query_layer|key_value|proj)))"
+)
+_PREFIX, _SUFFIX = r"(model\.)?(module\.)*", r"(\.gemm_\d+)?$"
+_MISNAMED = (
+    "numscope's plan cannot tell which layer this is. Call "
+    "nvdlfw_inspect.api.infer_and_assign_layer_names(model) before wrapping the model, with its "
+    "blocks in a ModuleList and their layer_number from 1. Or export the plan to a .py file, "
+    "which names the layers itself."
+)
+
+
+def sections_for_inferred_names(
+    layers: Mapping[str, Mapping[str, str]], known: Iterable[str]
+) -> dict[str, Any]:
+    """For the names that `infer_and_assign_layer_names` gives, to the modules in `known`."""
+    renamed = {_inferred(name): recipes for name, recipes in layers.items()}
+    stacks = dict.fromkeys(found["stack"] for name in known if (found := _NUMBERED.fullmatch(name)))
+    # TransformerEngine's own default names, and those of wrapped modules.
+    signs = [r"Layer_\d+\b", r".*\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\."]
+    if stacks:
+        signs.append(rf"{_PREFIX}({_any_of(stacks)})(0|None)\.")
+    if renamed:
+        others = f"{_PREFIX}({_any_of(map(_inferred, known))}){_SUFFIX}"
+        signs.append(rf"(?!{others}).*\.({_any_of(renamed)}){_SUFFIX}")
+    return _sections(renamed, _PREFIX, "|".join(signs))
+
+
+def sections_for_exact_names(layers: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
+    """For the names that the exported module's `apply` gives."""
+    return _sections(layers, "", r"Layer_\d+\b", "Call the plan's apply(model) before training.")
+
+
+def _sections(
+    layers: Mapping[str, Mapping[str, str]], prefix: str, misnamed: str, advice: str = _MISNAMED
+) -> dict[str, Any]:
+    def section(regex: str, feature: str, options: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "enabled": True,
+            "layers": {"layer_name_regex_pattern": regex},
+            "transformer_engine": {feature: {"enabled": True, **options}},
+        }
+
+    def pattern(names: Iterable[str]) -> str:
+        return f"{prefix}({_any_of(names)}){_SUFFIX}"
+
+    unplanned = f"^(?!{misnamed}|{pattern(layers)})"
+    sections = {
+        # The feature raises on a key that it does not know, and quotes it.
+        "misnamed": section(f"^({misnamed})", "DisableQuantizationLayer", {advice: True}),
+        "unquantized": section(unplanned, "DisableQuantizationLayer", {}),
+    }
+    by_gemms = defaultdict(list)
+    for name, recipes in layers.items():
+        by_gemms[tuple(gemm for gemm in GEMMS if recipes.get(gemm) == NONE)].append(name)
+    for gemms, names in by_gemms.items():
+        if gemms:
+            off = section(f"^{pattern(names)}", "DisableQuantizationGEMM", {"gemms": list(gemms)})
+            sections[f"without_{'_'.join(gemms)}"] = off
+    return sections
+
+
+def _inferred(name: str) -> str:
+    found = _NUMBERED.fullmatch(name)
+    return f"{found['stack']}{int(found['index']) + 1}.{found['rest']}" if found else name
+
+
+def _any_of(names: Iterable[str]) -> str:
+    return "|".join(map(re.escape, names))
