@@ -4,7 +4,7 @@ import { get } from "../api.js";
 import { downloadBlob, element } from "../dom.js";
 import { axis, figure, logAxis } from "../figure.js";
 import { chips, columns, field, heading, notes, row, select, table, tiles, toggled } from "../parts.js";
-import { covered, pick, remember } from "../state.js";
+import { covered, pick, query, remember, state } from "../state.js";
 import { layerName, number, percent, plain } from "../text.js";
 import { colour, series } from "../theme.js";
 
@@ -14,7 +14,11 @@ const GEMMS = ["fprop", "dgrad", "wgrad"];
 const NEXT_LISTED = 5;
 
 const optionsOf = (values) => ({ ...pick(values, "cost", "card", "target", "exclude"), recipes: values.choices });
+const fileOptionsOf = (values) => ({ ...covered(values, ["steps"]), ...optionsOf(values) });
 const fresh = (key) => (value) => ({ [key]: value, at: null, ...(key === "target" && { choices: null }) });
+
+// A download that was asked for while the plan in the fields was still loading.
+let waiting = null;
 
 const top = (values, page, choices) => [
   heading("What should go low?", "Each point is the least damaging plan for its cost. Damage is a prediction, and can be far too low for dgrad: validate a plan before you train with it."),
@@ -29,7 +33,8 @@ const top = (values, page, choices) => [
 
 export default {
   title: "Plan",
-  top,
+  // Only this is drawn when there is no plan, and then there is nothing to download.
+  top: (values) => ((waiting = null), top(values)),
   filters: () => ["steps", "modules"],
   sources: (values, where) => [["plan", { ...where, ...optionsOf(values) }]],
   lacking: (values, overview) => !overview.scored && [
@@ -49,20 +54,29 @@ export default {
       type: "range", min: 0, max: costs.length - 1, value: index, "aria-label": "Point on the curve", "data-focus": "point",
       oninput: () => move(Number(slider.value)), onchange: () => choose(index),
     });
-    const save = async () => {
+    const save = async (python) => {
+      // Leaving a field applies what was typed in it.
+      if (document.activeElement?.matches("input:not([type=range])")) document.activeElement.blur();
+      const asked = query(fileOptionsOf(state()));
+      waiting = asked === query(fileOptionsOf(values)) ? null : { asked, python };
+      if (waiting) return;
       problem.textContent = "";
       try {
-        const file = await get("plan-file", { ...covered(values, ["steps"]), ...optionsOf(values), at: costs[index] });
+        const file = await get("plan-file", { ...fileOptionsOf(values), at: costs[index], python });
         downloadBlob(file.name, new Blob([file.text], { type: "text/plain" }));
       } catch (error) {
         problem.textContent = `✕ ${error.message}`;
       }
     };
+    // The field keeps the focus until the click: a redraw under the pressed button would lose it.
+    const download = (words, python) => element(python ? "button" : "button.primary", {
+      type: "button", "data-focus": words, onmousedown: (event) => event.preventDefault(), onclick: () => save(python),
+    }, words);
     const curve = figure("curve", {
       title: "Cost against damage",
       above: readout,
       height: 250,
-      below: [row(slider, element("button.primary", { type: "button", "data-focus": "download", onclick: save }, "Download the config")), problem, next],
+      below: [row(slider, download("Download the config", false), ["megatron", "te"].includes(values.target) && download("Download as Python", true)), problem, next],
       spec: () => curveSpec(costs.map(unit.of), errors, index, unit),
       onClick: ({ curveNumber, pointNumber }) => curveNumber === 0 && choose(pointNumber),
     });
@@ -81,6 +95,8 @@ export default {
       map.redraw();
     }
     read();
+    if (waiting?.asked === query(fileOptionsOf(values))) save(waiting.python);
+    waiting = null;
     const choices = ["none", ...page.scored].map((name) => {
       const after = toggled(page.recipes, name);
       // With fewer than two there is nothing to choose, so the last but one gives way to another.
