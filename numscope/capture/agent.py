@@ -233,6 +233,8 @@ class Capture:
             if error is not None and not isinstance(error, SystemExit):
                 self._steps.note_interruption()
             self._outbox.faults.guarded(self._monitor.settle)(True)
+            if self._records_here and self._steps.has_trained:
+                self._outbox.faults.guarded(self._monitor.check_weights)(self._steps.layers)
             self._steps.check_step_had_records()
             if self._records_here and not self._outbox.used:
                 self._outbox.faults.notice(
@@ -324,6 +326,11 @@ class Capture:
         self._on_run = callback
         if self._run_is_open:
             callback(self._steps.step)
+
+    def _miss_model(self, name: str, message: str) -> None:
+        """The job trains another model too, which the user has not left out on purpose."""
+        if self._records_here:
+            self._steps.other_models[name] = message
 
     def _call_after_last_step(self, callback: Callable[[], None]) -> None:
         self._steps.on_last_step_done = callback

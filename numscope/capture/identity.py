@@ -23,7 +23,7 @@ from numscope.schema.settings import Settings
 from numscope.schema.sink import Sink
 
 log = logging.getLogger("numscope")
-_attached = collections.Counter[str]()
+_asked = collections.Counter[str]()
 
 
 @dataclass
@@ -50,37 +50,35 @@ class Applicant:
         kind = type(layers.roots[0].module).__name__.removeprefix("FSDP")
         schedule = settings.every, settings.stop_after
         self.details = Details(name, kind, _digest_model(layers), world_size, *schedule)
-        self._shared = None
-        if world_size > 1:
-            self._shared = torch_private.default_store() if grouped else _launcher_store()
-            if self._shared is None:
-                log.warning(
-                    "numscope: there is no process group yet, so ranks cannot agree on the run's "
-                    "name and attempt. Attach after init_process_group."
-                )
-        topic = hashlib.sha256(f"{settings.run}".encode()).hexdigest()[:16]
-        _attached[topic] += self._shared is not None
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._key = f"numscope/{restart}/{topic}/{_attached[topic]}"
+        self._topic = hashlib.sha256(f"{settings.run}".encode()).hexdigest()[:16]
 
     def apply(self, start_step: int | None, updates: int | None) -> Admission | None:
-        """None if the answer depends on the optimizer's count of `updates`, which is not given."""
-        identity = self.identity
+        """Without the optimizer's count of `updates`, None means: ask again as training begins."""
+        identity, shared = self.identity, None
+        if identity.world_size > 1 and (shared := _shared_store()) is None:
+            if updates is None:
+                return None
+            log.warning(
+                "numscope: there is no process group, so ranks cannot agree on the run's name and "
+                "attempt. Give `run`, or call init_process_group before the first forward pass."
+            )
 
         def decide() -> Admission | None:
             if not hasattr(self._sink, "admit"):
                 return Admission(identity.run, 0, 0, start_step or 0)
-            for_all = identity.world_size == 1 or self._shared is not None
+            for_all = identity.world_size == 1 or shared is not None
             return self._sink.admit(Job(self.details, identity.rank, for_all, start_step, updates))
 
-        admission = decide() if self._shared is None else self._agree(decide, self._shared)
+        admission = decide() if shared is None else self._agree(decide, shared)
         if admission:
             identity.run, identity.attempt = admission.run, admission.attempt
         return admission
 
     def _agree(self, decide: Callable[[], Admission | None], shared: Any) -> Admission | None:
         """The first rank to arrive decides, before any has written. The others wait only for it."""
-        key = self._key = f"{self._key}+"
+        _asked[self._topic] += 1
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        key = f"numscope/{restart}/{self._topic}/{_asked[self._topic]}"
         token = secrets.token_hex(8)
         if shared.compare_set(f"{key}/decider", "", token).decode() != token:
             answer = json.loads(shared.get(key))
@@ -107,8 +105,10 @@ def _digest_model(layers: Layers) -> str:
     return hashlib.sha256(ascii(shapes).encode()).hexdigest()[:16]
 
 
-def _launcher_store() -> "distributed.TCPStore | None":
-    """torchrun's own store, which is up before any worker starts."""
+def _shared_store() -> Any:
+    """The process group's key-value store, or else torchrun's, which is up before any worker."""
+    if distributed.is_available() and distributed.is_initialized():
+        return torch_private.default_store()
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
     return distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))

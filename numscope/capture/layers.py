@@ -59,6 +59,11 @@ class Layer:
         return isinstance(self.module, nn.Linear) or conv1d or isinstance(self.adapter, FusedLinear)
 
     @property
+    def hides_product(self) -> bool:
+        """Whether it multiplies where no tap can see, and is tapped at its boundary instead."""
+        return isinstance(self.adapter, FusedLinear) and not self.adapter.visible
+
+    @property
     def has_matrix(self) -> bool:
         own = torch_private.own_parameters(self.module).values()
         multiplies = not isinstance(self.module, _NO_PRODUCT)

@@ -65,9 +65,12 @@ def _is_scattered(parameter: Any) -> bool:
 
 
 def placement_of(
-    tensor: Any, role: str, parameter: Any, transposed: bool, rank: int
+    tensor: Any, role: str, parameter: Any, transposed: bool, rank: int, exchanges: bool = False
 ) -> tuple[str, int]:
-    """`parameter` is the layer's weight, or for `param` and `param_grad` the parameter itself."""
+    """`parameter` is the layer's weight, or for `param` and `param_grad` the parameter itself.
+
+    A layer that `exchanges` activations inside itself may show each rank other tokens at its edges.
+    """
     if hasattr(tensor, "device_mesh"):
         return _on_mesh(tensor, role, transposed)
     if getattr(parameter, "allreduce", True) is False:
@@ -82,6 +85,9 @@ def placement_of(
             return f"shard({split[0]})", split[1].index(rank)
         flat = None if role == "weight" else _flat_slice(parameter, rank)
         return ("shard(0)", flat[0]) if flat else ("replicate", 0)
+    if exchanges:
+        # Counting a copy twice changes no share, where dropping a piece as a copy would hide it.
+        return "local", rank
     if split and role == "output" and split[0] == 1:
         return "partial", rank
     if split and role in (("input", "grad_input"), ("grad_output",))[split[0]]:

@@ -168,8 +168,10 @@ class Recorder:
         identity, place = self.identity, visit.layer.place
         layout: placement.Placement = (None, None)
         if identity.world_size > 1:
+            by_sequence = getattr(visit.layer.module, "sequence_parallel", False) is True
+            exchanges = visit.layer.hides_product or by_sequence
             layout = placement.placement_of(
-                tensor, role, visit.parameter, transposed, identity.rank
+                tensor, role, visit.parameter, transposed, identity.rank, exchanges
             )
         direction, phase = direction_and_phase(role)
         # A module with several products needs the name on every role, to tell them apart.

@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
 from numscope.capture.agent import Capture, attach
+from numscope.capture.layers import is_matrix
 from numscope.capture.optimizers import live, parameters_of
 from numscope.capture.torch_private import (
     compiler_callback,
@@ -97,7 +98,10 @@ class _ModelFinder:
 
         def construct(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             self._construct(optimizer, *args, **kwargs)
-            self._attach_around(parameters_of(optimizer))
+            if not self.capture:
+                self._attach_around(parameters_of(optimizer))
+            if self.capture and self.capture.run:
+                self._report_other_models(self.capture, optimizer)
 
         Optimizer.__init__ = construct  # type: ignore[method-assign, assignment]
         self._hook()
@@ -105,6 +109,9 @@ class _ModelFinder:
 
     def stop(self) -> None:
         Optimizer.__init__ = self._construct  # type: ignore[method-assign]
+        self._stop_searching()
+
+    def _stop_searching(self) -> None:
         watch_compiling(self._unhook, self._hook, False)
         self._unhook()
 
@@ -130,12 +137,32 @@ class _ModelFinder:
                 self.capture._join_call(module, args)
 
     def _attach_around(self, parameters: set[int]) -> None:
-        def rank(module: nn.Module) -> tuple[int, int]:
-            held = sum(id(parameter) in parameters for parameter in module.parameters())
-            return held, sum(1 for _ in module.modules())
+        if (model := _holder_of_most(parameters)) is not None:
+            self._stop_searching()
+            self._model, self.capture = model, self._start(model)
 
-        built = filter(is_built, live(nn.Module))
-        model = max(built, key=rank, default=None)
-        if model is not None and rank(model)[0]:
-            self.stop()
-            self.capture = self._start(model)
+    def _report_other_models(self, capture: Capture, optimizer: Optimizer) -> None:
+        """Such as a GAN's second network, or the other chunks of a pipeline stage."""
+        groups = optimizer.param_groups
+        others = {id(p) for group in groups for p in group["params"] if is_matrix(p)}
+        others -= set(map(id, self._model.parameters()))
+        while others and (model := _holder_of_most(others)) is not None:
+            others -= set(map(id, model.parameters()))
+            kind = type(model).__name__
+            message = (
+                f"The script also trains a {kind}, and `numscope run` captures one model. Call "
+                "capture.attach on a module that holds both."
+            )
+            log.warning("numscope: %s", message)
+            capture._miss_model(f"other model: {kind}", message)
+
+
+def _holder_of_most(parameters: set[int]) -> nn.Module | None:
+    """The outermost module among those that hold the most of these parameters, by their ids."""
+
+    def rank(module: nn.Module) -> tuple[int, int]:
+        held = sum(id(parameter) in parameters for parameter in module.parameters())
+        return held, sum(1 for _ in module.modules())
+
+    model = max(filter(is_built, live(nn.Module)), key=rank, default=None)
+    return model if model is not None and rank(model)[0] else None

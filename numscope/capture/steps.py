@@ -67,9 +67,14 @@ class Steps:
         # Called after every update, and every step by hand.
         self.on_progress: Callable[[], None] = lambda: None
         self._first_step = 0
+        # By a name for each, why it is missed on every captured step.
+        self.other_models: dict[str, str] = {}
         self._by_hand = self._trained = self._inferring = self._no_optimizer = False
         self._optimizer_exists: bool | None = None
         self._updates: ManualUpdates | None = None
+        self._parameters: Parameters | None = None
+        # The optimizers that have stepped on this step, and those that a GradScaler has unscaled.
+        self._stepped, self._unscaled = WeakSet[Optimizer](), WeakSet[Optimizer]()
         self.captured = 0
         self.capturing = self._begun = self._ended = False
         self._begin(0)
@@ -90,6 +95,10 @@ class Steps:
     @property
     def between_steps(self) -> bool:
         return self._ended or not self._begun
+
+    @property
+    def has_trained(self) -> bool:
+        return self._trained
 
     @property
     def is_mid_update(self) -> bool:
@@ -123,6 +132,8 @@ class Steps:
             self._parameters.record(None, self._recorder.loss_scale)
         uses = self._recorder.uses
         missed = [m for m in uses.missed() if m[0].records_passes(self.step)] if uses else []
+        for name, message in self.other_models.items() if uses else ():
+            self._faults.miss("unsupported", message, name)
         for layer, name, where in missed:
             message = f"Its {name} is multiplied by {where}."
             self._faults.miss("unsupported", message, layer.name)
@@ -302,8 +313,9 @@ class Steps:
     def _begin(self, step: int) -> None:
         self.step, self._begun, self._ended = step, False, False
         self._batches: dict[tuple[int, bool], MicroBatch] = {}
-        self._parameters: Parameters | None = None
-        self._stepped, self._unscaled = WeakSet[Optimizer](), WeakSet[Optimizer]()
+        self._parameters = None
+        self._stepped.clear()
+        self._unscaled.clear()
         self._calls = Counter[Hashable]()
         self.unhooked = UnhookedVisits()
         self._recorder.begin_step()

@@ -4,8 +4,8 @@ A Python handler cannot run while the main thread is blocked, as it is in a coll
 therefore listens on the interpreter's wakeup pipe, which is written as soon as a signal arrives. It
 saves each capture, and then ends the process or has the script's own handler called.
 
-The script does not see any of this: `signal.signal` and `signal.getsignal` go on setting and giving
-the script's handler, so code that chains handlers behaves as it would without capture.
+The script does not see any of this: `signal.signal`, `getsignal` and `set_wakeup_fd` go on setting
+and giving the script's own, so code that chains handlers behaves as it would without capture.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -28,7 +28,7 @@ _HANDLER_RAN = 255
 # Saves one capture by a deadline, and holds its training still until the block ends.
 Saver = Callable[[float], contextlib.AbstractContextManager[None]]
 
-_set_handler, _get_handler = _signal.signal, _signal.getsignal
+_set_handler, _get_handler, _set_pipe = _signal.signal, _signal.getsignal, signal.set_wakeup_fd
 _savers: list[Saver] = []
 _listener: "_Listener | None" = None
 _raised: BaseException | None = None
@@ -55,8 +55,7 @@ def leave(saver: Saver) -> None:
 
 def is_fatal() -> bool:
     """Whether SIGTERM ends the process, as it does if the script has no handler."""
-    # The kernel ignores that of a container's first process.
-    return _is_default(signal.getsignal(SIGTERM)) and os.getpid() != 1
+    return _kills(signal.getsignal(SIGTERM))
 
 
 def came_from_handler(error: BaseException) -> bool:
@@ -68,21 +67,27 @@ class _Listener:
     def __init__(self) -> None:
         self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
+        # The script's handler as the signal came, which it may have changed by the time of saving.
+        self._due_handler: Any = None
         # Whether the next signal is the one that the thread sent, once all was saved.
         self._saved = False
-        self._echoes, self._stopped = 0, False
-        self._earlier_pipe = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+        # Such signals that have not come through the pipe yet.
+        self._echoes = 0
+        self._script_pipe = _set_pipe(self._write, warn_on_full_buffer=False)
         self.thread = threading.Thread(target=self._listen, name="numscope-sigterm", daemon=True)
         self.thread.start()
         self._script_handler = _get_handler(SIGTERM)
         self._set_script_handler(SIGTERM, self._script_handler)
         _signal.signal, _signal.getsignal = self._set_script_handler, self._get_script_handler
+        signal.set_wakeup_fd = self._set_script_pipe
 
     def uninstall(self, in_child: bool = False) -> None:
         _signal.signal, _signal.getsignal = _set_handler, _get_handler
+        signal.set_wakeup_fd = _set_pipe
         _set_handler(SIGTERM, self._script_handler)
-        if (current := signal.set_wakeup_fd(self._earlier_pipe)) != self._write:
-            signal.set_wakeup_fd(current)
+        # The script may have set its own pipe through a name that it had imported before.
+        if (current := _set_pipe(self._script_pipe)) != self._write:
+            _set_pipe(current)
         os.close(self._write)
         if in_child:
             os.close(self._read)
@@ -99,16 +104,24 @@ class _Listener:
     def _get_script_handler(self, number: int) -> Any:
         return self._script_handler if number == SIGTERM else _get_handler(number)
 
+    def _set_script_pipe(self, pipe: int, /, *, warn_on_full_buffer: bool = True) -> int:
+        # This raises off the main thread, as the script may expect.
+        _set_pipe(self._write, warn_on_full_buffer=False)
+        earlier, self._script_pipe = self._script_pipe, pipe
+        return earlier
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         """It never waits, as the code that it interrupts may hold a lock that saving needs."""
         global _raised
         saved, self._saved = self._saved, False
-        if not saved or not callable(self._script_handler):
+        if not saved:
+            self._due_handler = self._script_handler
             with contextlib.suppress(BlockingIOError):
                 os.write(self._write, bytes([_HANDLER_RAN]))
             return
+        handler, self._due_handler = self._due_handler, None
         try:
-            self._script_handler(number, frame)
+            handler(number, frame)
         except BaseException as error:
             _raised = error
             raise
@@ -120,9 +133,9 @@ class _Listener:
             self._echoes -= echoes
             # asyncio learns of signals from its own pipe, and should learn of this one when saved.
             others = bytes(n for n in numbers if n not in (SIGTERM, _HANDLER_RAN))
-            if self._earlier_pipe != -1:
+            if self._script_pipe != -1:
                 with contextlib.suppress(OSError):
-                    os.write(self._earlier_pipe, others + bytes([SIGTERM] * echoes))
+                    os.write(self._script_pipe, others + bytes([SIGTERM] * echoes))
             if terms > echoes or _HANDLER_RAN in numbers:
                 self._save_and_deliver(handler_waits=_HANDLER_RAN in numbers)
         os.close(self._read)
@@ -147,13 +160,19 @@ class _Listener:
         timer.cancel()
 
     def _deliver(self, handler_waits: bool) -> None:
-        if is_fatal():
+        handler = self._script_handler if self._due_handler is None else self._due_handler
+        if _kills(handler):
             # Unlike `signal.signal`, this works on any thread.
             ctypes.pythonapi.PyOS_setsig(SIGTERM.value, None)
             signal.raise_signal(SIGTERM)
-        elif handler_waits and callable(self._script_handler):
+        elif handler_waits and callable(self._due_handler):
             self._saved, self._echoes = True, self._echoes + 1
             signal.pthread_kill(threading.main_thread().ident or 0, SIGTERM)
+
+
+def _kills(handler: Any) -> bool:
+    # The kernel ignores the SIGTERM of a container's first process, unless that has a handler.
+    return _is_default(handler) and os.getpid() != 1
 
 
 def _is_default(handler: Any) -> bool:

@@ -187,7 +187,7 @@ def unwrapped(wrapper: Any) -> torch.Tensor:
         return wrapper.dequantize()
     # torchao's training wrappers hold one tensor, the weight in its own dtype.
     names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
-    inner = getattr(wrapper, names[0]) if len(names) == 1 else wrapper
+    inner = getattr(wrapper, *names) if len(names) == 1 else wrapper
     return inner if (inner.shape, inner.dtype) == (wrapper.shape, wrapper.dtype) else wrapper
 
 

@@ -239,7 +239,9 @@ class Writer:
     def _drop_most(self, batch: list[Record], failure: Exception) -> list[Record]:
         """Memory must stay bounded. What is kept is small, and says what happened."""
         self._lost = failure
-        small = [record for record in batch if not isinstance(record, TensorRecord | Sensitivity)]
+        small: list[Record] = [
+            record for record in batch if not isinstance(record, TensorRecord | Sensitivity)
+        ]
         # Events go last, as they matter more than any scalar.
         kept = sorted(small, key=lambda record: isinstance(record, Event))[-MAX_RECORDS // 2 :]
         spared = set(map(id, kept))

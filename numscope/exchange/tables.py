@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from numscope.errors import InputError
 from numscope.exchange.output import replacing
 from numscope.schema import json_text
+from numscope.store.parts import columns_with_statistics
 from numscope.store.results import row_tuples, unique_names
 
 # Excel's limits. It also keeps only 15 digits of a number.
@@ -57,7 +58,8 @@ def _write_csv_file(table: pa.Table, path: Path) -> None:
 
 def _write_parquet(table: pa.Table, path: Path) -> None:
     try:
-        pq.write_table(table, path, compression="zstd")
+        statistics = columns_with_statistics(table.schema)
+        pq.write_table(table, path, compression="zstd", write_statistics=statistics)
     except pa.ArrowNotImplementedError as error:
         raise InputError(f"Parquet cannot hold a column ({error}). Cast it to VARCHAR.") from None
 

@@ -29,6 +29,8 @@ Mark = Literal["stored", "failing"]
 _PROCESS = re.compile(r"j(\d+)-r(\d+)-a(\d+)-s(\d+)-w(\d+)\.json")
 _MARK = re.compile(r"w(\d+)-s(\d+)-(stored|failing)")
 
+_details: dict[str, Details] = {}
+
 
 @dataclass(frozen=True, order=True)
 class Process:
@@ -85,7 +87,11 @@ class Processes:
         )
 
     def details(self, process: Process) -> Details:
-        return Details(**json.loads(self._files.read(f"{self._folder}/{process.file_name}")))
+        path = f"{self._folder}/{process.file_name}"
+        # A server asks on every request, and the file never changes.
+        if (found := _details.get(key := self._files.locate(path))) is None:
+            found = _details[key] = Details(**json.loads(self._files.read(path)))
+        return found
 
     def running(self) -> list[Process]:
         """The processes that are still capturing."""

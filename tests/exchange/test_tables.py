@@ -1,6 +1,7 @@
 import csv
 import math
 
+import duckdb
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -44,6 +45,11 @@ def test_csv_marks_text_that_a_spreadsheet_would_run(tmp_path):
 def test_parquet_keeps_every_value(tmp_path):
     export_table(TABLE, tmp_path / "t.parquet")
     assert repr(pq.read_table(tmp_path / "t.parquet").to_pylist()) == repr(TABLE.to_pylist())
+
+
+def test_plain_duckdb_finds_a_nan_in_an_exported_table(tmp_path):
+    export_table(pa.table({"loss": [2, 3, math.nan, 2.5]}), tmp_path / "t.parquet")
+    assert duckdb.read_parquet(str(tmp_path / "t.parquet")).filter("isnan(loss)").shape == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,10 @@ class Alarm:
             self._delivery.send(Letter(self._identity.run, event, is_ours))
         return True
 
+    def has_sounded(self, kind: str) -> bool:
+        """In this attempt."""
+        return (self._identity.attempt, kind) in self._last
+
     def close(self) -> None:
         if self._delivery:
             self._delivery.close()

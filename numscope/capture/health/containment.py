@@ -26,14 +26,13 @@ def _first_harmful(
     """Among the figures `own`, which are one micro-batch's."""
     where = {int(at): places.all[figures.place[at]] for at in own}
     backward, results = figures.marked(BACKWARD), figures.marked(RESULT)
-    result_is_bad = bool((bad & results)[own].any())
+    result_is_finite = results[own].any() and not (bad & results)[own].any()
     contained: list[int] = []
     for at in (at for at in where if bad[at] and not backward[at]):
         if where[at].role in ("weight", "param"):
             return at
-        # Experts that are the whole model give their spare rows to a caller that is not watched.
-        cut_outside = results[at] and places.may_hold_padding(where[at])
-        if not cut_outside and not _ends_finite(at, where, bad, result_is_bad):
+        spare = places.may_hold_padding(where[at]) and _is_cut_off(at, where, places, bad)
+        if not (result_is_finite or spare or _ends_finite(at, where, bad)):
             return at
         contained.append(at)
 
@@ -53,16 +52,25 @@ def _is_spare(place: Place, places: Places, idle: list[str]) -> bool:
     return places.may_hold_padding(place) or (bool(places.padded) and place.module in idle)
 
 
-def _ends_finite(at: int, where: dict[int, Place], bad: np.ndarray, result_is_bad: bool) -> bool:
-    """Whether a module around this figure then gave a finite output."""
-    module, decided = where[at].module, set[str]()
-    for later, place in where.items():
-        if later <= at or place.role != "output" or place.module in decided:
-            continue
-        if is_within(module, place.module) and (
-            place.module != module or where[at].role == "input"
-        ):
-            if not bad[later] and (place.module or not result_is_bad):
+def _is_cut_off(at: int, where: dict[int, Place], places: Places, bad: np.ndarray) -> bool:
+    """Whether the next activation outside the experts is finite, or was on an earlier step."""
+    for later in range(at + 1, max(where) + 1):
+        place = where.get(later)
+        if place and place.role in ("input", "output") and not places.may_hold_padding(place):
+            return not bad[later] or where[at] in places.contained
+    # Experts that end the model give their spare rows to a caller that is not watched.
+    return True
+
+
+def _ends_finite(at: int, where: dict[int, Place], bad: np.ndarray) -> bool:
+    """Whether a module inside the model, and around this figure, then gave a finite output."""
+    module, decided = where[at].module, {""}
+    if where[at].role != "input":
+        decided.add(module)
+    for later in range(at + 1, max(where) + 1):
+        place = where.get(later)
+        if place and place.role == "output" and is_within(module, place.module):
+            if place.module not in decided and not bad[later]:
                 return True
             decided.add(place.module)
     return False

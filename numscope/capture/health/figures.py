@@ -36,6 +36,8 @@ class Places:
         self.all: list[Place] = []
         # Modules that hold fused experts. Their buffers have spare rows, which may hold anything.
         self.padded: set[str] = set()
+        # Where a NaN or inf has been seen that did no harm.
+        self.contained: set[Place] = set()
         self._numbers: dict[tuple[str, str, str | None], int] = {}
 
     def may_hold_padding(self, place: Place) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from numscope.capture.health import origins
 from numscope.capture.health.alarm import Alarm
 from numscope.capture.health.containment import spreading
-from numscope.capture.health.figures import BACKWARD, Figures, Place, Places
+from numscope.capture.health.figures import BACKWARD, Figures, Places
 from numscope.capture.health.gradients import total_norm
 from numscope.capture.health.origins import Origin
 from numscope.capture.health.report import Report
@@ -49,7 +49,7 @@ class Judge:
         self._flight = deque[tuple[int, Figures]](maxlen=settings.watch_history + 1)
         self._suspects: list[str] = []
         self._broken = self._has_stepped = self._alerted = False
-        self._skips, self._contained = 0, set[Place]()
+        self._skips = 0
         # Without `watch`, these are the same on every rank, or nearly so.
         first_rank = min(low for low, _ in settings.ranks.spans) if settings.ranks else 0
         self._stores_scalars = bool(settings.watch) or identity.rank == first_rank
@@ -158,12 +158,14 @@ class Judge:
 
     def _note_contained(self, figures: Figures, spread: np.ndarray) -> None:
         """Once for each place, as a model that masks a NaN does so on every step."""
-        origin = None if spread.any() else origins.first_of(figures, self._places, figures.bad)
-        if origin and origin.place not in self._contained:
-            self._contained.add(origin.place)
-            if not self._places.padded:
-                message = f"{origin.description} It reached no result and no weight's gradient."
-                self._alarm.store(self._event("contained_nonfinite", message, origin))
+        places = self._places
+        origin = None if spread.any() else origins.first_of(figures, places, figures.bad)
+        if origin is None:
+            return
+        if origin.place not in places.contained and not places.padded:
+            message = f"{origin.description} It reached no result and no weight's gradient."
+            self._alarm.store(self._event("contained_nonfinite", message, origin))
+        places.contained.update(places.all[place] for place in figures.place[figures.bad])
 
     def _looks_skipped(self, figures: Figures, first: Origin) -> bool:
         """Megatron and DeepSpeed scale the loss themselves. When they skip an update, all that

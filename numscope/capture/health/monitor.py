@@ -11,7 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from numscope.capture import placement, torch_private
-from numscope.capture.adapters import FusedAttention, FusedLinear
+from numscope.capture.adapters import FusedAttention
+from numscope.capture.health import origins
 from numscope.capture.health.alarm import Alarm
 from numscope.capture.health.clipping import CLIPPING
 from numscope.capture.health.gradients import Gradients
@@ -27,6 +28,7 @@ from numscope.capture.optimizers import parameters_of
 from numscope.capture.outbox import Outbox
 from numscope.capture.views import scalar_copy
 from numscope.capture.visits import MicroBatch
+from numscope.schema.records import Event
 from numscope.schema.settings import Settings
 
 if TYPE_CHECKING:
@@ -190,6 +192,21 @@ class Monitor:
             self._judge_arrived(wait=False)
             time.sleep(0.001)
 
+    def check_weights(self, layers: Layers) -> None:
+        """As capture closes. Without `watch`, nothing else may have seen the last steps diverge."""
+        if self._settings.watch or self.alarm.has_sounded("nonfinite_loss"):
+            return
+        with torch_private.Isolated():
+            name = origins.first_bad_weight(layers)
+        if name is not None:
+            identity, step = self._identity, self._outbox.step
+            message = (
+                f"Step {step}: training ended with NaN or inf in {name}. With watch=True, capture "
+                "finds where that begins."
+            )
+            where = identity.attempt, step, identity.rank, time.time()
+            self.alarm.sound(Event(*where, "nonfinite_weights", message))
+
     def detach(self) -> None:
         self.watch.backward.open = False
         if self._settings.watch:
@@ -231,6 +248,4 @@ class Monitor:
 
 
 def _hides_products(layer: Any) -> bool:
-    adapter = layer.adapter
-    hidden_linear = isinstance(adapter, FusedLinear) and not adapter.visible
-    return hidden_linear or isinstance(adapter, FusedAttention)
+    return layer.hides_product or isinstance(layer.adapter, FusedAttention)

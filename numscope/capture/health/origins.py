@@ -5,16 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from torch.nn.parameter import is_lazy
 
+from numscope.capture import torch_private
 from numscope.capture.health.figures import (
     BACKWARD,
     HALF,
     INHERITED,
+    STRICT,
     UNTAKEN,
+    FigureLog,
     Figures,
     Place,
     Places,
 )
+from numscope.capture.layers import Layers
 from numscope.schema.records import GradientPiece
 
 
@@ -61,6 +66,20 @@ def among_gradients(pieces: Sequence[GradientPiece]) -> Origin | None:
             )
             return Origin(Place(piece.module, "param_grad", piece.name), description)
     return None
+
+
+def first_bad_weight(layers: Layers) -> str | None:
+    """The name of the first trained parameter that is not finite. It waits for the device."""
+    log, names = FigureLog(), list[str]()
+    for layer in layers:
+        for name, parameter in torch_private.own_parameters(layer.module).items():
+            trains = parameter is not None and parameter.requires_grad and layer.selected
+            if trains and not is_lazy(parameter):
+                # ZeRO-3 leaves the parameter empty, and keeps this rank's slice beside it.
+                log.add(getattr(parameter, "ds_tensor", parameter), len(names), 0, STRICT)
+                names.append(layer.full_name(name))
+    figures = log.figures()
+    return next((names[place] for place in figures.place[figures.bad]), None)
 
 
 def _any_computed(figures: Figures, places: Places, start: int, stop: int) -> bool:

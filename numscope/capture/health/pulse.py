@@ -31,7 +31,8 @@ class Pulse:
         self.progress, self.step_seconds, self.modules = time.time(), math.inf, list[str]()
         self._beat_seconds = min(30.0, (settings.alerts.heartbeat or math.inf) / 4)
         self._poll_seconds = max(POLL_SECONDS, identity.world_size / POLLS_A_SECOND)
-        self._stop, self._thread = threading.Event(), None
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
         self._state: Any = "running"
         self._beating = threading.Lock()
 

@@ -9,7 +9,6 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from numscope.capture import torch_private
-from numscope.capture.adapters import FusedLinear
 from numscope.capture.frames import Frame
 from numscope.capture.recorder import Recorder
 from numscope.capture.taps import attention, experts, products
@@ -61,9 +60,8 @@ class TapMode(TorchFunctionMode):
         return result
 
     def _see(self, frame: Frame, op: Any, args: Any, kwargs: Any, result: Any, since: int) -> None:
-        adapter = frame.layer.adapter
-        if isinstance(adapter, FusedLinear) and not adapter.visible:
-            # It is tapped at its boundary. What it multiplies inside is rounded already.
+        if frame.layer.hides_product:
+            # What it multiplies inside is rounded already.
             return
         find = products.finder_for(op)
         found = find(frame, *args, **kwargs) if find else None
