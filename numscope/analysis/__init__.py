@@ -5,6 +5,7 @@ threads, or on the cluster of an open `distributed.Client`. `engine` says how.
 """
 
 from numscope.analysis.block_loss import block_loss
+from numscope.analysis.check import check
 from numscope.analysis.choices import delayed_scaling, mx_scaling
 from numscope.analysis.compare import compare
 from numscope.analysis.cost.estimate import estimate_cost
@@ -27,6 +28,7 @@ __all__ = [
     "Filter",
     "Thresholds",
     "block_loss",
+    "check",
     "compare",
     "delayed_scaling",
     "distribution",

@@ -9,14 +9,16 @@ import pyarrow as pa
 from pydantic import Field
 
 from numscope.analysis import elementwise as by_value
-from numscope.analysis import pooling
+from numscope.analysis import pooling, raw
 from numscope.analysis.engine.fingerprints import Histograms
 from numscope.analysis.engine.grouping import Grouping
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.filters import Filter, bounds, items
-from numscope.analysis.groups import Group, Result, group_of, non_finite
+from numscope.analysis.groups import Group, Result, group_of, label, non_finite
+from numscope.analysis.non_finite import first_reported
 from numscope.analysis.options import Count, Option, RunName, checked
 from numscope.analysis.ordering import execution_ranks
+from numscope.analysis.outcomes import Outcome, concluded
 from numscope.errors import InputError
 from numscope.store.reader import Store
 
@@ -56,6 +58,10 @@ class Difference(Group):
 
 @dataclass(frozen=True, kw_only=True)
 class CompareResult(Result):
+    # Unknown if no difference was found, but something could not be compared.
+    outcome: Outcome
+    # The outcome in a sentence, with the reasons if it is unknown.
+    summary: str
     other_run: str
     tolerance: float
     # The earliest row that diverged.
@@ -102,29 +108,70 @@ def compare(
             f"other {_spelt(other.steps)}; both need the same names of modules."
         )
     both = pa.concat_tables([mine, theirs])
-    notes = [*scope.notes, *pooling.notes_on(both, unscaled=True, exact=True)]
-    if alone := len(mine) + len(theirs) - 2 * len(left):
-        notes.append(f"{alone:,} tensors or steps are on one side only, and are left out.")
     cells = _cells(mine, theirs, left, right)
-    if unequal := int(cells["unequal"].to_numpy().sum()):
-        notes.append(
-            f"{unequal:,} tensors differ in size, as they do while a step is being written."
-        )
+    doubts = _unmatched(scope, other, mine, theirs, left, right, "step" in varied)
+    if lost := int(cells["lost"].to_numpy().sum()):
+        doubts.append(f"{lost:,} tensors have NaN and no finite value on both sides.")
+    notes = pooling.notes_on(both, unscaled=True, exact=True)
     if elementwise:
-        cells = by_value.with_differences(cells, scope, other, list(varied), notes)
+        cells, left_out = by_value.with_differences(cells, scope, other, list(varied))
+        doubts += left_out
     else:
         notes.append("Distributions are compared, so the same values in another order look equal.")
+        if unequal := int(cells["unequal"].to_numpy().sum()):
+            doubts.append(f"{unequal:,} tensors differ in size, so they are not the same tensors.")
     rows = _rows(cells, [key for key in work.keys if key != "step"], tolerance)
-    diverged = (row for row in rows if row.diverged)
+    first = min((row for row in rows if row.diverged), key=lambda r: r.step or 0, default=None)
+    found = first and (
+        f"They first diverge at {label(first)} at step {first.step}, by {first.difference:.3g}."
+    )
+    outcome, summary = concluded(found, doubts, f"No difference is over {tolerance:g}.")
+    progress = [*scope.completeness.progress, *other.completeness.progress]
     return CompareResult(
         run=scope.run.run,
         steps=tuple(np.unique(cells["step"].to_numpy()).tolist()),
-        notes=tuple(notes),
+        notes=tuple(dict.fromkeys([*doubts, *progress, *scope.filter_notes, *notes])),
+        outcome=outcome,
+        summary=summary,
         other_run=other.run.run,
         tolerance=tolerance,
-        first=min(diverged, key=lambda row: row.step or 0, default=None),
+        first=first,
         rows=rows,
     )
+
+
+def _unmatched(
+    scope: Scope,
+    other: Scope,
+    mine: pa.Table,
+    theirs: pa.Table,
+    left: np.ndarray,
+    right: np.ndarray,
+    steps_vary: bool,
+) -> list[str]:
+    """A sentence for each thing that one side has, or should have, and that finds no partner."""
+    doubts = []
+    sides = (scope, mine, left, other), (other, theirs, right, scope)
+    for (side, pooled, paired, opposite), name in zip(sides, ("this", "the other"), strict=True):
+        doubts += [f"On {name} side: {doubt}" for doubt in side.completeness.doubts]
+        alone = pooled.select(["module", "role", "step"]).take(
+            np.setdiff1d(np.arange(len(pooled)), paired)
+        )
+        if not steps_vary and (steps := sorted(set(side.steps) - set(opposite.steps))):
+            doubts.append(f"Only {name} side has steps {_spelt(tuple(steps))}. Choose `steps`.")
+            alone = alone.filter(~np.isin(alone["step"].to_numpy(), steps))
+        for row in alone.slice(0, 1).to_pylist():
+            doubts.append(
+                f"{len(alone):,} tensors are on {name} side only, such as {label(Group(**row))}. "
+                "Leave them out with `exclude` or `roles`."
+            )
+        if integers := raw.tensor_count(side) - int(pooled["tensors"].to_numpy().sum()):
+            doubts.append(f"{integers:,} tensors of {name} side are not of floating point.")
+    ours, others = (first_reported(side.store, side.run, side.where) for side in (scope, other))
+    if bool(ours) != bool(others) or (ours and others and ours.step != others.step):
+        named = (("This", ours), ("The other", others))
+        doubts += [f"{name} side met NaN or inf. {own.message}" for name, own in named if own]
+    return doubts
 
 
 def _other_side(where: Filter, varied: dict[str, int], attempt: int | None) -> Filter:
@@ -186,10 +233,15 @@ def _cells(mine: pa.Table, theirs: pa.Table, left: np.ndarray, right: np.ndarray
             figures[name] = np.where(lost, math.nan, figures[name])
     columns = {name: a[name] for name in (*group_of(dict.fromkeys(a.column_names)), "call")}
     columns |= {"unequal": a["numel"].to_numpy() != b["numel"].to_numpy(), "order": order}
+    # NaN hides what the values were. A gradient that was thrown away does not matter.
+    hidden = (a["nans"].to_numpy() > 0) & (a["discarded"].to_numpy() == 0)
+    columns["lost"] = hidden & np.isnan(figures["rms"]) & np.isnan(figures["other_rms"])
     return pa.table(columns | figures | {"distance": distance, "difference": difference})
 
 
 def _rows(cells: pa.Table, keys: list[str], tolerance: float) -> tuple[Difference, ...]:
+    if not cells:
+        return ()
     cells = cells.sort_by("step")
     merged, differences = Grouping(cells, keys), cells["difference"].to_numpy()
     shown, largest = [], []
@@ -197,7 +249,7 @@ def _rows(cells: pa.Table, keys: list[str], tolerance: float) -> tuple[Differenc
         over = differences[members] > tolerance
         largest.append(members[differences[members].argmax()])
         shown.append(members[over.argmax()] if over.any() else largest[-1])
-    found = cells.take(shown).drop_columns("unequal")
+    found = cells.take(shown).drop_columns(["unequal", "lost"])
     found = found.append_column("largest_difference", cells["difference"].take(largest))
     found = found.append_column("largest_step", cells["step"].take(largest))
     rows = found.sort_by("order").drop_columns("order").to_pylist()

@@ -51,7 +51,7 @@ def drift(
     if "step" in by:
         raise InputError("Drift is along the steps. Leave step out of `by`.")
     scope = Scope(store, run, where)
-    work = pooling.Pooling((*by, "step"), "coarse", unscale=True, skip_probes=True)
+    work = pooling.Pooling((*by, "step"), "coarse", unscale=True, skip_discarded=True)
     found = work.run(scope)
     notes = [*scope.notes, *pooling.notes_on(found, unscaled=True, exact=True)]
     keys, rows = [key for key in work.keys if key != "step"], []

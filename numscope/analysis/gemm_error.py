@@ -71,13 +71,16 @@ def gemm_error(
     scope = raw.raw_scope(raw.operand_scope(store, named.run.run, whole, copies=True))
     schemes, notes = _schemes(scope.run, recipes), [*named.notes, *scope.notes]
     kept, roles, skipped = [], items(named.where, "roles"), collections.Counter[str]()
-    for product, left, right in _products(pairs.located_rows(scope, _COLUMNS)):
+    columns = [*_COLUMNS, f"{scope.discarded} AS discarded"]
+    for product, left, right in _products(pairs.located_rows(scope, columns)):
         if (roles and not {product.left, product.right, product.result} & {*roles}) or (
             ids and not {left["tensor_id"], right["tensor_id"]} & {*ids}
         ):
             continue
         if any(row["nans"] or row["infs"] for row in (left, right)):
             skipped["an operand holds NaN or inf"] += 1
+        elif left["discarded"] or right["discarded"]:
+            skipped["the GradScaler skipped their step"] += 1
         elif not product.fits(left["shape"], right["shape"]):
             skipped["the shapes of their operands do not fit"] += 1
         else:

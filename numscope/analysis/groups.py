@@ -81,11 +81,6 @@ def non_finite_notes(counts: Iterable[float]) -> list[str]:
     return [note] if any(count > 0 for count in counts) else []
 
 
-def is_probe(rows: pa.Table) -> np.ndarray:
-    """A GradScaler finds its scale by overflowing now and then, and throws those gradients away."""
-    return rows["loss_scale"].is_valid().to_numpy() & (non_finite(rows) > 0)
-
-
 def is_padded(rows: pa.Table) -> np.ndarray:
     """Under `skip_padding`, statistics count fewer values than the shape holds."""
     sizes = np.array([math.prod(shape) for shape in rows["shape"].to_pylist()], np.int64)

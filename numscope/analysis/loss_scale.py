@@ -19,7 +19,7 @@ from numscope.store.reader import Store
 # fp16 rounds this and more to inf; 2^-25 and less to zero; and under this to a subnormal.
 OVERFLOWS_FROM, ZERO_UP_TO, NORMAL_FROM = 65520.0, 2.0**-25, 2.0**-14 - 2.0**-25
 _GRADIENTS = "starts_with(role, 'grad_')"
-_PROBE = "loss_scale > 0 AND nans + infs > 0"
+_OVERFLOWED = "loss_scale > 0 AND nans + infs > 0"
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def loss_scale(
 ) -> LossScaleResult:
     """Recommend an fp16 loss scale, and show what each other would lose."""
     scope = Scope(store, run, where, _GRADIENTS)
-    work = pooling.Pooling((), "values", unscale=True, skip_probes=True, also_by=("dtype",))
+    work = pooling.Pooling((), "values", unscale=True, skip_discarded=True, also_by=("dtype",))
     found = work.run(scope)
     # Each rank holds its own term of a sum in fp16, so here terms count like any other tensor.
     pool = next(pooling.pools(found, []), None)
@@ -79,7 +79,7 @@ def loss_scale(
     top = 16 - math.frexp(amax)[1]
     top -= math.ldexp(amax, top) >= OVERFLOWS_FROM
     # An overflow hides the maximum that caused it, but tells that its scale was too large.
-    failed = scope.query(f"SELECT min(loss_scale) FROM chosen WHERE {_PROBE}")[0][0].as_py()
+    failed = scope.query(f"SELECT min(loss_scale) FROM chosen WHERE {_OVERFLOWED}")[0][0].as_py()
     if failed and (ceiling := math.ceil(math.log2(failed)) - 1) < top:
         top = ceiling
         notes.append(f"Gradients were not finite under a scale of {failed:g}, so it must be less.")

@@ -16,6 +16,7 @@ from numscope.analysis.filters import Filter
 from numscope.analysis.groups import Group, Result
 from numscope.analysis.options import Option, RunName, checked
 from numscope.analysis.ordering import execution_ranks
+from numscope.analysis.outcomes import Outcome, concluded
 from numscope.errors import InputError
 from numscope.store.reader import Store
 
@@ -44,6 +45,10 @@ class RankStanding:
 
 @dataclass(frozen=True, kw_only=True)
 class OddRankResult(Result):
+    # Unknown if no rank stands out, but something could not be compared.
+    outcome: Outcome
+    # The outcome in a sentence, with the reasons if it is unknown.
+    summary: str
     factor: float
     # The rank that stood out first. None if none did, or if that could be either of two.
     rank: int | None
@@ -68,7 +73,9 @@ def odd_rank(
     """The rank that differs: by NaN or inf, by a copy that is none, or by its magnitudes."""
     scope = Scope(store, run, where, copies=True)
     by = ("module", "role", "expert", "call", "step", "rank")
-    work = pooling.Pooling(by, None, unscale=True, skip_probes=True, also_by=("placement", "shard"))
+    work = pooling.Pooling(
+        by, None, unscale=True, skip_discarded=True, also_by=("placement", "shard")
+    )
     found = work.run(scope)
     if found is None or len(pc.unique(found["rank"])) < 2:
         raise InputError(
@@ -98,19 +105,45 @@ def odd_rank(
         )
     notes = [*scope.notes, *pooling.notes_on(found, unscaled=True, exact=True)]
     earliest = _oddity(found, judged, odd[0]) if len(odd) else None
-    if not judged["compared"].any():
-        notes.append("No two ranks hold the same module, so nothing could be compared.")
+    doubts = _uncompared(found, judged, own_data)
+    notes += doubts
+    odd_one = earliest and (
+        f"Rank {earliest.rank} differs first, at {groups.label(earliest)} at step {earliest.step}: "
+        f"{earliest.reason}."
+    )
+    doubts += scope.completeness.doubts
+    outcome, summary = concluded(odd_one, doubts, "No rank stands out.")
     if earliest and not earliest.certain:
         notes.append("No majority of ranks agrees on the first difference, so none can be blamed.")
     return OddRankResult(
         run=scope.run.run,
         steps=scope.steps,
         notes=tuple(notes),
+        outcome=outcome,
+        summary=summary,
         factor=factor,
         rank=earliest.rank if earliest and earliest.certain else None,
         first=earliest,
         rows=tuple(rows),
     )
+
+
+def _uncompared(found: pa.Table, judged: dict[str, np.ndarray], own_data: np.ndarray) -> list[str]:
+    """A sentence for each kind of tensor in which a rank could be odd without standing out."""
+    compared, ranks, steps = judged["compared"], found["rank"].to_numpy(), found["step"].to_numpy()
+    if not compared.any():
+        return ["No two ranks hold the same module, so nothing could be compared."]
+    doubts = []
+    # Shards of a weight need not be alike, so nothing is lacking where one has no partner.
+    if alone := int((~compared & own_data).sum()):
+        doubts.append(f"{alone:,} tensors are on one rank only, and could not be compared.")
+    present = np.unique(np.stack([steps, ranks]), axis=1)[0]
+    each, counts = np.unique(present, return_counts=True)
+    if len(partial := each[counts < len(np.unique(ranks))]):
+        doubts.append(f"{len(partial):,} steps, such as {partial[0]}, lack some of the ranks.")
+    if hidden := int(((found["nans"].to_numpy() > 0) & (judged["kind"] == 0)).sum()):
+        doubts.append(f"{hidden:,} tensors hold NaN on every rank that has them.")
+    return doubts
 
 
 _NON_FINITE, _NO_COPY, _MAGNITUDE = 1, 2, 3

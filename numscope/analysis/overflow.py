@@ -1,6 +1,7 @@
 """Overflow, underflow and noise of any recipe, whether or not capture measured it."""
 
 import collections
+import dataclasses
 import functools
 import math
 import operator
@@ -22,7 +23,7 @@ from numscope.analysis.groups import (
 from numscope.analysis.measuring.caveats import APPROXIMATE, MISSING, spelt
 from numscope.analysis.measuring.totals import WORST, ErrorTotals
 from numscope.analysis.options import Option, RunName, checked
-from numscope.analysis.schemes import Recipes, captured_recipes, schemes_of
+from numscope.analysis.schemes import Recipes, captured_recipes, recipe_schedule, schemes_of
 from numscope.errors import InputError
 from numscope.formats import Gemm, uses_of
 from numscope.formats.gemms import PARAMETER_ROLES
@@ -57,6 +58,8 @@ class Overflow(Group):
     tensors: int
     # Further tensors, for which the store has no answer.
     unmeasured: int
+    # Further gradients, which the GradScaler threw away.
+    discarded: int
     nonzero: int
     underflows: int
     overflows: int
@@ -88,6 +91,10 @@ class Gap:
     tensors: int
     # Modules with a role that was not measured on any step.
     modules: tuple[str, ...]
+    # Those, and modules with any tensor that was not measured.
+    incomplete: tuple[str, ...]
+    # Why the tensors could not be measured; empty if they were only passed over.
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,67 +116,96 @@ def overflow(
 ) -> OverflowResult:
     """Overflow, underflow, subnormal share and SQNR of any recipe or preset."""
     scope = Scope(store, run, where)
+    return overflow_of(scope, _work(scope, recipes, by, exact))
+
+
+def errors_by_layer(scope: Scope, recipes: Recipes, exact: bool) -> OverflowResult:
+    """What verdicts are made from: `overflow`, with the rows on which nothing was measured.
+
+    It is refused only if no recipe can be measured. Its notes leave out what capture missed.
+    """
+    found, refusals = _measured(scope, _work(scope, recipes, DEFAULT_BY, exact))
+    if refusals and len(refusals) == len(found.recipes):
+        raise InputError(refusals[0])
+    return dataclasses.replace(found, notes=(*found.notes, *refusals))
+
+
+def overflow_of(scope: Scope, work: ErrorTotals) -> OverflowResult:
+    found, refusals = _measured(scope, work)
+    if refusals:
+        raise InputError(refusals[0])
+    notes = dict.fromkeys([*scope.notes, *found.notes])
+    rows = tuple(row for row in found.rows if row.tensors)
+    return dataclasses.replace(found, notes=tuple(notes), rows=rows)
+
+
+def _work(scope: Scope, recipes: Recipes, by: Sequence[str], exact: bool) -> ErrorTotals:
     schemes = None if recipes is None else schemes_of(scope.run, recipes)
     if exact and schemes is None:
         schemes = schemes_of(scope.run, captured_recipes(scope.run)) or None
     parameters = bool(set(PARAMETER_ROLES) & set(items(scope.where, "roles")))
-    return overflow_of(scope, ErrorTotals(tuple(by), schemes, parameters, exact))
+    return ErrorTotals(tuple(by), schemes, parameters, exact, schedule=recipe_schedule(scope.run))
 
 
-def overflow_of(scope: Scope, work: ErrorTotals) -> OverflowResult:
-    found = work.run(scope)
+def _measured(scope: Scope, work: ErrorTotals) -> tuple[OverflowResult, list[str]]:
+    """Every row; and for each named recipe that cannot be measured at all, why not."""
+    found, refusals = work.run(scope), []
     asked = [scheme.name for scheme in work.schemes or ()] or captured_recipes(scope.run)
     by_recipe: dict[str, list[dict[str, Any]]] = {name: [] for name in asked}
     for row in sorted(found, key=lambda row: (_GEMMS.index(row["gemm"]), row["recipe"])):
         by_recipe.setdefault(row["recipe"], []).append(row)
-    notes, gaps = [*scope.notes, *_passed_over(found)], []
+    notes, gaps = [*scope.filter_notes, *_passed_over(found)], []
     notes += non_finite_notes(row["non_finite"] for row in found)
     doubts = collections.defaultdict(list)
     for name, rows in by_recipe.items():
         caveats = functools.reduce(operator.or_, (row["caveats"] for row in rows), 0)
         if words := spelt(caveats, APPROXIMATE):
             doubts[words].append(name)
+        reason = spelt(caveats, MISSING)
         if missing := sum(row["unmeasured"] for row in rows):
-            notes.append(_missing(name, rows, missing, caveats))
+            measured = sum(row["tensors"] for row in rows)
+            refused = work.schemes and not measured
+            (refusals if refused else notes).append(_missing(name, missing, measured, reason))
         # Also where every gradient was of a step that the GradScaler skipped.
-        blind = [row.get("module") for row in rows if not row["tensors"]]
-        if missing or blind:
-            modules = sorted({m for m in blind if m is not None}, key=natural_order)
-            gaps.append(Gap(name, missing, tuple(modules)))
+        if lacking := [row for row in rows if row["unmeasured"] or not row["tensors"]]:
+            blind = _modules([row for row in lacking if not row["tensors"]])
+            gaps.append(Gap(name, missing, blind, _modules(lacking), reason))
+        elif not rows and scope.pieces and work.schemes:
+            refusals.append(
+                f"{name} applies to the operands of GEMMs, and none is covered. Choose roles "
+                "such as input, weight and grad_output, or use the scaling analysis."
+            )
         elif not rows and scope.pieces:
-            if work.schemes:
-                raise InputError(
-                    f"{name} applies to the operands of GEMMs, and none is covered. Choose roles "
-                    "such as input, weight and grad_output, or use the scaling analysis."
-                )
             notes.append(f"{name} was not measured at capture on anything that is covered.")
     for words, names in doubts.items():
         which = ", ".join(names) if len(names) < 5 else f"{names[0]} and {len(names) - 1} more"
         notes.append(f"Figures for {which} are approximate: {words}.")
     notes += _roles_passed_over(scope, work)
-    measured = (row for rows in by_recipe.values() for row in rows if row["tensors"])
-    return OverflowResult(
+    result = OverflowResult(
         run=scope.run.run,
         steps=scope.steps,
         notes=tuple(notes),
         recipes=tuple(by_recipe),
         gaps=tuple(gaps),
-        rows=in_order(map(_finished, measured)),
+        rows=in_order(_finished(row) for rows in by_recipe.values() for row in rows),
     )
+    return result, refusals
 
 
-def _missing(recipe: str, rows: Sequence[dict[str, Any]], missing: int, caveats: int) -> str:
-    reason = spelt(caveats, MISSING)
+def _modules(rows: Sequence[dict[str, Any]]) -> tuple[str, ...]:
+    return tuple(sorted({row["module"] for row in rows if "module" in row}, key=natural_order))
+
+
+def _missing(recipe: str, missing: int, measured: int, reason: str) -> str:
     advice = f"Capture with {recipe!r} in `recipes`, or with raw=True and no raw_recipe."
-    if not (measured := sum(row["tensors"] for row in rows)):
-        raise InputError(f"{recipe} cannot be measured on what is stored: {reason}. {advice}")
+    if not measured:
+        return f"{recipe} cannot be measured on what is stored: {reason}. {advice}"
     return f"{recipe} leaves out {missing:,} of {missing + measured:,} cases: {reason}. {advice}"
 
 
 def _passed_over(rows: Sequence[dict[str, Any]]) -> list[str]:
     notes = {
-        "probes": "Loss-scaled gradients with a NaN or an inf are left out: the GradScaler skips "
-        "those steps.",
+        "discarded": "The gradients of steps that the GradScaler skipped are left out.",
         "cold": "The first step of delayed scaling is left out, as it has no history yet.",
     }
     return [note for name, note in notes.items() if any(row[name] for row in rows)]
@@ -184,6 +220,8 @@ def _roles_passed_over(scope: Scope, work: ErrorTotals) -> list[str]:
 
 
 def _finished(row: dict[str, Any]) -> Overflow:
+    if not row["tensors"]:
+        row = row | dict.fromkeys(["noise", "underflow", "overflow"], math.nan)
     noise = row["noise"]
     flawless = math.nan if row["non_finite"] and not row["signal_energy"] else math.inf
     row = row | {"noise": -10 * math.log10(noise) + 0.0 if noise else flawless}
@@ -191,7 +229,7 @@ def _finished(row: dict[str, Any]) -> Overflow:
     counts = {n: int(row[n]) for n in ("nonzero", "underflows", "overflows", "subnormals")}
     return Overflow(
         **group_of(row),
-        **{name: row[name] for name in ("recipe", "gemm", "tensors", "unmeasured")},
+        **{name: row[name] for name in ("recipe", "gemm", "tensors", "unmeasured", "discarded")},
         **{name: row[name] for name in ("signal_energy", *_ENERGIES)},
         **counts,  # type: ignore[arg-type]
         underflow_pct=percent(row["underflows"], row["nonzero"]),

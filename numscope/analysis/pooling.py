@@ -22,6 +22,7 @@ PADDING_NOTE = "The run was captured with skip_padding, so padding tokens are le
 _STATISTICS = ["numel", "zeros", "nans", "infs", "min", "max", "amax", "amin_nonzero", "mean"]
 _STATISTICS += ["std", "l2", "skewness", "kurtosis", "loss_scale", "execution_order"]
 _SUMS = ["tensors", "numel", "zeros", "nans", "infs", "finite", "squares", "rounded", "padded"]
+_SUMS += ["discarded"]
 _LEAST = ["min", "amin_nonzero", "execution_order", "first_rank", "least_scale"]
 _MOST = ["max", "most_scale"]
 
@@ -36,7 +37,8 @@ class Pooling:
     histogram: Literal["values", "coarse"] | None
     # Whether to divide gradients by their loss scale.
     unscale: bool = False
-    skip_probes: bool = False
+    # Whether to leave out gradients that the GradScaler threw away.
+    skip_discarded: bool = False
     # Further columns to keep apart.
     also_by: tuple[str, ...] = ()
 
@@ -50,7 +52,7 @@ class Pooling:
     def of_piece(self, piece: Piece) -> pa.Table:
         place = ["tensor_id", "step", "placement", "dtype", "shape"]
         rows = piece.rows([*self.keys, *place, *_STATISTICS, *fingerprints.COLUMNS])
-        kept = raw.is_floating(rows) & ~(groups.is_probe(rows) & self.skip_probes)
+        kept = raw.is_floating(rows) & ~(rows["discarded"].to_numpy() & self.skip_discarded)
         rows = rows.filter(kept)
         scales = rows["loss_scale"].fill_null(1).to_numpy()
         # A scale that has fallen to zero, or is no number, cannot be undone.
@@ -66,6 +68,7 @@ class Pooling:
         columns |= {
             "tensors": np.ones(len(rows), np.int64),
             "finite": finite,
+            "discarded": rows["discarded"].to_numpy().astype(np.int64),
             "squares": figure("l2") ** 2,
             "rounded": fingerprints.is_encoded(rows, Encoding.FP32_TOP16).astype(np.int64),
             "padded": groups.is_padded(rows).astype(np.int64),

@@ -38,7 +38,9 @@ class Analysis:
         found: dict[str, tuple[Option, Any]] = {}
         for owner in (self.function, *self._records.values()):
             defaults = inspect.signature(owner).parameters
-            found |= {k: (option, defaults[k].default) for k, option in options_of(owner).items()}
+            for name, option in options_of(owner).items():
+                # The function's own option goes before a record's field of the same name.
+                found.setdefault(name, (option, defaults[name].default))
         return found
 
     def arguments(self, flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,7 +49,7 @@ class Analysis:
         own = options_of(self.function)
         found = {name: own[name].parse(name, given[name]) for name in own if name in given}
         for name, record in self._records.items():
-            fields = [field.name for field in dataclasses.fields(record)]
+            fields = [field.name for field in dataclasses.fields(record) if field.name not in own]
             found[name] = record(**{field: given[field] for field in fields if field in given})
         return found
 

@@ -83,7 +83,7 @@ def scaling(
     chosen = where is not None and (where.roles or where.tensor_ids)
     scope = Scope(store, run, where) if chosen else raw.operand_scope(store, run, where)
     grid = _element(scope.run, element)
-    work = pooling.Pooling(tuple(by), "values", skip_probes=True)
+    work = pooling.Pooling(tuple(by), "values", skip_discarded=True)
     found, rows, coarse, empty = work.run(scope), [], 0, 0
     for figures, values, counts in pooling.pools(found, work.keys):
         if figures["rounded"] and grid.mantissa_bits > MAX_MANTISSA_BITS:

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
 from numscope.analysis.options import Option
@@ -60,6 +62,34 @@ def schemes_of(run: Run, typed: Iterable[str | Scheme]) -> tuple[Scheme, ...]:
         ):
             raise InputError(f"Two different recipes are named {scheme.name!r}. Rename one.")
     return tuple(found.values())
+
+
+@dataclass(frozen=True)
+class RecipeSchedule:
+    """Which recipes capture was asked to measure on which modules."""
+
+    default: tuple[str, ...] = ()
+    # Each section's glob and recipes. The first that matches holds.
+    sections: tuple[tuple[str, tuple[str, ...]], ...] = ()
+
+    def of_module(self, module: str) -> tuple[str, ...]:
+        matching = (own for glob, own in self.sections if fnmatchcase(module, glob))
+        return next(matching, self.default)
+
+    def leaves_out(self, module: str, recipe: str) -> bool:
+        """Whether the user asked for this recipe on other modules, and not on this one."""
+        asked = recipe in self.default or any(recipe in own for _, own in self.sections)
+        return asked and recipe not in self.of_module(module)
+
+
+def recipe_schedule(run: Run) -> RecipeSchedule:
+    config = json.loads(run.config)
+    default = tuple(config.get("recipes") or ())
+    sections = (
+        (glob, default if section.get("recipes") is None else tuple(section["recipes"]))
+        for glob, section in (config.get("layers") or {}).items()
+    )
+    return RecipeSchedule(default, tuple(sections))
 
 
 def captured_recipes(run: Run) -> list[str]:

@@ -1,23 +1,31 @@
-"""Safe, marginal or unsafe: each layer's verdict for each recipe, by its worst tensor."""
+"""Safe, marginal, unsafe or unknown: each layer's verdict for each recipe, by its worst tensor."""
 
 import collections
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
+from numscope.analysis.completeness import MAX_LISTED, Completeness, Miss
+from numscope.analysis.engine.scope import Scope
 from numscope.analysis.filters import Filter
 from numscope.analysis.groups import Result
+from numscope.analysis.non_finite import NonFinite, first_reported
 from numscope.analysis.options import Option, Real, RunName, check_fields, checked
-from numscope.analysis.overflow import Exact, Gap, Overflow, OverflowResult, Worst, overflow
-from numscope.analysis.schemes import Recipes
+from numscope.analysis.overflow import Exact, Gap, Overflow, OverflowResult, Worst, errors_by_layer
+from numscope.analysis.schemes import Recipes, recipe_schedule
 from numscope.errors import InputError
 from numscope.formats import RECIPES, Gemm, Scaling
 from numscope.formats.gemms import OPERAND_AXES, RESULT_OF
+from numscope.schema.naming import natural_order
+from numscope.schema.records import Run
 from numscope.store.reader import Store
 
-Grade = Literal["safe", "marginal", "unsafe"]
-GRADES: tuple[Grade, ...] = ("safe", "marginal", "unsafe")
+Grade = Literal["safe", "marginal", "unsafe", "unknown"]
+# The first three are in the order of a finding's level.
+GRADES: tuple[Grade, ...] = ("safe", "marginal", "unsafe", "unknown")
+# An unknown layer may be unsafe, so it is worse than a marginal one.
+BADNESS: dict[Grade, int] = {"safe": 0, "marginal": 1, "unknown": 2, "unsafe": 3}
 NON_FINITE = "NaN/inf"
 CAVEAT = (
     "A safe verdict means small rounding errors on the captured steps, not that training converges."
@@ -57,8 +65,9 @@ class GemmVerdict:
     gemm: str
     verdict: Grade
     reason: str
-    tensor_id: int
-    step: int
+    # None if none of its tensors was measured.
+    tensor_id: int | None
+    step: int | None
 
 
 @dataclass(frozen=True)
@@ -69,17 +78,19 @@ class Verdict:
     reason: str
     # The figure that decided it, in a word or two, such as "31% under".
     figure: str
-    # The tensor that decided it.
-    tensor_id: int
-    step: int
-    role: str
+    # The verdict on the tensors that were measured, which differs only if `verdict` is unknown.
+    # It and the tensor that decided it are None if there are none.
+    seen: Grade | None
+    tensor_id: int | None
+    step: int | None
+    role: str | None
     gemm: str | None
-    # The worst of each over all the layer's tensors. The SQNR is NaN if none of them has one.
+    # The worst of each over the tensors that were measured. NaN if none of them has one.
     sqnr_db: float
     underflow_pct: float
     overflow_pct: float
     exact: bool
-    # False if one of the layer's roles could not be measured on any step.
+    # False if something of the layer was missed, or could not be measured.
     complete: bool
     gemms: tuple[GemmVerdict, ...]
 
@@ -89,6 +100,14 @@ class VerdictResult(Result):
     recipes: tuple[str, ...]
     thresholds: Thresholds
     caveat: str
+    # The counts in a sentence, after one on any NaN or inf.
+    summary: str
+    # For each recipe, how many layers have each verdict.
+    counts: dict[str, dict[Grade, int]]
+    # The first covered step, captured or not, on which the loss or `watch` showed a NaN or an inf.
+    non_finite: NonFinite | None
+    # What capture missed or lost: the first hundred.
+    misses: tuple[Miss, ...]
     gaps: tuple[Gap, ...]
     verdicts: tuple[Verdict, ...]
 
@@ -104,6 +123,15 @@ class _Finding:
     worst: Worst
 
 
+@dataclass(frozen=True)
+class _Doubt:
+    """Something of a layer that was not seen."""
+
+    gemms: Sequence[str]
+    figure: str
+    words: str
+
+
 @checked
 def verdicts(
     store: Store,
@@ -114,65 +142,137 @@ def verdicts(
     where: Filter | None = None,
     exact: Exact = False,
 ) -> VerdictResult:
-    """Safe, marginal or unsafe, for each layer, GEMM and recipe, with the reason."""
-    found = overflow(store, run, recipes=recipes, where=where, exact=exact)
-    return judge(found, thresholds or Thresholds())
+    """Safe, marginal, unsafe or unknown, for each layer, GEMM and recipe, with the reason."""
+    return verdicts_of(Scope(store, run, where), thresholds or Thresholds(), recipes, exact)
 
 
-def judge(found: OverflowResult, thresholds: Thresholds) -> VerdictResult:
-    layers: dict[Any, dict[str, list[Overflow]]] = collections.defaultdict(dict)
-    for row in found.rows:
-        layers[row.module].setdefault(row.recipe, []).append(row)
-    blind = {(module, gap.recipe) for gap in found.gaps for module in gap.modules}
-    decided = tuple(
-        _decide(own[recipe], thresholds, (module, recipe) not in blind)
-        for module, own in layers.items()
-        for recipe in found.recipes
-        if recipe in own
-    )
+def verdicts_of(
+    scope: Scope, thresholds: Thresholds, recipes: Recipes = None, exact: bool = False
+) -> VerdictResult:
+    errors = errors_by_layer(scope, recipes, exact)
+    non_finite = first_reported(scope.store, scope.run, scope.where)
+    return judge(scope.run, errors, scope.completeness, non_finite, thresholds)
+
+
+def judge(
+    run: Run,
+    errors: OverflowResult,
+    missing: Completeness,
+    non_finite: NonFinite | None,
+    thresholds: Thresholds,
+) -> VerdictResult:
+    """`errors` are those of `errors_by_layer`."""
+    measured: dict[tuple[str, str], list[Overflow]] = collections.defaultdict(list)
+    for row in errors.rows:
+        measured[str(row.module), row.recipe].append(row)
+    missed: dict[str | None, list[_Doubt]] = collections.defaultdict(list)
+    for miss in missing.misses:
+        gemms = list(Gemm) if miss.role is None else _gemms_of_role(miss.role)
+        missed[miss.module].append(_Doubt(gemms, "not captured", str(miss)))
+    anywhere, schedule = missed.pop(None, []), recipe_schedule(run)
+    reasons = {gap.recipe: gap.reason for gap in errors.gaps}
+    counts = {recipe: dict.fromkeys(GRADES, 0) for recipe in errors.recipes}
+    decided = []
+    for module in sorted({*(name for name, _ in measured), *map(str, missed)}, key=natural_order):
+        for recipe in errors.recipes:
+            rows, doubts = measured.get((module, recipe), []), missed.get(module, [])
+            own = [*doubts, *_unmeasured(rows, reasons.get(recipe, ""))]
+            if not rows and not own:
+                continue
+            verdict = _decide(module, recipe, rows, [*own, *anywhere], thresholds)
+            if own and verdict.verdict == "unknown" and schedule.leaves_out(module, recipe):
+                continue
+            decided.append(verdict)
+            counts[recipe][verdict.verdict] += 1
     return VerdictResult(
-        run=found.run,
-        steps=found.steps,
-        notes=found.notes,
-        recipes=found.recipes,
+        run=errors.run,
+        steps=errors.steps,
+        notes=(*missing.notes, *errors.notes),
+        recipes=errors.recipes,
         thresholds=thresholds,
         caveat=CAVEAT,
-        gaps=found.gaps,
-        verdicts=decided,
+        summary=_summary(decided, missing, non_finite),
+        counts=counts,
+        non_finite=non_finite,
+        misses=missing.misses[:MAX_LISTED],
+        gaps=errors.gaps,
+        verdicts=tuple(decided),
     )
 
 
-def _decide(rows: list[Overflow], thresholds: Thresholds, complete: bool) -> Verdict:
+def _summary(decided: list[Verdict], missing: Completeness, non_finite: NonFinite | None) -> str:
+    counts = collections.Counter(verdict.verdict for verdict in decided)
+    listed = ", ".join(f"{counts[grade]:,} {grade}" for grade in GRADES if counts[grade])
+    sentences = [f"The run met NaN or inf. {non_finite.message}"] if non_finite else []
+    sentences.append(f"Verdicts: {listed or 'none'}.")
+    if counts["unknown"]:
+        sentences.append("An unknown layer was not seen in full, and may be unsafe.")
+    elif missing.doubts:
+        sentences.append("Part of the run may not be stored.")
+    return " ".join(sentences)
+
+
+def _unmeasured(rows: list[Overflow], reason: str) -> Iterator[_Doubt]:
+    for row in rows:
+        if row.unmeasured:
+            of = f"{row.unmeasured:,} of {row.unmeasured + row.tensors:,} tensors"
+            why = f"{of} could not be measured: {reason}"
+        elif row.tensors:
+            continue
+        elif row.discarded:
+            why = "the GradScaler skipped every step that could be judged"
+        else:
+            why = "it was captured only on the first step of delayed scaling"
+        yield _Doubt(gemms_of(row), "not measured", f"{_operand(row)}: {why}")
+
+
+def _decide(
+    module: str, recipe: str, rows: list[Overflow], doubts: list[_Doubt], thresholds: Thresholds
+) -> Verdict:
     findings = [finding for row in rows for finding in _findings(row, thresholds)]
     findings.sort(key=lambda finding: (finding.level, finding.weight), reverse=True)
-    finding, gemms = findings[0], []
+    gemms = []
     for gemm in Gemm:
-        if own := next((f for f in findings if gemm in gemms_of(f.row)), None):
-            place = own.worst.tensor_id, own.worst.step
-            gemms.append(GemmVerdict(gemm.value, GRADES[own.level], _reason(own), *place))
-    row, worst = finding.row, finding.worst
+        own = next((finding for finding in findings if gemm in gemms_of(finding.row)), None)
+        doubt = next((doubt for doubt in doubts if gemm in doubt.gemms), None)
+        if own or doubt:
+            grade, _, reason = _graded(own, doubt)
+            place = (own.worst.tensor_id, own.worst.step) if own else (None, None)
+            gemms.append(GemmVerdict(gemm.value, grade, reason, *place))
+    first = next(iter(findings), None)
+    grade, figure, reason = _graded(first, next(iter(doubts), None))
+    counted = [row for row in rows if row.tensors]
     return Verdict(
-        module=str(row.module),
-        recipe=row.recipe,
-        verdict=GRADES[finding.level],
-        reason=_reason(finding) + ("" if complete else "; some of its roles were not measured"),
-        figure=finding.figure,
-        tensor_id=worst.tensor_id,
-        step=worst.step,
-        role=str(row.role),
-        gemm=row.gemm,
-        sqnr_db=lowest(row.lowest_sqnr_db.value for row in rows),
-        underflow_pct=max(row.most_underflow_pct.value for row in rows),
-        overflow_pct=max(row.most_overflow_pct.value for row in rows),
+        module=module,
+        recipe=recipe,
+        verdict=grade,
+        reason=reason,
+        figure=figure,
+        seen=GRADES[first.level] if first else None,
+        tensor_id=first.worst.tensor_id if first else None,
+        step=first.worst.step if first else None,
+        role=first.row.role if first else None,
+        gemm=first.row.gemm if first else None,
+        sqnr_db=lowest(row.lowest_sqnr_db.value for row in counted),
+        underflow_pct=max((row.most_underflow_pct.value for row in counted), default=math.nan),
+        overflow_pct=max((row.most_overflow_pct.value for row in counted), default=math.nan),
         exact=all(row.exact for row in rows),
-        complete=complete,
+        complete=not doubts,
         gemms=tuple(gemms),
     )
 
 
+def _graded(finding: _Finding | None, doubt: _Doubt | None) -> tuple[Grade, str, str]:
+    """The verdict, its figure and its reason. What was not seen cannot make an unsafe better."""
+    if finding and (doubt is None or GRADES[finding.level] == "unsafe"):
+        return GRADES[finding.level], finding.figure, _reason(finding)
+    doubt = doubt or _Doubt((), "not measured", "none of its tensors has a figure")
+    return "unknown", doubt.figure, doubt.words
+
+
 def severity(verdict: Verdict) -> tuple[float, ...]:
     """The larger is the worse: by grade, and then by the figure that decided it."""
-    grade = GRADES.index(verdict.verdict)
+    grade = BADNESS[verdict.verdict]
     if verdict.figure == NON_FINITE:
         return grade, 3, -verdict.step
     if verdict.figure.endswith("under"):
@@ -190,17 +290,21 @@ def lowest(figures: Iterable[float]) -> float:
 
 def gemms_of(row: Overflow) -> list[str]:
     """One scale for the whole tensor serves both GEMMs that read it."""
-    if row.gemm:
-        return [row.gemm]
-    return (
-        [RESULT_OF[row.role]] if row.role in RESULT_OF else [*OPERAND_AXES.get(str(row.role), ())]
-    )
+    return [row.gemm] if row.gemm else _gemms_of_role(str(row.role))
+
+
+def _gemms_of_role(role: str) -> list[str]:
+    return [RESULT_OF[role]] if role in RESULT_OF else [*OPERAND_AXES.get(role, ())]
+
+
+def _operand(row: Overflow) -> str:
+    return f"{row.role} ({row.gemm})" if row.gemm else str(row.role)
 
 
 def _reason(finding: _Finding) -> str:
-    row = finding.row
-    tensor = f"{row.role} ({row.gemm})" if row.gemm else row.role
-    return f"{tensor} at step {finding.worst.step}: {finding.words}{_advice(finding)}"
+    return (
+        f"{_operand(finding.row)} at step {finding.worst.step}: {finding.words}{_advice(finding)}"
+    )
 
 
 def _advice(finding: _Finding) -> str:

@@ -13,7 +13,6 @@ from numscope.api.jobs import Jobs
 from numscope.store.board import Board
 from numscope.store.reader import Store
 from numscope.web.views import VIEWS, View
-from numscope.web.views.versions import version_of
 
 MAX_RUNS = 2000
 # Ranks beat far more often than this.
@@ -89,4 +88,4 @@ def _add_route(router: APIRouter, view: View, store: Store, jobs: Jobs) -> None:
 
 def _version(store: Store, view: View, run: str, other_run: str | None) -> str:
     names = [run] if other_run is None else [run, other_run]
-    return "".join(version_of(store, store._run(name), view.reads) for name in names)
+    return "".join(view.version(store, store._run(name)) for name in names)

@@ -50,14 +50,22 @@ def _print_faults(found: "Health") -> None:
         print_text(f"\nFirst non-finite value{attempt}. {visible(event.message)}", "red")
     if found.lead_up:
         print_table(["step", "min", "max"], [(row.step, row.min, row.max) for row in found.lead_up])
-    if not found.first_nonfinite:
-        print_text(
-            "No NaN or inf was found."
-            if found.watched
-            else "NaN and inf are looked for only with watch=True."
-        )
+    if not any(event.message in found.summary for event in found.first_nonfinite):
+        print_text(visible(found.summary), "red" if found.non_finite else "")
+    for note in found.notes:
+        if note not in found.summary:
+            print_text(visible(note))
     if found.skipped_steps:
-        print_text(f"Updates skipped for an overflow: {found.skipped_steps}")
+        print_text(
+            f"Updates skipped for an overflow: {found.skipped_steps} of {found.steps} steps "
+            f"({found.skipped_pct:.3g}%)"
+        )
+    if origin := found.overflow_origin:
+        among = "" if origin.watched else ", among the captured tensors"
+        print_text(
+            f"Overflows begin in the {origin.role} of {visible(origin.module) or 'the model'}"
+            f"{among}, on {origin.steps} of the {origin.known_steps} steps that show where."
+        )
     if found.alerts:
         print()
         print_table(["alert", "message"], [(event.kind, event.message) for event in found.alerts])

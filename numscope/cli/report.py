@@ -9,7 +9,7 @@ from numscope.cli.printing import print_table, print_text, visible
 if TYPE_CHECKING:
     from numscope.analysis.verdicts import Verdict, VerdictResult
 
-_STYLES = {"safe": "blue", "marginal": "yellow", "unsafe": "bold red"}
+_STYLES = {"safe": "blue", "marginal": "yellow", "unsafe": "bold red", "unknown": "magenta"}
 REASONS_SHOWN = 3
 
 
@@ -19,13 +19,17 @@ def print_report(result: "VerdictResult") -> None:
             f"Run {result.run} has no recipe errors: it has not stored a captured step yet, or "
             "it was captured with recipes=[]."
         )
+        for note in (*([result.summary] if result.non_finite else []), *result.notes):
+            print_text(visible(note))
         return
     steps = result.steps
+    which = f", {steps[0]} to {steps[-1]}" if steps else ""
     print_text(
-        f"Run {result.run}: {len(steps)} captured step{'s' * (len(steps) > 1)}, "
-        f"{steps[0]} to {steps[-1]}. Each cell has the verdict and what decided it: the lowest "
-        "SQNR, or the share of values that underflow or overflow.\n"
+        f"Run {result.run}: {len(steps)} captured step{'s' * (len(steps) != 1)}{which}. Each cell "
+        "has the verdict and what decided it: the lowest SQNR, or the share of values that "
+        "underflow or overflow."
     )
+    print_text(visible(result.summary) + "\n", "bold red" if result.non_finite else "bold")
     layers: dict[str, dict[str, Verdict]] = {}
     for verdict in result.verdicts:
         layers.setdefault(verdict.module, {})[verdict.recipe] = verdict
@@ -39,7 +43,9 @@ def print_report(result: "VerdictResult") -> None:
     for recipe in result.recipes:
         _print_recipe(recipe, [row[recipe] for row in layers.values() if recipe in row])
     print_text("")
-    for note in (*result.notes, result.caveat):
+    # A long table pushes the first lines out of sight.
+    alarm = [result.summary] if result.non_finite else []
+    for note in (*result.notes, *alarm, result.caveat):
         print_text(visible(note))
 
 
@@ -61,6 +67,8 @@ def _print_recipe(recipe: str, found: list["Verdict"]) -> None:
 def _cell(verdict: "Verdict | None") -> Text:
     if verdict is None:
         return Text("-")
+    if verdict.verdict == "unknown":
+        return Text("unknown", _STYLES["unknown"])
     partly = "" if verdict.complete else " (in part)"
     return Text(f"{verdict.verdict} {verdict.figure}{partly}", _STYLES[verdict.verdict])
 

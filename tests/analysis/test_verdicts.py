@@ -83,7 +83,8 @@ BAD = mixed((1, 1), (99, 1e-9))
 )
 def test_verdicts_pass_over(tmp_path, ignored):
     fine = record_of(torch.ones(4), ["e4m3"], attempt=1, step=1, direction="forward")
-    assert verdict_of(tmp_path, ignored, fine).verdict == "safe"
+    gradient = record_of(torch.ones(4), ["e4m3"], attempt=1, step=2, role="grad_output")
+    assert verdict_of(tmp_path, ignored, fine, gradient).verdict == "safe"
 
 
 def test_delayed_scaling_is_not_judged_by_its_first_step(tmp_path):
@@ -136,7 +137,9 @@ def test_senseless_thresholds_are_refused(given, message):
         analysis.Thresholds(**given)
 
 
-def test_a_layer_whose_every_gradient_was_thrown_away_is_judged_only_in_part(tmp_path):
+def test_a_layer_whose_every_gradient_was_thrown_away_is_unknown(tmp_path):
     skipped = record_of(BAD / 0, ["e4m3"], role="grad_output", loss_scale=8.0)
     verdict = verdict_of(tmp_path, record_of(torch.ones(4), ["e4m3"]), skipped)
-    assert (verdict.complete, verdict.reason.endswith("were not measured")) == (False, True)
+    assert [own.verdict for own in verdict.gemms] == ["safe", "unknown", "unknown"]
+    assert verdict.verdict == "unknown"
+    assert "GradScaler skipped" in verdict.reason

@@ -157,7 +157,8 @@ def test_what_cannot_be_answered_is_refused_with_what_to_capture(tmp_path, setti
 def test_a_partial_answer_says_so_and_follows_the_raw_tensors_that_are_left(tmp_path):
     store = captured(tmp_path, "run", recipes=[], raw=["0"], raw_micro_batches=[1])
     result = analysis.verdicts(store, recipes="mxfp4")
-    assert ([v.module for v in result.verdicts], result.gaps[0].modules) == (["0"], ("2",))
+    assert {v.module: v.verdict for v in result.verdicts} == {"0": "unknown", "2": "unknown"}
+    assert result.gaps[0].modules == ("2",)
     found = analysis.overflow(store, recipes="mxfp4").rows
     assert {(r.role, r.tensors, r.unmeasured) for r in found} == {
         ("input", 3, 3),

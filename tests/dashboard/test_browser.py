@@ -19,6 +19,7 @@ from numscope import analysis, capture
 from tests.capture.loops import mlp, tiny
 from tests.dashboard.driver import Dashboard
 from tests.dashboard.runs import BAD_STEP, HOSTILE, fill, fit
+from tests.dashboard.unknowns import ODD, fill_unknowns
 from tests.processes import serving
 from tests.records import rows
 
@@ -49,6 +50,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def store(folder):
+    fill_unknowns(folder)
     fill(folder)
     return numscope.open(folder)
 
@@ -493,3 +495,29 @@ def test_it_works_under_a_proxys_prefix(browser, tab):
         assert board.traces("histogram")
         board.page.close()
         proxy.shutdown()
+
+
+def test_a_missed_layer_is_unknown_until_it_is_excepted(board):
+    board.open("verdicts", "missed")
+    assert "12 safe, 1 unknown" in board.text("summary")
+    assert ["layers.3.conv", "? not captured"] in board.table("matrix")
+    board.click("fp8")
+    assert "1 is unknown" in board.text("answer")
+    board.type("#filters [name=except]", "conv")
+    assert len(board.table("matrix")) == 12
+
+
+def test_a_nan_loss_heads_the_verdicts(board):
+    board.open("verdicts", "NaN loss")
+    assert "Step 7, rank 0: the loss is nan" in board.text("summary")
+
+
+def test_a_layer_of_zeros_differs_the_most(board):
+    board.open("compare", "whole", other="run:zeros")
+    assert board.text("outcome").startswith("Different.")
+    assert board.table("differences")[0][0] == ODD
+
+
+def test_a_layer_with_a_nan_is_the_worst(board):
+    board.open("timeline", "one NaN")
+    assert board.table("worst")[0] == [ODD, "0", "NaN or inf"]

@@ -20,11 +20,17 @@ class Piece:
     raw_arrays: tuple[str, ...]
     # What the task must know of other segments, as an encoded table.
     given: bytes = b""
+    # One bit a row: a gradient that the GradScaler threw away. Empty if there is none.
+    discarded: bytes = b""
 
     def rows(self, columns: Sequence[str]) -> pa.Table:
-        """With `has_raw`, if `raw_array` is among the columns."""
+        """With `discarded`; and with `has_raw`, if `raw_array` is among the columns."""
         rows = self.segment.rows(list(dict.fromkeys(columns)))
-        chosen = np.unpackbits(np.frombuffer(self.chosen, np.uint8), count=len(rows)).view(bool)
+        chosen, discarded = (
+            np.unpackbits(np.frombuffer(bits or b"\0", np.uint8), count=len(rows)).view(bool)
+            for bits in (self.chosen, self.discarded)
+        )
+        rows = rows.append_column("discarded", pa.array(discarded))
         rows = (rows if chosen.all() else rows.filter(chosen)).combine_chunks()
         if "raw_array" not in columns:
             return rows
@@ -38,4 +44,4 @@ class Piece:
     @property
     def identity(self) -> tuple[object, ...]:
         """A segment never changes, and its name holds its checksum."""
-        return str(self.segment.name), self.chosen, self.raw_arrays, self.given
+        return str(self.segment.name), self.chosen, self.raw_arrays, self.given, self.discarded

@@ -4,8 +4,10 @@ That depends on other segments of the same steps, so it is settled here, with SQ
 starts. What is known of a segment is kept until another arrives that shares a step with it.
 """
 
+import bisect
 import collections
 import dataclasses
+import functools
 import hashlib
 import math
 from collections.abc import Sequence
@@ -14,9 +16,11 @@ from importlib import resources
 import numpy as np
 import pyarrow as pa
 
+from numscope.analysis.completeness import Completeness, completeness
 from numscope.analysis.engine import cache
 from numscope.analysis.engine.piece import Piece
 from numscope.analysis.filters import Filter, any_of, bounds, conditions, items
+from numscope.analysis.skipped_steps import discarded_sql, skipped_steps
 from numscope.errors import InputError, NotFoundError, did_you_mean
 from numscope.store import layout, snapshot
 from numscope.store.attempts import CURRENT, repeats_of
@@ -28,6 +32,7 @@ _KNOWN = pa.schema(
         "segment": pa.string(),
         "neighbours": pa.uint64(),
         "chosen": pa.binary(),
+        "discarded": pa.binary(),
         "steps": pa.list_(pa.int64()),
         "matched": pa.list_(pa.string()),
     }
@@ -65,6 +70,9 @@ class Scope:
         self._raw = collections.defaultdict(list)
         for array in sorted(snapshot.raw_arrays(store._files, folder)):
             self._raw[array.removeprefix("raw/").partition("-")[0]].append(array)
+        self._skipped = skipped_steps(store, self.run)
+        # An SQL condition: the row is a gradient that the GradScaler threw away.
+        self.discarded = discarded_sql(self._skipped)
         self.training = self.where.training
         if self.training is None and not ids:
             self.training = self._has_trained()
@@ -75,13 +83,28 @@ class Scope:
             for segment, known in zip(segments, self._settle(segments), strict=True)
             if known["steps"]
         ]
-        self.pieces = [Piece(s, known["chosen"], self.raw_arrays(s)) for s, known in found]
+        self.pieces = [
+            Piece(s, known["chosen"], self.raw_arrays(s), discarded=known["discarded"])
+            for s, known in found
+        ]
         self.steps = tuple(sorted({step for _, known in found for step in known["steps"]}))
         matched = {word for _, known in found for word in known["matched"]}
         unmatched = [word for word in self._words() if word not in matched]
-        self.notes = [f"Nothing that is covered matches {word}." for word in unmatched]
+        self.filter_notes = [f"Nothing that is covered matches {word}." for word in unmatched]
         if not found and only == "true" and self.where != Filter():
-            raise NotFoundError(self._nothing_matches())
+            # A layer that capture missed altogether has no tensor, and is still answered for.
+            missing = self.completeness
+            if all(miss.module is None for miss in missing.misses):
+                raise NotFoundError(" ".join([self._nothing_matches(), *missing.doubts]))
+
+    @functools.cached_property
+    def completeness(self) -> Completeness:
+        return completeness(self.store, self.run, self.where)
+
+    @functools.cached_property
+    def notes(self) -> list[str]:
+        """What every result says first: what the store lacks, and words that matched nothing."""
+        return [*self.completeness.notes, *self.filter_notes]
 
     def query(self, select: str, segments: Sequence[Segment] | None = None) -> pa.Table:
         """SQL on `chosen`, the rows that count, and `current`, those of the right attempts."""
@@ -142,6 +165,10 @@ class Scope:
             low <= part.last_step and part.first_step <= high for low, high in spans
         )
 
+    def _skipped_in(self, part: layout.PartName) -> Sequence[tuple[int, int]]:
+        start = bisect.bisect_left(self._skipped, (part.attempt, part.first_step))
+        return self._skipped[start : bisect.bisect(self._skipped, (part.attempt, part.last_step))]
+
     def _words(self) -> dict[str, str]:
         found = conditions(self.where)
         named = [name for name in (*_WORDS, "tensor_ids") if len(found.get(name, ())) > 1]
@@ -153,7 +180,7 @@ class Scope:
         kept = self._cache.load(key)
         known = {row["segment"]: row for row in (kept.to_pylist() if kept else ())}
         names = [str(segment.name) for segment in segments]
-        own = [f"{name}{self.raw_arrays(s)}" for name, s in zip(names, segments, strict=True)]
+        own = [f"{s.name}{self.raw_arrays(s)}{self._skipped_in(s.name)}" for s in segments]
         digests = b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in own)
         neighbours = _sums_over_neighbours(segments, np.frombuffer(digests, np.uint64)).tolist()
         stale = [known.get(n, {}).get("neighbours") != neighbours[i] for i, n in enumerate(names)]
@@ -161,17 +188,20 @@ class Scope:
             needed = np.flatnonzero(_sums_over_neighbours(segments, np.array(stale, np.uint64)))
             words = self._words()
             flags = "".join(f", ({sql}) IS TRUE AS m{i}" for i, sql in enumerate(words.values()))
-            select = f"SELECT tensor_id, step{flags} FROM chosen"
+            select = f"SELECT tensor_id, step, {self.discarded} AS discarded{flags} FROM chosen"
             rows = self.query(select, [segments[i] for i in needed]).sort_by("tensor_id")
-            ids, steps, *matches = (column.to_numpy() for column in rows.columns)
+            ids, steps, discarded, *matches = (column.to_numpy() for column in rows.columns)
             for i in np.flatnonzero(stale):
                 part = segments[i].name
                 span, chosen = slice(*_span_in(ids, part)), np.zeros(part.rows, bool)
                 chosen[ids[span] - part.first_id] = True
+                thrown = np.zeros(part.rows, bool)
+                thrown[ids[span] - part.first_id] = discarded[span]
                 known[names[i]] = {
                     "segment": names[i],
                     "neighbours": neighbours[i],
                     "chosen": np.packbits(chosen).tobytes(),
+                    "discarded": np.packbits(thrown).tobytes() if thrown.any() else b"",
                     "steps": np.unique(steps[span]).tolist(),
                     "matched": [w for w, m in zip(words, matches, strict=True) if m[span].any()],
                 }

@@ -14,6 +14,7 @@ class Caveat(IntFlag):
     TOO_FINE = auto()
     ROUNDED_RAW = auto()
     NOT_EXACT = auto()
+    NOT_CAPTURED = auto()
 
 
 APPROXIMATE = {
@@ -28,6 +29,7 @@ MISSING = {
     Caveat.TOO_FINE: "the fingerprints of float32 tensors are too coarse for its precision",
     Caveat.ROUNDED_RAW: "raw tensors that were stored under a raw_recipe are rounded already",
     Caveat.NOT_EXACT: "only an approximate answer is to be had, and an exact one was asked for",
+    Caveat.NOT_CAPTURED: "capture did not measure it on them",
 }
 
 

@@ -15,8 +15,9 @@ from numscope.analysis.engine.piece import Piece
 from numscope.analysis.groups import is_padded, non_finite
 from numscope.analysis.measuring import history
 from numscope.analysis.measuring.caveats import MISSING, Caveat
-from numscope.analysis.schemes import MAX_MANTISSA_BITS, Scheme
+from numscope.analysis.schemes import MAX_MANTISSA_BITS, RecipeSchedule, Scheme
 from numscope.formats import Scaling, Use, uses_of
+from numscope.formats.gemms import PARAMETER_ROLES, RESULT_OF
 from numscope.kernels import totals
 from numscope.kernels.casts import Cast, lower
 from numscope.schema.fingerprint import Encoding
@@ -26,6 +27,8 @@ FIGURES = ["underflows", "overflows", "subnormals", "poisoned"]
 FIGURES += ["underflow_energy", "overflow_energy", "rounding_energy", "nonzero", "signal_energy"]
 COLUMNS = [*fingerprints.COLUMNS, *raw.COLUMNS, "direction", "tokens", "source", "micro_batch"]
 COLUMNS += ["zeros", "nans", "infs", "min", "max", "amax", "l2"]
+# What `with_absent` reads.
+KINDS = ["module", "component", "dtype", "direction", "tokens", "source"]
 
 UNMEASURED = sum(MISSING)
 _ENCODINGS = list(Encoding)
@@ -51,6 +54,29 @@ def as_captured(rows: pa.Table) -> Measured:
         uses,
         np.stack([errors.field(name).to_numpy().astype(float) for name in FIGURES], 1),
         np.where(errors.field("exact"), 0, reason),
+    )
+
+
+def with_absent(found: Measured, rows: pa.Table, schedule: RecipeSchedule) -> Measured:
+    """Adds an unmeasured row for each operand that lacks a recipe which capture was to measure."""
+    others = pc.is_in(rows["role"], pa.array([*RESULT_OF, *PARAMETER_ROLES])).to_numpy()
+    operands = ~others & raw.is_multiplied(rows) & raw.is_floating(rows)
+    modules = rows["module"].combine_chunks().dictionary_encode()
+    asked = [schedule.of_module(module) for module in modules.dictionary.to_pylist()]
+    tensors, recipes = [], []
+    for name in sorted(set().union(*asked)):
+        absent = operands & np.array([name in own for own in asked])[modules.indices.to_numpy()]
+        absent[found.tensors[np.asarray(pc.equal(found.uses["recipe"], name), bool)]] = False
+        tensors += np.flatnonzero(absent).tolist()
+        recipes += [name] * int(absent.sum())
+    if not (count := len(tensors)):
+        return found
+    added = {"recipe": recipes, "gemm": [None] * count, "delayed": [False] * count}
+    return Measured(
+        np.concatenate([found.tensors, tensors]),
+        {k: pa.concat_arrays([own, pa.array(added[k], own.type)]) for k, own in found.uses.items()},
+        np.concatenate([found.figures, np.zeros((count, len(FIGURES)))]),
+        np.concatenate([found.caveats, np.full(count, Caveat.NOT_CAPTURED)]),
     )
 
 

@@ -1,6 +1,6 @@
 """The job behind overflow, verdicts and the comparisons of recipes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,12 @@ from numscope.analysis.engine.piece import Piece
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tree import reduce_pieces
 from numscope.analysis.measuring import history, sources
-from numscope.analysis.schemes import Scheme
+from numscope.analysis.schemes import RecipeSchedule, Scheme
 from numscope.errors import InputError
 from numscope.formats import Scaling, uses_of
 from numscope.formats.gemms import OPERAND_AXES, PARAMETER_ROLES
 
-_COUNTS = ["tensors", "unmeasured", "probes", "cold"]
+_COUNTS = ["tensors", "unmeasured", "discarded", "cold"]
 # In each, larger is worse.
 WORST = ["underflow", "overflow", "noise", "non_finite", "any_non_finite"]
 
@@ -33,6 +33,8 @@ class ErrorTotals:
     exact: bool = False
     # False makes every recipe go by the same source, so that close ones can be compared.
     use_captured: bool = True
+    # Without `schemes`: what capture was to measure, so that what it did not is counted.
+    schedule: RecipeSchedule = field(default_factory=RecipeSchedule)
 
     def run(self, scope: Scope) -> list[dict[str, Any]]:
         uses = [use for role in OPERAND_AXES for use in uses_of(role, self.schemes or ())]
@@ -44,8 +46,8 @@ class ErrorTotals:
 
     def of_piece(self, piece: Piece) -> pa.Table:
         columns = [*groups.keys_of(self.by), "tensor_id", "step", "role", "placement"]
-        columns += ["nans", "infs", "loss_scale", *["errors"] * self.use_captured]
-        rows = piece.rows(columns + (sources.COLUMNS if self.schemes else []))
+        columns += ["nans", "infs", *["errors"] * self.use_captured]
+        rows = piece.rows(columns + (sources.COLUMNS if self.schemes else sources.KINDS))
         if piece.given:
             given = piece.given_rows
             if given.num_columns and given["tensor_id"] != rows["tensor_id"]:
@@ -55,7 +57,7 @@ class ErrorTotals:
         if not self.parameters:
             rows = rows.filter(pc.invert(pc.is_in(rows["role"], pa.array(PARAMETER_ROLES))))
         if self.schemes is None:
-            found = sources.as_captured(rows)
+            found = sources.with_absent(sources.as_captured(rows), rows, self.schedule)
         else:
             found = sources.measure(piece, rows, self.schemes, self.exact)
         return self.merge(self._table(rows, found, history.cold_steps_of(piece)))
@@ -63,25 +65,27 @@ class ErrorTotals:
     def _table(self, rows: pa.Table, found: sources.Measured, cold_steps: list[int]) -> pa.Table:
         own = found.tensors
         steps, ids = (rows[name].to_numpy()[own] for name in ("step", "tensor_id"))
-        probes = groups.is_probe(rows)[own]
+        discarded, held = rows["discarded"].to_numpy()[own], groups.non_finite(rows)[own]
         # Delayed scaling has no history on its first step, which says nothing about the layer.
-        cold = np.asarray(found.uses["delayed"], bool) & np.isin(steps, cold_steps) & ~probes
-        unmeasured = (found.caveats & sources.UNMEASURED > 0) & ~probes & ~cold
-        counted = ~(probes | cold | unmeasured)
+        cold = np.asarray(found.uses["delayed"], bool) & np.isin(steps, cold_steps) & ~discarded
+        unmeasured = (found.caveats & sources.UNMEASURED > 0) & ~discarded & ~cold
+        counted = ~(discarded | cold | unmeasured)
         sums = dict(zip(sources.FIGURES, np.where(counted, found.figures.T, 0), strict=True))
         noise = sums["underflow_energy"] + sums["overflow_energy"] + sums["rounding_energy"]
         nonzero, signal = np.maximum(sums["nonzero"], 1), sums["signal_energy"]
-        non_finite = groups.non_finite(rows)[own] + sums["poisoned"]
+        non_finite = held + sums["poisoned"]
         figures = [100 * sums["underflows"] / nonzero, 100 * sums["overflows"] / nonzero]
         figures += [noise / np.where(signal > 0, signal, 1), non_finite, non_finite > 0]
 
         columns = {k: v.take(own) for k, v in groups.key_columns(rows, self.by).items()}
         columns |= {name: found.uses[name] for name in ("recipe", "gemm")} | sums
-        for name, flags in zip(_COUNTS, (counted, unmeasured, probes, cold), strict=True):
+        for name, flags in zip(_COUNTS, (counted, unmeasured, discarded, cold), strict=True):
             columns[name] = flags.astype(np.int64)
-        columns["caveats"] = np.where(probes | cold, 0, found.caveats)
+        columns["caveats"] = np.where(discarded | cold, 0, found.caveats)
         for name, values in zip(WORST, figures, strict=True):
-            columns |= traced(name, np.where(counted, values, -1.0), steps, ids)
+            # A tensor's own NaN is known, whether or not the recipe could be measured on it.
+            known = ~discarded if name.endswith("non_finite") else counted
+            columns |= traced(name, np.where(known, values, -1.0), steps, ids)
         return pa.table(columns)
 
     def merge(self, rows: pa.Table) -> pa.Table:

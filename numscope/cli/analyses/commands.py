@@ -7,17 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
+from numscope import analysis as analyses
 from numscope.analysis.registry import ANALYSES, Analysis
-from numscope.analysis.verdicts import GRADES, VerdictResult, verdicts
+from numscope.analysis.verdicts import verdicts
 from numscope.cli.analyses.signatures import with_options, working
 from numscope.cli.analyses.tables import print_result
 from numscope.cli.options import JsonOption, SchedulerOption, StoreOption
 from numscope.cli.printing import print_json, print_table, print_text, visible
 from numscope.cli.report import print_report
-from numscope.errors import InputError
 from numscope.exchange.output import replacing
 from numscope.store.reader import open_store
 
+UNKNOWNS_SHOWN = 20
 _VERDICT = ANALYSES["verdict"]
 _PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 
@@ -72,43 +73,28 @@ def check(
     json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """Exit with 1 if a layer crosses a threshold, and with 2 if the store cannot tell.
+    """Exit with 1 if a layer crosses a threshold or a NaN arose, and with 2 if any is unknown.
 
     Example: numscope check --recipes mxfp8 --sqnr-db 25
     """
     arguments, opened = _VERDICT.arguments(options), open_store(store)
     with working(scheduler):
-        result = verdicts(opened, **arguments)
-    failed = [v for v in result.verdicts if GRADES.index(v.verdict) >= GRADES.index(fail_on.value)]
-    if not failed:
-        _refuse_blind_pass(result, asked="recipes" in arguments)
+        result = analyses.check(opened, fail_on=fail_on.value, **arguments)
     if json:
-        summary = {name: getattr(result, name) for name in ("run", "steps", "notes", "thresholds")}
-        counts = {"passed": not failed, "checked": len(result.verdicts)}
-        print_json(summary | counts | {"failures": failed})
-    else:
-        if failed:
-            rows = ((v.module, v.recipe, v.verdict, v.reason) for v in failed)
-            print_table(["layer", "recipe", "verdict", "reason"], rows)
-        worse = " or unsafe" * (fail_on is Limit.marginal)
-        count = f"{len(failed):,} of {len(result.verdicts):,} verdicts are {fail_on}{worse}"
-        for line in (*result.notes, f"{'Failed' if failed else 'Passed'}: {count}."):
-            print_text(visible(line))
-    raise typer.Exit(bool(failed))
-
-
-def _refuse_blind_pass(result: VerdictResult, asked: bool) -> None:
-    """A layer that was never looked at has not passed."""
-    judged = {verdict.recipe for verdict in result.verdicts}
-    if not judged or (asked and judged != set(result.recipes)):
-        why = " ".join(result.notes) or "It has no captured step yet, or has recipes=[]."
-        raise InputError(f"Run {result.run!r} has nothing to check. {why}")
-    for gap in result.gaps:
-        if gap.modules:
-            raise InputError(
-                f"{gap.recipe} could not be measured on {len(gap.modules):,} layers, such as "
-                f"{gap.modules[0]!r}. Choose the others with --modules. {' '.join(result.notes)}"
-            )
+        print_json(result)
+        raise typer.Exit(result.status)
+    unknowns = [verdict for verdict in result.unknowns if verdict.seen != fail_on]
+    if listed := [*result.failures, *unknowns[:UNKNOWNS_SHOWN]]:
+        rows = ((v.module, v.recipe, v.verdict, v.reason) for v in listed)
+        print_table(["layer", "recipe", "verdict", "reason"], rows)
+    if len(unknowns) > UNKNOWNS_SHOWN:
+        print_text(f"and {len(unknowns) - UNKNOWNS_SHOWN:,} more unknown; --json has them all")
+    for note in result.notes:
+        if note not in result.summary:
+            print_text(visible(note))
+    # Like every other reason for status 2, that of an unknown goes to standard error.
+    typer.echo(visible(result.summary), err=result.outcome == "unknown")
+    raise typer.Exit(result.status)
 
 
 def report(
@@ -156,5 +142,6 @@ def report(
     elif files:
         for path in files:
             print_text(visible(f"Wrote {path}"))
+        print_text(visible(result.summary))
     else:
         print_report(result)

@@ -55,7 +55,8 @@ def print_result(name: str, result: Any) -> None:
         lines.append(f"These are the first {MAX_ROWS:,} of {count:,} rows. --json prints all.")
     if lines or result.notes:
         print_text("")
-    for line in (*lines, *result.notes):
+    said = " ".join(lines)
+    for line in (*lines, *(note for note in result.notes if note not in said)):
         print_text(visible(line))
 
 
@@ -129,25 +130,13 @@ def _loss_scale(result: Any) -> list[str]:
     ]
 
 
-def _compare(result: Any) -> list[str]:
-    if not (first := result.first):
-        return [f"No difference is over {result.tolerance:g}."]
-    return [f"They first diverge at {_shown(first)}, by {first.difference:.3g}."]
-
-
-def _odd_rank(result: Any) -> list[str]:
-    if not (first := result.first):
-        return ["No rank stands out."]
-    return [f"Rank {first.rank} differs first, at {_shown(first)}: {first.reason}."]
-
-
 _ENDINGS: dict[str, Callable[[Any], list[str]]] = {
-    "verdict": lambda result: [result.caveat],
+    "verdict": lambda result: [result.summary, result.caveat],
     "scaling": _scaling,
     "mx-scaling": _choices,
     "delayed-scaling": _choices,
     "distribution": _distribution,
     "loss-scale": _loss_scale,
-    "compare": _compare,
-    "odd-rank": _odd_rank,
+    "compare": lambda result: [result.summary],
+    "odd-rank": lambda result: [result.summary],
 }

@@ -16,11 +16,11 @@ from matplotlib.ticker import MaxNLocator
 
 from numscope import analysis
 from numscope.analysis.overflow import OverflowResult
-from numscope.analysis.verdicts import GRADES, NON_FINITE, VerdictResult
+from numscope.analysis.verdicts import BADNESS, GRADES, NON_FINITE, VerdictResult
 from numscope.formats.gemms import OPERAND_AXES
 from numscope.store.reader import Store
 
-SIGNS = {"safe": "✓", "marginal": "~", "unsafe": "✕"}
+SIGNS = {"safe": "✓", "marginal": "~", "unsafe": "✕", "unknown": "?"}
 PNG_DPI = 300
 SQNR_SHOWN = 50
 # With more layers than this, an axis has their numbers, and the matrix only the worst.
@@ -38,7 +38,12 @@ _STYLE: dict[Any, Any] = {
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers differ too.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _MARKERS = "osD^vP*X<"
-_GRADE_COLOURS = ("#dcebfa", "#fcedbd", "#f6b59a")
+_GRADE_COLOURS = {
+    "safe": "#dcebfa",
+    "marginal": "#fcedbd",
+    "unsafe": "#f6b59a",
+    "unknown": "#d9d4e3",
+}
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ def of_run(
 ) -> list[Chart]:
     layers = list(dict.fromkeys(verdict.module for verdict in result.verdicts))
     operands = where if where.roles else replace(where, roles=[*OPERAND_AXES, "custom"])
-    roles = {row.role for row in errors.rows} & set(operands.roles or ())
+    roles = {row.role for row in errors.rows if row.tensors} & set(operands.roles or ())
     with matplotlib.rc_context(_STYLE):
         charts = [
             _matrix(result, layers),
@@ -97,12 +102,14 @@ def _matrix(result: VerdictResult, layers: list[str]) -> Chart:
     levels = np.full((len(layers), len(result.recipes)), np.nan)
     for (row, column), _ in np.ndenumerate(levels):
         if verdict := cells.get((layers[row], result.recipes[column])):
-            levels[row, column] = GRADES.index(verdict.verdict)
-    shown = np.sort(np.argsort(-np.nansum(levels**2, 1), kind="stable")[:MATRIX_ROWS])
+            levels[row, column] = BADNESS[verdict.verdict]
+    # One unsafe cell outweighs any number of milder ones.
+    weights = np.nansum(np.power(len(result.recipes) + 1.0, levels) - 1, 1)
+    shown = np.sort(np.argsort(-weights, kind="stable")[:MATRIX_ROWS])
     figure = Figure((0.95 * len(result.recipes), 0.19 * len(shown)))
     axes = figure.add_axes((0, 0, 1, 1))
-    colours = ListedColormap(_GRADE_COLOURS)
-    axes.pcolormesh(levels[shown], cmap=colours, vmin=0, vmax=2, edgecolors="white", linewidth=0.5)
+    colours = ListedColormap([_GRADE_COLOURS[g] for g in sorted(GRADES, key=BADNESS.__getitem__)])
+    axes.pcolormesh(levels[shown], cmap=colours, vmin=0, vmax=3, edgecolors="white", linewidth=0.5)
     for y, row in enumerate(shown):
         for x, recipe in enumerate(result.recipes):
             if verdict := cells.get((layers[row], recipe)):
@@ -117,7 +124,12 @@ def _matrix(result: VerdictResult, layers: list[str]) -> Chart:
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     which = "each layer" if len(shown) == len(layers) else f"the {len(shown)} worst layers"
-    return Chart("verdicts", f"Verdicts of {which}: ✓ safe, ~ marginal, ✕ unsafe.", figure)
+    if result.non_finite:
+        axes.set_xlabel(
+            f"The run met NaN or inf on step {result.non_finite.step}.", color="#b84000"
+        )
+    legend = ", ".join(f"{sign} {grade}" for grade, sign in SIGNS.items())
+    return Chart("verdicts", f"Verdicts of {which}: {legend}.", figure)
 
 
 def _by_layer(result: VerdictResult, layers: list[str], field: str, name: str, unit: str) -> Chart:
@@ -127,10 +139,11 @@ def _by_layer(result: VerdictResult, layers: list[str], field: str, name: str, u
     places = {layer: place for place, layer in enumerate(layers)}
     for index, recipe in enumerate(result.recipes):
         own = [verdict for verdict in result.verdicts if verdict.recipe == recipe]
+        # The worst figure of an unknown layer is not known, so none is drawn.
+        own, unknown = [v for v in own if v.verdict != "unknown"], result.counts[recipe]["unknown"]
         x, y = [places[v.module] for v in own], [min(getattr(v, field), top) for v in own]
-        axes.plot(
-            x, y, linestyle="", markersize=4, fillstyle="none", label=_label(recipe), **_look(index)
-        )
+        label = _label(recipe) + f" ({unknown} unknown)" * bool(unknown)
+        axes.plot(x, y, linestyle="", markersize=4, fillstyle="none", label=label, **_look(index))
     marginal, unsafe = getattr(result.thresholds, field)
     axes.axhline(marginal, color="#777777", linewidth=0.8, linestyle=":", label="marginal")
     axes.axhline(unsafe, color="#777777", linewidth=0.8, linestyle="--", label="unsafe")

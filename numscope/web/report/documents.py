@@ -14,6 +14,10 @@ import jinja2
 
 import numscope
 from numscope import analysis
+from numscope.analysis.engine.scope import Scope
+from numscope.analysis.non_finite import first_reported
+from numscope.analysis.overflow import errors_by_layer
+from numscope.analysis.schemes import Recipes
 from numscope.analysis.verdicts import GRADES, VerdictResult, judge, lowest, severity
 from numscope.errors import InputError
 from numscope.store.reader import Store
@@ -30,19 +34,23 @@ def report_files(
     figure_format: str,
     thresholds: analysis.Thresholds,
     where: analysis.Filter,
-    **options: Any,
+    run: str | None = None,
+    recipes: Recipes = None,
+    exact: bool = False,
 ) -> tuple[VerdictResult, dict[Path, bytes]]:
-    """The verdicts, and the bytes of each file to write. `options` are those of `overflow`."""
+    """The verdicts, and the bytes of each file to write."""
     for path in documents:
         if path.suffix.lower() not in _TEMPLATES:
             raise InputError(f"A report is .html or .md, not {path.name!r}. Rename it.")
-    errors = analysis.overflow(store, where=where, **options)
-    result = judge(errors, thresholds)
+    scope = Scope(store, run, where)
+    errors, first = errors_by_layer(scope, recipes, exact), first_reported(store, scope.run, where)
+    result = judge(scope.run, errors, scope.completeness, first, thresholds)
     if not result.verdicts:
-        raise InputError(
+        problem = (
             f"Run {result.run!r} has no recipe errors to report. Capture a step first, or name "
             "recipes with --recipes."
         )
+        raise InputError(" ".join([problem, *scope.completeness.doubts]))
     drawn = charts.of_run(store, where, errors, result)
     contents = _contents(result) | {"where": str(where), "version": numscope.__version__}
     files: dict[Path, bytes] = {}
@@ -81,8 +89,9 @@ def _contents(result: VerdictResult) -> dict[str, Any]:
         recipes.append(
             {
                 "name": name,
-                "counts": [sum(v.verdict == grade for v in own) for grade in GRADES],
-                "lowest": None if math.isnan(sqnr) else sqnr,
+                "counts": [result.counts[name][grade] for grade in GRADES],
+                # What was not seen may be lower.
+                "lowest": None if math.isnan(sqnr) or result.counts[name]["unknown"] else sqnr,
                 "worst": troubled[:REASONS_SHOWN],
                 "more": max(0, len(troubled) - REASONS_SHOWN),
             }

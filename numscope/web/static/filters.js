@@ -56,7 +56,7 @@ export function drawFilters(heeded, overview, typed) {
   for (const name of ["ranks", "micro_batches", "roles"]) fill(form[name], [["", "all"], ...(overview?.[name] ?? [])], values[name]);
   fill(form.attempt, [["", "latest"], ...attempts], values.attempt);
   form.attempt.parentNode.hidden = attempts.length < 2 && !values.attempt;
-  for (const input of [form.steps, form.modules]) {
+  for (const input of [form.steps, form.modules, form.except]) {
     if (typed && (typed === "always" || input !== document.activeElement)) input.value = values[input.name] ?? "";
   }
   form.steps.placeholder = overview?.captured_steps ? `${overview.first_step}-${overview.last_step}` : "all";

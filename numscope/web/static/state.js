@@ -1,6 +1,6 @@
 // All that a page shows follows from its URL, so links and the back button work.
 
-export const FILTERS = ["steps", "ranks", "micro_batches", "roles", "modules", "attempt"];
+export const FILTERS = ["steps", "ranks", "micro_batches", "roles", "modules", "except", "attempt"];
 
 export const state = () => Object.fromEntries(new URLSearchParams(location.search));
 
@@ -35,8 +35,9 @@ function globs(pattern) {
 
 // The run, and those of the filters that a view heeds, as the API takes them.
 export function covered(values, names = FILTERS) {
-  const found = pick(values, "run", ...names);
-  return found.modules ? { ...found, modules: globs(found.modules) } : found;
+  // The URL's `exclude` is the Plan view's own field, so the filter's has another key there.
+  const { modules, except, ...found } = pick(values, "run", ...names);
+  return { ...found, ...(modules && { modules: globs(modules) }), ...(except && { exclude: globs(except) }) };
 }
 
 const NO_SUBJECT = { tensor: null, like: null, module: null, alert: null, scale: null };

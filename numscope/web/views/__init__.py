@@ -4,9 +4,15 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from numscope.analysis.engine.cache import key_of
 from numscope.analysis.filters import Filter
+from numscope.analysis.non_finite import bad_losses
 from numscope.analysis.options import Option, options_of
 from numscope.analysis.registry import Analysis
+from numscope.analysis.skipped_steps import skipped_steps
+from numscope.schema.records import Run
+from numscope.store.processes import Processes
+from numscope.store.reader import Store
 from numscope.web.views.compare import compare
 from numscope.web.views.experts import experts
 from numscope.web.views.formats import formats
@@ -19,7 +25,7 @@ from numscope.web.views.schema import schema
 from numscope.web.views.tensor import tensor
 from numscope.web.views.timeline import timeline
 from numscope.web.views.verdicts import verdicts
-from numscope.web.views.versions import HEARTBEATS, OTHER_RUNS
+from numscope.web.views.versions import HEARTBEATS, OTHER_RUNS, version_of
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,30 @@ class View(Analysis):
     # It is worked out again, and an open page refreshes, when one of these changes.
     reads: tuple[str, ...] = ("tensors",)
     # The fields of `Filter` that it heeds. Any other is refused, not passed over.
-    filters: tuple[str, ...] = ("steps", "ranks", "micro_batches", "roles", "modules", "attempt")
+    filters: tuple[str, ...] = (
+        "steps",
+        "ranks",
+        "micro_batches",
+        "roles",
+        "modules",
+        "exclude",
+        "attempt",
+    )
 
     @functools.cached_property
     def options(self) -> dict[str, tuple[Option, Any]]:
-        unheeded = options_of(Filter).keys() - self.filters
+        unheeded = options_of(Filter).keys() - self.filters - options_of(self.function).keys()
         return {name: own for name, own in super().options.items() if name not in unheeded}
+
+    def version(self, store: Store, run: Run) -> str:
+        """A digest that changes whenever the view's answer could."""
+        found: list[object] = [version_of(store, run, self.reads)]
+        if "tensors" in self.reads:
+            # Of the scalars and heartbeats, which change all the time, these alone matter to it.
+            unstored = Processes(store._files, run.run).unstored()
+            found += [skipped_steps(store, run), bad_losses(store, run)]
+            found += [own for own in unstored if own.cause != "running"]
+        return key_of(*found)
 
 
 _ALL = (
@@ -51,7 +75,7 @@ _ALL = (
         "health",
         health,
         reads=("tensors", "events", "scalars", "gradients", HEARTBEATS),
-        filters=("steps", "ranks", "modules", "attempt"),
+        filters=("steps", "ranks", "modules", "exclude", "attempt"),
     ),
     View("plan", plan, reads=("tensors", "sensitivity"), filters=("steps", "modules")),
     View("plan-file", plan_file, reads=("tensors", "sensitivity"), filters=("steps",)),

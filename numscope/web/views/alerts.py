@@ -6,12 +6,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from numscope.analysis import non_finite
 from numscope.analysis.filters import Filter
 from numscope.errors import InputError, NotFoundError
 from numscope.schema.records import Event, Run
 from numscope.store.attempts import CURRENT
 from numscope.store.reader import Store
-from numscope.web.views.selection import KEPT, condition, outline_of
+from numscope.web.views.selection import condition, kept_sql, outline_of
 from numscope.web.views.versions import remembered
 
 MAX_EVENTS = 200
@@ -20,31 +21,16 @@ MAX_MESSAGE = 1000
 _NEXT_STEPS = 3
 _COLUMNS = f"* EXCLUDE (run) REPLACE (left(message, {MAX_MESSAGE}) AS message)"
 
-# Each rank counts its own tensors, so ranks are set against each other by the place in the model.
-_FIRST_NON_FINITE = f"""
-    FROM (
-        FROM tensors WHERE nans + infs > 0 AND {KEPT} AND {{}}
-        QUALIFY 1 = row_number() OVER (
-            PARTITION BY rank ORDER BY attempt, step, role <> 'param', execution_order
-        )
-    )
-    ORDER BY
-        attempt, step, role <> 'param', micro_batch NULLS LAST, starts_with(role, 'grad_'),
-        coalesce(layer, if(component = 'embedding', -1, 1e9))
-            * if(starts_with(role, 'grad_'), -1, 1),
-        execution_order, rank
-    LIMIT 1
-"""
 _REDONE = """
     SELECT tensor_id, attempt, step FROM tensors
     WHERE attempt > ? AND step >= ? AND rank = ? AND module = ? AND role = ?
     ORDER BY attempt, step, execution_order LIMIT 1
 """
-_MOST_GROWN = f"""
+_MOST_GROWN = """
     WITH peaks AS (
         SELECT step, module, role, name, expert, arg_max(tensor_id, amax) AS tensor_id,
             max(amax / coalesce(nullif(loss_scale, 0), 1)) AS amax
-        FROM tensors WHERE rank = $1 AND {KEPT} AND (step, attempt) IN (($2, $3), ($4, $5))
+        FROM tensors WHERE rank = $1 AND {} AND (step, attempt) IN (($2, $3), ($4, $5))
         GROUP BY ALL
     )
     SELECT now.tensor_id, now.amax / old.amax AS growth FROM peaks AS now JOIN peaks AS old
@@ -141,11 +127,7 @@ def _origin(store: Store, run: Run, only: str) -> Origin | None:
     if not row:
         return None
     advice = "" if json.loads(run.config).get("watch") else " Attach with watch=True to be sure."
-    message = (
-        f"Step {row['step']}, rank {row['rank']}: {'NaN' if row['nans'] else 'inf'} in the "
-        f"{row['role']} of {row['module'] or 'the model'}. That is the first among the captured "
-        f"tensors; it may have begun on an earlier step or in another module.{advice}"
-    )
+    message = non_finite.described(row) + advice
     return Origin(message, row["attempt"], row["step"], None, row["tensor_id"])
 
 
@@ -197,7 +179,14 @@ def tensor_of(store: Store, run: Run, event: Event) -> tuple[int | None, str]:
     attempts = outline_of(store, run).attempts
     for before in [step for step in attempts if step < event.step][-1:]:
         earlier = min(attempts[before], event.attempt)
-        for row in rows(_MOST_GROWN, event.rank, before, earlier, first, event.attempt):
+        for row in rows(
+            _MOST_GROWN.format(kept_sql(store, run)),
+            event.rank,
+            before,
+            earlier,
+            first,
+            event.attempt,
+        ):
             return row["tensor_id"], (
                 f"The event names no captured tensor. This one's largest magnitude grew the most "
                 f"from step {before} to step {first}: {row['growth']:.3g}×."
@@ -205,6 +194,8 @@ def tensor_of(store: Store, run: Run, event: Event) -> tuple[int | None, str]:
     return None, "The event names no captured tensor, and no earlier step is there to compare."
 
 
-@remembered("tensors")
 def _first_non_finite(store: Store, run: Run, only: str) -> dict[str, Any] | None:
-    return next(iter(store._sql(_FIRST_NON_FINITE.format(only), None, [run]).to_pylist()), None)
+    return _first_captured(store, run, f"{kept_sql(store, run)} AND {only}")
+
+
+_first_captured = remembered("tensors")(non_finite.first_captured)

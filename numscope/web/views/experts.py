@@ -18,7 +18,7 @@ from numscope.web.views.metrics import (
     metrics_of,
     recipe_named,
 )
-from numscope.web.views.selection import Selection
+from numscope.web.views.selection import Selection, kept_sql
 
 # One for each product of a layer's experts, whether they are modules or slices of a weight.
 _LABEL = r"""regexp_replace(
@@ -64,7 +64,7 @@ def experts(
     chosen, roles = metric_named(store, found, metric), tuple(where.roles or ["input"])
     recipe = recipe_named(found, recipe) if chosen.table == "format_errors" else None
     one_step = Selection(store, found, dataclasses.replace(where, steps=step, roles=roles))
-    rows, parameters = measured(chosen, recipe)
+    rows, parameters = measured(chosen, recipe, kept_sql(store, found))
     source = f"SELECT *, {_LABEL} AS label, expert AS x FROM ({rows}) WHERE expert IS NOT NULL"
     tokens = f"""
         SELECT {_LABEL} AS label, expert AS x, sum(tokens)::BIGINT AS value, value AS badness,

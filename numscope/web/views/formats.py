@@ -57,7 +57,7 @@ def formats(
 ) -> FormatsPage:
     """SQNR against bits per value, and each kind's share of the error, for each GEMM."""
     described = store._run(run)
-    found = errors_of(store, described, recipes, where)
+    found, missing = errors_of(store, described, recipes, where)
     groups: dict[tuple[str, str], list[Overflow]] = collections.defaultdict(list)
     for row in found.rows:
         # Only 16-bit casts are measured on these, which would set them a harder test.
@@ -69,13 +69,25 @@ def formats(
             "Nothing that is covered is a GEMM's operand with a finite value. Choose a role such "
             "as input, weight or grad_output, and steps before any NaN."
         )
+    # A figure from some of a GEMM's operands would be set against others from all of them.
+    unknown = {
+        (row.recipe, gemm)
+        for row in found.rows
+        if row.unmeasured and not row.tensors and row.role not in RESULT_OF
+        for gemm in gemms_of(row)
+    }
+    notes = [*missing.notes, *found.notes]
+    if names := sorted({recipe for recipe, _ in unknown}):
+        notes.append(f"Left out where an operand could not be measured: {', '.join(names)}.")
+    if groups.keys() <= unknown:
+        raise NotFoundError(" ".join(notes))
     standings = (
         _standing(scheme_of(described, recipe), str(gemm), groups[recipe, gemm])
         for gemm in (*Gemm, OTHER)
         for recipe in found.recipes
-        if (recipe, gemm) in groups
+        if (recipe, gemm) in groups.keys() - unknown
     )
-    return FormatsPage(found.run, found.notes, found.recipes, tuple(standings))
+    return FormatsPage(found.run, tuple(notes), found.recipes, tuple(standings))
 
 
 def _standing(scheme: Scheme, gemm: str, rows: list[Overflow]) -> Standing:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from numscope.analysis.completeness import completeness
 from numscope.analysis.filters import Filter
 from numscope.analysis.options import RunName
 from numscope.schema.live import Heartbeat
@@ -55,6 +56,8 @@ class Gradients:
 @dataclass(frozen=True)
 class HealthPage:
     run: str
+    # What was lost, so that the curves lack it.
+    notes: tuple[str, ...]
     # Means over ranks.
     scalars: tuple[Curve, ...]
     gradients: Gradients
@@ -76,6 +79,7 @@ def health(store: Store, run: RunName = None, *, where: Filter | None = None) ->
     beats.sort(key=lambda beat: (beat.state != "failed", beat.state != "running", beat.time))
     return HealthPage(
         run=found.run,
+        notes=completeness(store, found, where).doubts,
         scalars=_scalars(store, found, dataclasses.replace(where, modules=None)),
         gradients=_gradients(store, found, where),
         zeros=zeros,
@@ -98,8 +102,8 @@ def _gradients(store: Store, run: Run, where: Filter) -> Gradients:
     query = functools.partial(query_rows, _merged(store, run, steps))
     # A block's norm is that of all its parameters, not the largest of theirs.
     blocks = "level = 'layer' OR level = 'parameter' AND layer IS NULL"
-    level = "level = 'parameter'" if where.modules else blocks
-    rows = f"({level}) AND {condition(where, 'modules')}"
+    level = "level = 'parameter'" if where.modules or where.exclude else blocks
+    rows = f"({level}) AND {condition(where, 'modules', 'exclude')}"
 
     def grid(value: str) -> Grid:
         source = f"""

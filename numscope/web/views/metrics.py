@@ -1,14 +1,16 @@
 """The figures of a tensor that a heat map can show."""
 
+import statistics
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from numscope.analysis.options import Option
-from numscope.analysis.schemes import captured_recipes, scheme_of
+from numscope.analysis.schemes import Scheme, captured_recipes, scheme_of
 from numscope.errors import InputError, did_you_mean
+from numscope.formats import Gemm
+from numscope.formats.uses import operand_recipes
 from numscope.schema.records import Run
 from numscope.store.reader import Store
-from numscope.web.views.selection import KEPT
 from numscope.web.views.versions import remembered
 
 
@@ -75,10 +77,16 @@ def recipe_named(run: Run, typed: str | None) -> str | None:
     if typed is not None:
         return scheme_of(run, typed).name
     names = captured_recipes(run)
-    return min(names, key=lambda n: getattr(scheme_of(run, n), "bits_per_value", 8), default=None)
+    return min(names, key=lambda n: _bits(scheme_of(run, n)), default=None)
 
 
-def measured(metric: Metric, recipe: str | None) -> tuple[str, list[Any]]:
+def _bits(scheme: Scheme) -> float:
+    """Bits per value, as the mean over the six operands of a layer's GEMMs."""
+    operands = [recipe for gemm in Gemm for recipe in operand_recipes(scheme, gemm)]
+    return statistics.fmean(recipe.bits_per_value for recipe in operands)
+
+
+def measured(metric: Metric, recipe: str | None, kept: str) -> tuple[str, list[Any]]:
     """SQL on `chosen` for what `grids` takes, but for labels and columns; and its parameters."""
     place = (
         "tensor_id, module, name, expert, role, step, execution_order, nans + infs > 0 AS broken"
@@ -91,4 +99,4 @@ def measured(metric: Metric, recipe: str | None) -> tuple[str, list[Any]]:
         joined = f"SELECT tensor_id, {value} AS value FROM {metric.table} WHERE {key} = $1"
         rows = f"SELECT {place}, value FROM chosen JOIN ({joined}) USING (tensor_id)"
         parameters = [metric.label if own else recipe]
-    return f"SELECT *, {_BADNESS[metric.worst]} AS badness FROM ({rows} WHERE {KEPT})", parameters
+    return f"SELECT *, {_BADNESS[metric.worst]} AS badness FROM ({rows} WHERE {kept})", parameters

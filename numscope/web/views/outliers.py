@@ -49,7 +49,9 @@ class OutliersPage:
 class Attention:
     module: str
     tensor_id: int
+    # Of its finite values.
     heads: Profile
+    non_finite: int
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,9 @@ def heads(store: Store, run: RunName = None, *, where: Filter | None = None) -> 
     )
     result = analysis.outliers(store, found.run, where=narrow, size=MAX_HEADS, top=1)
     rows = {
-        r.module: Attention(str(r.module), r.tensor_id, r.heads) for r in result.rows if r.heads
+        r.module: Attention(str(r.module), r.tensor_id, r.heads, r.non_finite)
+        for r in result.rows
+        if r.heads
     }
     notes = result.notes
     if len(rows) > MAX_ATTENTIONS:

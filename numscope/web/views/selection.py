@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from numscope.analysis.filters import Filter, any_of, bounds, conditions, items
+from numscope.analysis.skipped_steps import discarded_sql, skipped_steps
 from numscope.errors import NotFoundError
 from numscope.formats.gemms import PARAMETER_ROLES, ROLES
 from numscope.schema.naming import describe, natural_order
@@ -14,9 +15,6 @@ from numscope.schema.records import Run
 from numscope.store.attempts import CURRENT
 from numscope.store.reader import Store
 from numscope.web.views.versions import remembered
-
-# A GradScaler overflows on purpose now and then, and throws those gradients away.
-KEPT = "(loss_scale IS NULL OR nans + infs = 0)"
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,11 @@ def outline_of(store: Store, run: Run) -> Outline:
         has_raw=any(kinds["raw"]),
         has_experts=any(kinds["experts"]),
     )
+
+
+def kept_sql(store: Store, run: Run) -> str:
+    """An SQL condition on `tensors`: the row is no gradient that the GradScaler threw away."""
+    return f"NOT {discarded_sql(skipped_steps(store, run))}"
 
 
 def by_depth(modules: Iterable[str]) -> list[str]:

@@ -66,6 +66,7 @@ def choose(
         "role <> 'input'",
         f"NOT ({OPERANDS})",
         "step DESC",
+        "nans + infs = 0",
         "amax / nullif(rms, 0) DESC NULLS LAST",
         "tensor_id",
     ]

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
-from numscope.analysis.filters import Filter, items
-from numscope.analysis.overflow import OverflowResult, overflow
+from numscope.analysis.completeness import Completeness, completeness
+from numscope.analysis.engine.scope import Scope
+from numscope.analysis.filters import Filter, covers_module, items
+from numscope.analysis.overflow import OverflowResult, errors_by_layer
 from numscope.analysis.schemes import Scheme
+from numscope.analysis.skipped_steps import Skipped, skipped_steps
 from numscope.errors import NotFoundError
 from numscope.formats.gemms import PARAMETER_ROLES
 from numscope.schema.records import Run
@@ -17,20 +19,30 @@ from numscope.web.views.versions import remembered
 
 def errors_of(
     store: Store, run: Run, recipes: Sequence[str | Scheme] | None, where: Filter | None
-) -> OverflowResult:
-    """Its rows keep modules and roles apart, so a filter on those needs no new pass."""
+) -> tuple[OverflowResult, Completeness]:
+    """The errors, and what capture missed. A filter on modules or roles needs no new pass."""
     where = where or Filter()
     roles = items(where, "roles")
     wide = dataclasses.replace(
-        where, modules=None, roles=roles if set(roles) & set(PARAMETER_ROLES) else None
+        where,
+        modules=None,
+        exclude=None,
+        roles=roles if set(roles) & set(PARAMETER_ROLES) else None,
     )
-    found = _overflow(store, run, tuple(recipes) if recipes else None, wide)
+    found = _overflow(
+        store, run, tuple(recipes) if recipes else None, wide, skipped_steps(store, run)
+    )
     rows = tuple(
         row
         for row in found.rows
-        if (not roles or row.role in roles) and is_named(str(row.module), where)
+        if (not roles or row.role in roles) and covers_module(where, str(row.module))
     )
-    if not rows:
+    missing = completeness(store, run, where)
+    if not rows and not (found.recipes and any(m.module is not None for m in missing.misses)):
+        if missing.doubts:
+            raise NotFoundError(
+                " ".join(["Nothing that is covered was measured.", *missing.doubts])
+            )
         selection = Selection(store, run, where)
         if found.rows or not selection.outline.attempts:
             raise selection.nothing("tensor that a recipe applies to")
@@ -38,16 +50,20 @@ def errors_of(
             f"No recipe was measured in run {run.run!r}. Name some that have one scale for a "
             "tensor, such as fp8 or e5m2, or capture with `recipes`."
         )
-    return dataclasses.replace(found, rows=rows)
+    return dataclasses.replace(found, rows=rows), missing
 
 
 def is_named(module: str, where: Filter) -> bool:
-    globs = items(where, "modules")
-    return not globs or any(module == glob or fnmatchcase(module, glob) for glob in globs)
+    return covers_module(where, module)
 
 
 @remembered("tensors", most=4)
 def _overflow(
-    store: Store, run: Run, recipes: tuple[str | Scheme, ...] | None, where: Filter
+    store: Store,
+    run: Run,
+    recipes: tuple[str | Scheme, ...] | None,
+    where: Filter,
+    skipped: Skipped,
 ) -> OverflowResult:
-    return overflow(store, run.run, recipes=recipes, where=where)
+    """`skipped` is there to be part of the key, as scalars change far more often than it does."""
+    return errors_by_layer(Scope(store, run.run, where), recipes, exact=False)

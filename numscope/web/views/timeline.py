@@ -22,7 +22,7 @@ from numscope.web.views.metrics import (
     metrics_of,
     recipe_named,
 )
-from numscope.web.views.selection import Selection
+from numscope.web.views.selection import Selection, kept_sql
 from numscope.web.views.versions import remembered
 
 RowsBy = Annotated[str, Option("A row for each module, or each block", Literal["module", "block"])]
@@ -93,7 +93,6 @@ def timeline(
     )
 
 
-@remembered("tensors")
 def steps_grid(
     store: Store,
     run: Run,
@@ -103,7 +102,21 @@ def steps_grid(
     blocks: bool,
     cells: int,
 ) -> tuple[Grid, list[int]]:
-    selection, (rows, parameters) = Selection(store, run, where), measured(metric, recipe)
+    return _steps_grid(store, run, where, metric, recipe, blocks, cells, kept_sql(store, run))
+
+
+@remembered("tensors")
+def _steps_grid(
+    store: Store,
+    run: Run,
+    where: Filter | None,
+    metric: Metric,
+    recipe: str | None,
+    blocks: bool,
+    cells: int,
+    kept: str,
+) -> tuple[Grid, list[int]]:
+    selection, (rows, parameters) = Selection(store, run, where), measured(metric, recipe, kept)
     source = (
         f"SELECT *, module AS label, step AS x FROM ({rows}) WHERE {selection.without_parameters}"
     )

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from numscope.analysis.filters import Filter
+from numscope.analysis.non_finite import NonFinite, first_reported
 from numscope.analysis.options import Count, Option, RunName
 from numscope.analysis.schemes import Recipes
-from numscope.analysis.verdicts import GRADES, Grade, Thresholds, Verdict, judge, severity
+from numscope.analysis.verdicts import Grade, Thresholds, Verdict, judge, severity
 from numscope.errors import InputError, NotFoundError
 from numscope.store.reader import Store
 from numscope.web.views.selection import by_depth
@@ -20,7 +21,7 @@ MAX_CELLS = 2000
 @dataclass(frozen=True)
 class Layer:
     module: str
-    # In the order of `recipes`; None where one was not measured.
+    # In the order of `recipes`; None where one does not apply, or was not asked for.
     verdicts: tuple[Verdict | None, ...]
 
 
@@ -29,6 +30,10 @@ class VerdictsPage:
     run: str
     notes: tuple[str, ...]
     caveat: str
+    summary: str
+    non_finite: NonFinite | None
+    # False if a verdict is unknown, or if part of the run may not be stored.
+    complete: bool
     thresholds: Thresholds
     # For each recipe, the layers with each verdict, over all pages.
     counts: dict[str, dict[Grade, int]]
@@ -50,14 +55,14 @@ def verdicts(
     where: Filter | None = None,
 ) -> VerdictsPage:
     """Each layer's verdict for each recipe."""
-    found = judge(errors_of(store, store._run(run), recipes, where), thresholds)
+    described, where = store._run(run), where or Filter()
+    errors, missing = errors_of(store, described, recipes, where)
+    found = judge(described, errors, missing, first_reported(store, described, where), thresholds)
     if only is not None and only not in found.recipes:
         raise InputError(f"{only[:80]!r} is none of {', '.join(found.recipes)}. Choose one.")
     shown = found.recipes if only is None else (only,)
-    counts = {recipe: dict.fromkeys(GRADES, 0) for recipe in found.recipes}
     layers: dict[str, dict[str, Verdict]] = collections.defaultdict(dict)
     for verdict in found.verdicts:
-        counts[verdict.recipe][verdict.verdict] += 1
         if verdict.recipe in shown:
             layers[verdict.module][verdict.recipe] = verdict
 
@@ -70,7 +75,9 @@ def verdicts(
 
     def trouble(module: str) -> tuple[float, ...]:
         own = layers[module].values()
-        grades = [sum(v.verdict == grade for v in own) for grade in ("unsafe", "marginal")]
+        grades = [
+            sum(v.verdict == grade for v in own) for grade in ("unsafe", "unknown", "marginal")
+        ]
         return *grades, *max(map(severity, own))
 
     modules = by_depth(layers)
@@ -84,7 +91,10 @@ def verdicts(
         notes=found.notes,
         caveat=found.caveat,
         thresholds=found.thresholds,
-        counts=counts,
+        summary=found.summary,
+        non_finite=found.non_finite,
+        complete=not missing.doubts and not any(own["unknown"] for own in found.counts.values()),
+        counts=found.counts,
         recipes=shown,
         layers=tuple(Layer(m, tuple(map(layers[m].get, shown))) for m in modules[first:][:size]),
         total=len(modules),

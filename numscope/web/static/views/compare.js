@@ -5,13 +5,13 @@ import { axis, figure, logAxis } from "../figure.js";
 import { labels, layerAxis } from "../heatmap.js";
 import { card, chips, field, heading, link, notes, row, rowsControl, select, table } from "../parts.js";
 import { FILTERS, go, pick, toTensor } from "../state.js";
-import { finite, layerName, number, plain } from "../text.js";
+import { capital, finite, layerName, number, plain } from "../text.js";
 import { series } from "../theme.js";
 import { moreLosses, renderLosses } from "./losses.js";
 
 const PARTS = { ranges: "Range by depth", losses: "Loss curves" };
 const LINES = { amax: "largest", rms: "RMS", amin_nonzero: "smallest" };
-const LISTED = 10;
+const BANNERS = { equal: "p.banner", different: "p.banner.bad", unknown: "p.banner.unsure" };
 
 const ofLosses = (values) => values.part === "losses";
 
@@ -53,15 +53,17 @@ function controls(values, overview, status) {
 // After a step into the overlay's run, this one is the overlay.
 const swapped = (run, values) => (run === values.run ? {} : { run, other: `run:${values.run}`, attempt: null });
 
-function renderRanges({ sides, panels, notes: remarks }, { values, overview, status }) {
+function renderRanges({ sides, panels, notes: remarks, outcome, summary, differences: listed }, { values, overview, status }) {
   const pooled = (noun, chosen, all) => (chosen ? `${noun} ${chosen}` : all.length > 1 && `every ${noun}`);
   const names = sides.map((side) =>
     [side.run, `step ${side.step}`, pooled("rank", side.ranks, overview.ranks), pooled("micro-batch", side.micro_batches, overview.micro_batches)].filter(Boolean).join(", "));
   const opened = (own, side) => toTensor(own.tensor_id, swapped(sides[side].run, values));
-  return [controls(values, overview, status), notes(remarks), panels.map((panel) => ranges(panel, names, opened, values)), sides.length > 1 && differences(panels, opened)];
+  const answer = outcome && element(BANNERS[outcome], { id: "outcome" }, element("b", {}, `${capital(outcome)}. `), summary);
+  return [controls(values, overview, status), answer, notes(remarks), panels.map((panel) => ranges(panel, names, opened, values)), sides.length > 1 && differences(listed, opened)];
 }
 
-const ratio = (spans, index, key) => finite(spans[1][index]?.[key] / spans[0][index]?.[key]) || null;
+// The finite values of a tensor with a NaN may well equal the other side's.
+const ratio = (spans, index, key) => (spans.some((own) => own[index]?.non_finite) ? null : finite(spans[1][index]?.[key] / spans[0][index]?.[key]) || null);
 
 function ranges({ role, layers, spans }, names, opened, { smallest }) {
   // It lies so far below that it flattens the other two.
@@ -103,16 +105,10 @@ function ranges({ role, layers, spans }, names, opened, { smallest }) {
   });
 }
 
-function differences(panels, opened) {
-  const all = panels.flatMap(({ role, layers, spans }) => layers.flatMap((layer, index) => {
-    const [a, b] = [spans[0][index], spans[1][index]];
-    const ratios = ["amax", "rms"].map((key) => ratio(spans, index, key));
-    const size = Boolean(a?.non_finite) !== Boolean(b?.non_finite) ? 1e9 : Math.max(...ratios.map((value) => Math.abs(Math.log(value ?? 1))));
-    return a && b ? [{ layer, role, a, b, ratios, size }] : [];
-  }));
-  const words = (own) => (own.non_finite ? "NaN or inf" : number(own.amax));
-  const rows = all.sort((a, b) => b.size - a.size || 0).slice(0, LISTED).map(({ layer, role, a, b, ratios }) =>
-    [layerName(layer), role, link(opened(a, 0), words(a)), link(opened(b, 1), words(b)), ...ratios.map((value) => (value ? `${number(value)}×` : "–"))]);
+function differences(listed, opened) {
+  const largest = (own, side) => (own ? link(opened(own, side), own.non_finite ? "NaN or inf" : number(own.amax)) : "none");
+  const rows = listed.map(({ layer, role, spans, amax_ratio: amax, rms_ratio: rms }) =>
+    [layerName(layer), role, ...spans.map(largest), ...[amax, rms].map((value) => (value === null ? "–" : `${number(value)}×`))]);
   const headings = ["Layer", "Role", "#Largest", "#Overlay's", "#Ratio of the largest", "#Ratio of the RMS"];
-  return card(element("h3", {}, "The largest differences"), rows.length ? table(headings, rows, { id: "differences" }) : element("p.muted", {}, "The two have no layer of the same name."));
+  return card(element("h3", {}, "The largest differences"), rows.length ? table(headings, rows, { id: "differences" }) : element("p.muted", {}, "Neither side has a tensor that counts."));
 }

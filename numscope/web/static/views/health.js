@@ -23,7 +23,7 @@ const SILENT_SECONDS = 120;
 
 export default {
   title: "Health",
-  filters: () => ["steps", "ranks", "modules", "attempt"],
+  filters: () => ["steps", "ranks", "modules", "except", "attempt"],
   sources: (values, where) => [["health", where]],
   render(page, { values, overview, status }) {
     const { model_norm: merged, norms, update_ratios: updates, vocabularies } = page.gradients;
@@ -35,6 +35,7 @@ export default {
     return [
       heading("Is training well?", page.ranks > 1 ? "Scalars are means over the ranks that are covered. Gradients are of all ranks." : "Thinned curves keep every spike and NaN."),
       !overview.watched && element("p.banner", {}, "For gradient norms, the vocabulary's rows, throughput and the exact first NaN, attach with watch=True."),
+      page.notes.length > 0 && element("p.banner.unsure", { id: "lost" }, page.notes.join(" ")),
       values.attempt && element("p.banner", {}, "Norms by layer, updates and the vocabulary are of each step's latest attempt, whichever is chosen."),
       latest.length > 0 && card(tiles([["Step", number(Math.max(...curves.map((curve) => curve.steps.at(-1))))], ...latest, ["Alerts in the run", number(overview.alerts)]])),
       columns("fill", curves.map(scalar)),

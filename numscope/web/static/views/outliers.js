@@ -111,8 +111,10 @@ function renderHeads({ attentions, role, step, rank, notes: remarks }) {
   // A heat map's `texttemplate` reads nothing but `text`.
   const written = { text: values.map((own) => own.map((value) => number(value))), texttemplate: "%{text}", hovertemplate: "%{y}<br>head %{x}: <b>%{text}</b><extra></extra>" };
   const opened = (own) => toTensor(own.tensor_id, { view: "outliers", part: null });
-  const rows = attentions.filter((own) => own.heads.largest.length).sort((a, b) => b.heads.largest[0].ratio - a.heads.largest[0].ratio).slice(0, HEADS_LISTED)
+  const broken = attentions.filter((own) => own.non_finite).map((own) => [link(opened(own), layerName(own.module)), "–", "NaN or inf", "–"]);
+  const ranked = attentions.filter((own) => !own.non_finite && own.heads.largest.length).sort((a, b) => b.heads.largest[0].ratio - a.heads.largest[0].ratio)
     .map((own) => [link(opened(own), layerName(own.module)), own.heads.largest[0].index, number(own.heads.largest[0].amax), `${number(own.heads.largest[0].ratio, 1)}×`]);
+  const rows = [...broken, ...ranked].slice(0, HEADS_LISTED);
   return columns("left",
     figure("heads", {
       title: `Largest magnitude in each head's ${role}, on step ${step} and rank ${rank}`,

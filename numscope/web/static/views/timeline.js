@@ -103,11 +103,13 @@ function offerZoom(button, { columns: all, stride }, zoom) {
 
 function worstCells({ grid, metric, recipe }) {
   const badness = (value) => ({ largest: value, smallest: -value })[metric.worst] ?? Math.abs(value);
-  const worst = grid.values.flatMap((row, i) => {
-    const cells = row.map((value, j) => ({ i, j, value })).filter(({ value }) => value !== null && !Number.isNaN(real(value)));
-    return cells.length ? [cells.reduce((a, b) => (badness(real(b.value)) > badness(real(a.value)) ? b : a))] : [];
-  });
-  const rows = worst.sort((a, b) => badness(real(b.value)) - badness(real(a.value)) || 0).slice(0, WORST_LISTED).map(({ i, j, value }) =>
-    [link(toTensor(grid.tensor_ids[i][j], recipe ? { recipe } : {}), layerName(grid.rows[i])), span(grid.columns[j]), number(value)]);
+  // A NaN or an inf is worse than any value, and the earliest is the nearest to the cause.
+  const broken = new Set(grid.non_finite.map(String));
+  const worse = (a, b) => b.bad - a.bad || (a.bad ? a.j - b.j || a.id - b.id : badness(real(b.value)) - badness(real(a.value)) || 0);
+  const worst = grid.values.flatMap((row, i) => row
+    .map((value, j) => ({ i, j, value, id: grid.tensor_ids[i][j], bad: broken.has(`${i},${j}`) || Number.isNaN(real(value)) }))
+    .filter(({ value, bad }) => bad || value !== null).sort(worse).slice(0, 1));
+  const rows = worst.sort(worse).slice(0, WORST_LISTED).map(({ i, j, value, id, bad }) =>
+    [link(toTensor(id, recipe ? { recipe } : {}), layerName(grid.rows[i])), span(grid.columns[j]), bad ? "NaN or inf" : number(value)]);
   return card(element("h3", {}, "The worst layers"), table(["Layer", "#Step", `#${capital(metric.label)}`], rows, { id: "worst" }));
 }

@@ -8,12 +8,13 @@ import { go, href, pick, toTensor } from "../state.js";
 import { count, layerName, number, plain } from "../text.js";
 import { colour } from "../theme.js";
 
-const SIGNS = { safe: "✓", marginal: "~", unsafe: "✕" };
+const SIGNS = { safe: "✓", marginal: "~", unsafe: "✕", unknown: "?" };
 const GRADES = Object.keys(SIGNS);
 const LIMITS = { sqnr_db: ["SQNR under", "dB"], underflow_pct: ["Underflow over", "%"], overflow_pct: ["Overflow over", "%"] };
 const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
-const opened = (verdict) => toTensor(verdict.tensor_id, { recipe: verdict.recipe, element: null, lanes: null });
+// A layer that was never captured has no tensor, so its cell leads to the reasons instead.
+const opened = (verdict) => verdict.tensor_id === null ? { only: verdict.recipe, page: null } : toTensor(verdict.tensor_id, { recipe: verdict.recipe, element: null, lanes: null });
 const badge = (grade, words = grade) => element(`span.badge.${grade}`, {}, `${SIGNS[grade]} ${words}`);
 
 export const recipesField = (values) =>
@@ -32,6 +33,7 @@ export default {
   sources: (values, where) => [["verdicts", { ...where, ...pick(values, "recipes", "only", "order", "page", ...Object.keys(LIMITS)) }]],
   render: (page, { values }) => [
     top(values, page),
+    summary(page),
     thresholds(page.thresholds, values),
     values.only ? answer(page, values.only) : map(page),
     card(matrix(page, values), pager(page, values), notes(page.notes)),
@@ -43,6 +45,10 @@ export default {
     holder.classList.toggle("overflowing", holder.scrollWidth > holder.clientWidth);
   },
 };
+
+function summary({ summary: words, non_finite: broken, complete }) {
+  return (broken || !complete) && element(`p.banner.${broken ? "bad" : "unsure"}`, { id: "summary" }, words);
+}
 
 function thresholds(given, values) {
   const pair = ([name, [words, unit]]) => {
@@ -74,13 +80,13 @@ function map({ layers, recipes, total }) {
     height: 34 + Math.min(15 * recipes.length, 300),
     spec: () => ({
       data: [{
-        type: "heatmap", x, y, zmin: 0, zmax: 2, showscale: false, hoverongaps: false, ygap: 2, xgap: layers.length < 150 ? 1 : 0,
+        type: "heatmap", x, y, zmin: 0, zmax: GRADES.length - 1, showscale: false, hoverongaps: false, ygap: 2, xgap: layers.length < 150 ? 1 : 0,
         z: cells((verdict) => GRADES.indexOf(verdict.verdict)),
         text: cells((verdict) => (verdict.verdict === "safe" ? "" : SIGNS[verdict.verdict]), ""),
         texttemplate: layers.length < 100 ? "%{text}" : "",
         customdata: cells((verdict, j) => `${x[j]}<br><b>${plain(verdict.recipe)}: ${verdict.verdict}</b><br>${plain(verdict.reason)}`),
         hovertemplate: "%{customdata}<extra></extra>",
-        colorscale: GRADES.map((grade, index) => [index / 2, colour(grade === "safe" ? "safe-tint" : grade)]),
+        colorscale: GRADES.map((grade, index) => [index / (GRADES.length - 1), colour(grade === "safe" ? "safe-tint" : grade)]),
       }],
       layout: {
         margin: { l: 10, r: 4, t: 4, b: 22 },
@@ -93,8 +99,9 @@ function map({ layers, recipes, total }) {
 }
 
 function answer({ counts }, recipe) {
-  const { safe, marginal, unsafe } = counts[recipe];
-  const words = `${number(unsafe)} of ${count(safe + marginal + unsafe, "layer")} cannot take ${recipe}, and ${number(marginal)} ${marginal === 1 ? "is" : "are"} marginal.`;
+  const { safe, marginal, unsafe, unknown } = counts[recipe];
+  const are = (n) => `${number(n)} ${n === 1 ? "is" : "are"}`;
+  const words = `${number(unsafe)} of ${count(safe + marginal + unsafe + unknown, "layer")} cannot take ${recipe}, and ${are(marginal)} marginal.${unknown ? ` ${are(unknown)} unknown.` : ""}`;
   return element("p.banner", { id: "answer" }, element("b", {}, words), " The worst come first.", link({ only: null, page: null }, "Show all recipes"));
 }
 
@@ -108,7 +115,7 @@ function matrix({ layers, recipes, counts }, { only }) {
       element("small", {}, parts.map((grade) => `${counts[recipe][grade]}${SIGNS[grade]}`).join(" · ")));
   };
   const cell = (verdict) => {
-    if (!verdict) return element("td.muted", { title: "Not measured" }, "–");
+    if (!verdict) return element("td.muted", { title: "It does not apply, or was not asked for" }, "–");
     const attributes = {
       href: href(opened(verdict)),
       tabindex: -1,
@@ -117,8 +124,9 @@ function matrix({ layers, recipes, counts }, { only }) {
       onfocus: () => explain(verdict),
       onmouseenter: () => explain(verdict),
     };
-    const words = `${SIGNS[verdict.verdict]} ${verdict.figure}${verdict.complete ? "" : ", in part"}`;
-    return element("td", {}, element(`a.${verdict.verdict}`, attributes, element("span", {}, words), element("small", {}, `@${verdict.step}`)));
+    const unknown = verdict.verdict === "unknown";
+    const words = `${SIGNS[verdict.verdict]} ${verdict.figure}${verdict.complete || unknown ? "" : ", in part"}`;
+    return element("td", {}, element(`a.${verdict.verdict}`, attributes, element("span", {}, words), !unknown && element("small", {}, `@${verdict.step}`)));
   };
   const why = (verdict) => element("td.why", {}, verdict.reason, " ", element("span.muted", {}, verdict.gemms.map((own) => `${SIGNS[own.verdict]} ${own.gemm}`).join(" ")));
   const rows = layers.map(({ module, verdicts }) =>

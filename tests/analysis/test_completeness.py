@@ -1,0 +1,349 @@
+"""What was missed, lost or not measured is unknown: never safe, passed or equal."""
+
+import json
+import math
+import shlex
+import sys
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import numscope
+from numscope import analysis, capture
+from numscope.analysis import Filter
+from numscope.cli import main
+from numscope.schema.live import Heartbeat
+from numscope.schema.records import Event, Missed, Scalar
+from numscope.store import layout
+from numscope.store.board import Board
+from numscope.store.processes import Details, Process, Registration
+from tests.capture.loops import mlp, mlp_loss, train_mlp
+from tests.records import record_of, writer_for
+
+ONES = torch.ones(4, 4)
+# Nearly all of it underflows in e4m3.
+LOST = torch.tensor([1.0, *[1e-9] * 15]).reshape(4, 4)
+ROLES = ("input", "weight", "grad_output")
+
+
+def layers(steps=range(3), modules=("a", "b"), x=ONES, **site):
+    return [
+        record_of(x, ["e4m3"], module=module, role=role, step=step, **site)
+        for step in steps
+        for module in modules
+        for role in ROLES
+    ]
+
+
+def missed(step=1, module=None, role=None, attempt=0, rank=0, **place):
+    return Missed(attempt, step, rank, "unsupported", "It is hidden.", module, role, **place)
+
+
+def stored(folder, *records, run="run", config=None):
+    writer_for(folder, run, config=json.dumps(config or {"recipes": ["e4m3"]})).write(records)
+    return numscope.open(folder)
+
+
+def grades(store, **options):
+    return {v.module: v.verdict for v in analysis.verdicts(store, **options).verdicts}
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Gives the exit status and all that was printed."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["numscope", *map(str, arguments), f"--store={tmp_path}"])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def advice_in(printed):
+    return shlex.split(printed.rpartition("add: ")[2])
+
+
+def test_a_missed_role_makes_its_layer_and_its_gemms_unknown(tmp_path):
+    store = stored(tmp_path, *layers(), missed(module="a", role="grad_output"))
+    a, b = analysis.verdicts(store).verdicts
+    assert (a.verdict, b.verdict) == ("unknown", "safe")
+    gemms = {own.gemm: own.verdict for own in a.gemms}
+    assert gemms == {"fprop": "safe", "dgrad": "unknown", "wgrad": "unknown"}
+
+
+def test_an_unsafe_that_was_seen_stays_unsafe(tmp_path):
+    store = stored(tmp_path, *layers(modules="a", x=LOST), *layers(modules="b"), missed())
+    assert grades(store) == {"a": "unsafe", "b": "unknown"}
+    assert analysis.check(store).status == 1
+
+
+def test_a_marginal_that_was_seen_fails_if_marginal_does(tmp_path):
+    third_lost = torch.tensor([1.0, 1.0, 1e-9])
+    store = stored(tmp_path, *layers(x=third_lost), missed())
+    assert analysis.check(store).status == 2
+    assert analysis.check(store, fail_on="marginal").status == 1
+
+
+def test_a_layer_without_any_tensor_is_unknown_also_by_itself(tmp_path):
+    store = stored(tmp_path, *layers(), missed(module="conv"))
+    assert grades(store) == {"a": "safe", "b": "safe", "conv": "unknown"}
+    assert grades(store, where=Filter(modules="conv")) == {"conv": "unknown"}
+
+
+@pytest.fixture(scope="module")
+def with_a_miss(tmp_path_factory):
+    miss = missed(module="c", role="weight", rank=1, layer=7, component="attention")
+    return stored(tmp_path_factory.mktemp("store"), *layers(layer=0, component="mlp"), miss)
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        {"steps": "0,2"},
+        {"ranks": 0},
+        {"modules": "[ab]"},
+        {"exclude": "c*"},
+        {"roles": "input"},
+        {"layers": 0},
+        {"components": "mlp"},
+    ],
+    ids=str,
+)
+def test_what_the_filter_leaves_out_is_not_missed(with_a_miss, where):
+    assert analysis.check(with_a_miss, where=Filter(**where)).status == 0
+
+
+def test_other_analyses_tell_of_a_miss(with_a_miss):
+    assert analysis.check(with_a_miss).status == 2
+    assert "In c, its weight is missing on step 1" in analysis.distribution(with_a_miss).notes[0]
+
+
+def test_a_miss_of_a_superseded_attempt_counts_only_for_that_attempt(tmp_path):
+    again = [Event(1, 1, 0, 0.0, "resumed", ""), *layers([1, 2], attempt=1)]
+    store = stored(tmp_path, *layers(), missed(), *again)
+    assert analysis.check(store).status == 0
+    assert analysis.check(store, where=Filter(attempt=0)).status == 2
+
+
+def test_the_advice_leaves_out_what_is_unknown_when_pasted(tmp_path, command):
+    names = ["", "x[0]", "it's *", "a,b", " -é\n", "q?", "back\\slash[", "$(y)"]
+    names += [f"experts.{n}.conv" for n in range(300)]
+    kept = ["x0", "it's so", "qq", "experts.0.fc"]
+    stored(tmp_path, *layers(modules=kept), missed(), *(missed(0, name) for name in names))
+    status, printed = command("check")
+    assert status == 2
+    assert "experts.*.conv" in printed
+    assert command("check", *advice_in(printed)) == (0, "Passed: 0 of 4 verdicts are unsafe.\n")
+
+
+def test_the_advice_keeps_within_the_steps_that_were_chosen(tmp_path):
+    store = stored(tmp_path, *layers(range(8), "a"), missed(2), missed(3), missed(6))
+    result = analysis.check(store, where=Filter(steps="1-7"))
+    assert result.leave_out == "--steps 1,4-5,7"
+    assert "drop your --steps" in result.summary
+
+
+def test_there_is_no_advice_if_nothing_would_be_left(tmp_path):
+    assert analysis.check(stored(tmp_path, *layers([1]), missed())).leave_out is None
+
+
+def job(folder, steps, reached, every=1):
+    """A process that has stored these steps, and whose heartbeat has reached that one."""
+    writer = writer_for(folder, config='{"recipes": ["e4m3"]}')
+    writer.write([*layers(steps), Scalar(0, steps[-1] + 1, 0, "loss", 1.0)])
+    store = numscope.open(folder)
+    number = store.sql("select min(tensor_id) from tensors")[0][0].as_py() // layout.IDS_PER_WRITER
+    details = Details("run", "Model", "digest", 1, every, None)
+    entry = Registration(store._files, "run", Process(0, 0, 0, 0, number), details)
+    Board(store._files, "run").beat(Heartbeat(0, 0, reached, time.time(), time.time(), "running"))
+    return store, entry
+
+
+def test_steps_lost_to_a_full_disk_are_unknown(tmp_path, command):
+    store, entry = job(tmp_path, [0, 40], reached=205)
+    entry.mark("failing", 205)
+    entry.release()
+    assert grades(store) == {"a": "unknown", "b": "unknown"}
+    status, printed = command("check")
+    assert status == 2
+    assert "165 steps from 41 to 205" in printed
+    assert advice_in(printed) == ["--steps", "0-40"]
+    assert command("check", *advice_in(printed))[0] == 0
+    assert "cannot be ruled out" in analysis.health(store).summary
+
+
+def test_a_running_job_passes_until_it_is_killed(tmp_path):
+    store, entry = job(tmp_path, [0], reached=5, every=100)
+    running = analysis.check(store)
+    assert running.status == 0
+    assert "still going" in running.notes[0]
+    entry.release()
+    assert grades(store) == {"a": "safe", "b": "safe"}
+    killed = analysis.check(store)
+    assert killed.status == 2
+    assert killed.leave_out == "--steps 0"
+    assert analysis.check(store, where=Filter(steps=0)).status == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "expected", "later"),
+    [
+        ("capture_error", "a", {"a": "unknown", "b": "safe"}, 2),
+        ("graph_not_captured", None, {"a": "unknown", "b": "unknown"}, 2),
+        ("step_dropped", None, {"a": "unknown", "b": "unknown"}, 0),
+        ("loss_spike", None, {"a": "safe", "b": "safe"}, 0),
+    ],
+)
+def test_an_older_run_tells_of_its_misses_in_events(tmp_path, kind, module, expected, later):
+    store = stored(tmp_path, *layers(), Event(0, 1, 0, 0.0, kind, "So it was.", module=module))
+    assert grades(store) == expected
+    assert analysis.check(store, where=Filter(steps=0)).status == 0
+    # Most were told only the first time.
+    assert analysis.check(store, where=Filter(steps=2)).status == later
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        Scalar(0, 9, 0, "loss", math.nan),
+        Scalar(0, 9, 0, "loss", math.inf),
+        Event(0, 9, 0, 0.0, "first_nonfinite", "Step 9, rank 0: NaN in the output of a."),
+        Event(0, 9, 0, 0.0, "nonfinite_loss", "Step 9, rank 0: the loss is nan."),
+    ],
+    ids=["a NaN loss", "an inf loss", "first_nonfinite", "nonfinite_loss"],
+)
+def test_a_nan_after_the_last_captured_step_fails(tmp_path, command, sign):
+    store = stored(tmp_path, *layers(), sign)
+    status, printed = command("check")
+    assert status == 1
+    assert "Failed: NaN or inf arose. Step 9, rank 0" in printed
+    assert "The run met NaN or inf. Step 9" in command("report")[1]
+    assert analysis.check(store, where=Filter(steps="0-8")).status == 0
+    stored(tmp_path, Event(1, 8, 0, 0.0, "resumed", ""), Scalar(1, 9, 0, "loss", 1.0))
+    assert analysis.check(store).status == 0
+
+
+def test_a_layer_that_lacks_a_captured_recipe_is_unknown(tmp_path):
+    store = stored(tmp_path, *layers(modules="a"), record_of(ONES, module="b"))
+    assert grades(store) == {"a": "safe", "b": "unknown"}
+
+
+def test_a_nan_is_unsafe_also_where_the_recipe_cannot_be_measured(tmp_path):
+    store = stored(tmp_path, record_of(ONES, raw=True), record_of(ONES * math.nan, module="nan"))
+    assert grades(store, recipes="mxfp8") == {"m": "safe", "nan": "unsafe"}
+
+
+def test_no_gradient_of_a_skipped_step_counts(tmp_path):
+    finite = record_of(LOST, ["e4m3"], module="a", role="grad_output", step=3, loss_scale=8.0)
+    store = stored(tmp_path, *layers(modules="a", loss_scale=None), finite)
+    assert grades(store) == {"a": "unsafe"}
+    # The step's scalars come in a later commit than its tensors.
+    stored(tmp_path, Scalar(0, 3, 0, "skipped", 1.0))
+    assert grades(store) == {"a": "safe"}
+    assert {row.steps for row in analysis.drift(store).rows} == {(0, 1, 2)}
+    assert grades(store, where=Filter(steps=3)) == {"a": "unknown"}
+
+
+# The rest is on real captures.
+
+
+def test_a_preset_that_was_captured_in_part_is_unknown_everywhere(tmp_path, command):
+    with capture.attach(model := mlp(), tmp_path, recipes=["nvfp4"]):
+        train_mlp(model, 1)
+    lenient = ["--recipes", "te_nvfp4", "--sqnr-db", "0", "--underflow-pct", "100"]
+    lenient += ["--overflow-pct", "100"]
+    result = json.loads(command("report", *lenient, "--json")[1])
+    assert result["counts"] == {"te_nvfp4": {"safe": 0, "marginal": 0, "unsafe": 0, "unknown": 2}}
+    assert "te_nvfp4: 2 unknown" in command("report", *lenient)[1]
+    assert command("check", *lenient)[0] == 2
+    command("report", *lenient, "-o", tmp_path / "r.html", "-o", tmp_path / "r.md")
+    assert (tmp_path / "r.html").read_text().count('<td class="unknown"') == 2
+    assert "| te_nvfp4 | 0 | 0 | 0 | 2 | - |" in (tmp_path / "r.md").read_text()
+    assert "? not measured" in (tmp_path / "r-figures/verdicts.svg").read_text()
+
+
+def test_a_recipe_that_cannot_be_measured_does_not_hide_the_others(tmp_path, command):
+    with capture.attach(model := mlp(), tmp_path, recipes=["fp8"]):
+        train_mlp(model, 1)
+    status, printed = command("report", "--recipes", "bf16,fp8")
+    assert status == 0
+    assert "bf16: 2 unknown" in printed
+    assert "fp8: 2 safe" in printed
+    advice = advice_in(command("check", "--recipes", "bf16,fp8")[1])
+    assert advice == ["--recipes", "fp8"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"exclude": "0"},
+        {"include": "*"},
+        {"roles": ["input"]},
+        {"every": 2},
+        {"layers": {"0": {"recipes": ["fp8"]}}},
+        {"layers": {"0": {"recipes": []}}},
+        {"layers": {"0": {"roles": ["weight"], "steps": "1"}}},
+    ],
+    ids=str,
+)
+def test_what_capture_was_not_asked_for_is_not_missed(tmp_path, settings):
+    with capture.attach(model := mlp(), tmp_path, recipes=["mxfp8"], **settings):
+        train_mlp(model, 3)
+    store = numscope.open(tmp_path)
+    assert analysis.check(store).status == 0
+    assert analysis.check(store, recipes="mxfp8").status == 0
+
+
+def test_a_convolution_blocks_check_until_it_is_excluded(tmp_path, command):
+    model = nn.Sequential(nn.Conv1d(5, 5, 1), nn.Linear(8, 4))
+    with capture.attach(model, tmp_path, recipes=["mxfp8"]):
+        train_mlp(model, 2)
+    assert grades(numscope.open(tmp_path)) == {"0": "unknown", "1": "safe"}
+    status, printed = command("check")
+    assert status == 2
+    assert command("check", *advice_in(printed))[0] == 0
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_health_tells_the_share_of_skipped_steps_and_where_overflows_begin(tmp_path, watch):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer, skipped = torch.optim.SGD(model.parameters(), 0.1), []
+    hook = model[1].register_full_backward_hook(lambda _, grads, __: (grads[0] * factor,))
+    with capture.attach(model, tmp_path, every=1, recipes=["mxfp8"], watch=watch):
+        for factor in (1, math.inf, 1, 1):  # noqa: B007
+            before = scaler.get_scale()
+            scaler.scale(mlp_loss(model, 0)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            skipped.append(scaler.get_scale() < before)
+    hook.remove()
+    found = analysis.health(store := numscope.open(tmp_path))
+    assert found.skipped_pct == 100 * sum(skipped) / len(skipped) == 25
+    origin = found.overflow_origin
+    # The hook is on an activation function, which is watched but not captured.
+    assert (origin.module, origin.role) == (("1", "grad_input") if watch else ("0", "grad_output"))
+    assert origin.watched == watch
+    assert found.summary.startswith("No NaN or inf was found") == watch
+    # The last layer's gradient was finite on the skipped step.
+    [row] = analysis.overflow(store, where=Filter(modules="2", roles="grad_output")).rows[:1]
+    assert (row.tensors, row.discarded) == (3, 1)
+
+
+def test_health_tells_of_a_nan_loss_though_every_watched_tensor_was_finite(tmp_path, command):
+    with capture.attach(model := mlp(), tmp_path, watch=True, recipes=[]) as cap:
+        train_mlp(model, 2)
+        cap.log(loss=math.nan)
+    assert "The run met NaN or inf" in command("health")[1]
+
+
+def test_health_tells_of_steps_that_a_resume_did_not_watch(tmp_path):
+    model = mlp()
+    for start, watch in ((0, True), (2, False)):
+        with capture.attach(model, tmp_path, "run", watch=watch, start_step=start, recipes=[]):
+            train_mlp(model, 2)
+    assert "2 of 4 steps" in analysis.health(numscope.open(tmp_path)).summary
