@@ -228,7 +228,8 @@ class Capture:
             finally:
                 self._detach()
             if not self._run_is_open:
-                log.warning("numscope: capture closed before the model ran, so nothing is stored.")
+                if error is None:
+                    log.warning("numscope: capture closed before the model ran: NOTHING IS STORED.")
                 return
             if error is not None and not isinstance(error, SystemExit):
                 self._steps.note_interruption()
@@ -258,7 +259,7 @@ class Capture:
                 assert admission
                 self._begin_run(admission)
             except Exception as error:
-                self._close(None)
+                self._close(error)
                 if self._settings.strict or termination.came_from_handler(error):
                     raise
                 log.error("numscope: the run cannot be opened, so NOTHING IS CAPTURED: %s", error)
@@ -277,8 +278,8 @@ class Capture:
                 from numscope.capture.health.tensorboard import TensorBoard
 
                 self._outbox.observe(TensorBoard(settings.tensorboard, identity))
-        except BaseException:
-            self._close(None)
+        except BaseException as error:
+            self._close(error)
             raise
         self._run_is_open = True
         if admission.note and not identity.rank:

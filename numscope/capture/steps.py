@@ -103,7 +103,7 @@ class Steps:
     @property
     def is_mid_update(self) -> bool:
         """Whether some of the model's optimizers have stepped, and others may be about to."""
-        if not self._ended:
+        if not self._ended or 0 < self._stepped_before <= len(self._stepped):
             return False
         updated = set[int]().union(*map(parameters_of, self._stepped))
         trained = {id(p) for chunk in self._chunks for p in chunk.parameters() if p.requires_grad}
@@ -134,11 +134,12 @@ class Steps:
         missed = [m for m in uses.missed() if m[0].records_passes(self.step)] if uses else []
         for name, message in self.other_models.items() if uses else ():
             self._faults.miss("unsupported", message, name)
+        # The user has been told of a fused kernel, and has asked for an included module's edges.
+        news = [layer for layer, _, where in missed if where != FUSED and not layer.boundaries]
+        news = [layer for layer in news if layer.name not in self._outbox.missed_modules]
         for layer, name, where in missed:
             message = f"Its {name} is multiplied by {where}."
             self._faults.miss("unsupported", message, layer.name)
-        # The user has been told of a fused kernel, and has asked for an included module's edges.
-        news = [layer for layer, _, where in missed if where != FUSED and not layer.boundaries]
         if names := list(dict.fromkeys(layer.name or "the model" for layer in news)):
             others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
             self._faults.notice(
@@ -314,6 +315,7 @@ class Steps:
         self.step, self._begun, self._ended = step, False, False
         self._batches: dict[tuple[int, bool], MicroBatch] = {}
         self._parameters = None
+        self._stepped_before = len(self._stepped)
         self._stepped.clear()
         self._unscaled.clear()
         self._calls = Counter[Hashable]()

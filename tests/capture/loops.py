@@ -139,6 +139,17 @@ def assert_counts(records, expected):
     assert not found - expected, f"extra: {sorted(found - expected, key=str)[:6]}"
 
 
+def every_table(sink):
+    """Without what depends on the time."""
+    timed = ("step_time", "tokens_per_second", "tflops")
+    return {
+        "tensors": [(record.site, record.summary.l2, record.errors) for record in sink.tensors],
+        "scalars": [scalar for scalar in sink.scalars if scalar.name not in timed],
+        "gradients": sink.gradients,
+        "sensitivity": sink.sensitivity,
+    }
+
+
 def find(sink, module, role, **site):
     site = {"module": module, "role": role, **site}
     return [r for r in sink.tensors if all(getattr(r.site, k) == v for k, v in site.items())]

@@ -15,6 +15,7 @@ from tests.capture.loops import (
     assert_counts,
     captured,
     captured_identically,
+    every_table,
     expected_counts,
     find,
     inputs,
@@ -54,6 +55,69 @@ def test_the_trainer_callback_resumes_at_the_trainers_step(tmp_path):
         (entry["step"] - 1, entry["loss"]) for entry in trainer.state.log_history if "loss" in entry
     ]
     assert [(s.step, s.value) for s in sink.scalars if s.name == "loss"] == logged[2:]
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_the_trainers_loss_raises_alerts_though_the_model_returns_none(tmp_path, watch):
+    model, sink = tiny("llama"), capture.MemorySink()
+    options = {"max_steps": 14, "eval_strategy": "no", "eval_on_start": False, "save_steps": 99}
+    trainer = trainer_for(model, tmp_path, label_smoothing_factor=0.1, **options)
+    model.lm_head.register_forward_hook(
+        lambda *call: call[2] * (1 + 40 * (trainer.state.global_step == 12))
+    )
+    quiet = {"amax_jump": 0, "gradient_blowup": 0}
+    trainer.add_callback(capture.TrainerCallback(store=sink, every=99, watch=watch, alerts=quiet))
+    trainer.train()
+    logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert [scalar.value for scalar in sink.scalars if scalar.name == "loss"] == logged
+    assert [(event.kind, event.step) for event in sink.events if event.alert] == [
+        ("loss_spike", 12)
+    ]
+
+
+def test_lightning_gives_the_tables_of_the_same_loop_written_out(tmp_path):
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def training_step(self, batch):
+            return self.net(batch).square().mean()
+
+        def validation_step(self, batch):
+            self.net(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    data = [inputs(seed).detach() for seed in range(6)]
+
+    def fit(task):
+        # Every other validation comes in the middle of a step.
+        loop = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.01, "val_check_interval": 3}
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=1, default_root_dir=tmp_path, **loop, **quiet
+        )
+        trainer.fit(task, *(torch.utils.data.DataLoader(data, None) for _ in "tv"))
+
+    def written_out(task):
+        optimizer = task.configure_optimizers()
+        for pair in zip(data[::2], data[1::2], strict=True):
+            optimizer.zero_grad()
+            for batch in pair:
+                (task.training_step(batch) / 2).backward()
+            nn.utils.clip_grad_norm_(task.parameters(), 0.01)
+            optimizer.step()
+
+    def tables(train):
+        with captured(task := Task(), watch=True, sensitivity=True, recipes=["fp8"]) as sink:
+            train(task)
+        return every_table(sink)
+
+    assert tables(fit) == tables(written_out)
 
 
 def test_lightning(tmp_path):

@@ -13,6 +13,7 @@ from tests.capture.loops import (
     LINEAR_ROLES,
     captured,
     captured_identically,
+    every_table,
     find,
     inputs,
     language_loss,
@@ -25,17 +26,6 @@ from tests.capture.loops import (
 )
 from tests.health.watching import alerts, of_kind, series, watched
 from tests.processes import python
-
-
-def every_table(sink):
-    """Without what depends on the time."""
-    timed = ("step_time", "tokens_per_second", "tflops")
-    return {
-        "tensors": [(record.site, record.summary.l2, record.errors) for record in sink.tensors],
-        "scalars": [scalar for scalar in sink.scalars if scalar.name not in timed],
-        "gradients": sink.gradients,
-        "sensitivity": sink.sensitivity,
-    }
 
 
 @pytest.mark.parametrize("keyword", [False, True])

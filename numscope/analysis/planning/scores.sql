@@ -1,4 +1,8 @@
 WITH chosen AS (
+    -- A head that runs in chunks has counted all of a micro-batch's tokens by its last one.
+    SELECT * REPLACE (
+        max(labelled_tokens) OVER (PARTITION BY step, rank, micro_batch, module) AS labelled_tokens
+    )
     FROM sensitivity WHERE list_contains($1, step) AND NOT superseded(run, attempt, step)
 ),
 on_rank AS (
