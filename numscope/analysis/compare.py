@@ -122,9 +122,10 @@ def compare(
             doubts.append(f"{unequal:,} tensors differ in size, so they are not the same tensors.")
     rows = _rows(cells, [key for key in work.keys if key != "step"], tolerance)
     first = min((row for row in rows if row.diverged), key=lambda r: r.step or 0, default=None)
-    found = first and (
-        f"They first diverge at {label(first)} at step {first.step}, by {first.difference:.3g}."
-    )
+    found = None
+    if first:
+        place = f"{label(first)} at step {first.step}"
+        found = f"They first diverge at {place}, by {first.difference:.3g}."
     outcome, summary = concluded(found, doubts, f"No difference is over {tolerance:g}.")
     progress = [*scope.completeness.progress, *other.completeness.progress]
     return CompareResult(

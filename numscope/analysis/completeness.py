@@ -4,6 +4,7 @@ It comes from the `missed` table, from processes that did not store all that the
 where a run is older than both, from its events.
 """
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -88,10 +89,14 @@ def completeness(store: Store, run: Run, where: Filter) -> Completeness:
         return Completeness()
     processes = Processes(store._files, run.run)
     found = [*_from_table(store, run, where), *_from_events(store, run, where, processes.all)]
+    # A rank that was not to record has lost nothing.
+    recording = Filter(ranks=json.loads(run.config).get("ranks") or None)
     unstored = [
         own
         for own in processes.unstored()
-        if covers(where, "ranks", own.rank) and where.attempt in (None, own.attempt)
+        if covers(where, "ranks", own.rank)
+        and covers(recording, "ranks", own.rank)
+        and where.attempt in (None, own.attempt)
     ]
     ended = [own for own in unstored if own.cause != "running"]
     found += _from_processes(store, run, where, ended)

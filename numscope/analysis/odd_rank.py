@@ -107,10 +107,12 @@ def odd_rank(
     earliest = _oddity(found, judged, odd[0]) if len(odd) else None
     doubts = _uncompared(found, judged, own_data)
     notes += doubts
-    odd_one = earliest and (
-        f"Rank {earliest.rank} differs first, at {groups.label(earliest)} at step {earliest.step}: "
-        f"{earliest.reason}."
-    )
+    odd_one = None
+    if earliest:
+        odd_one = (
+            f"Rank {earliest.rank} differs first, at {groups.label(earliest)} at step "
+            f"{earliest.step}: {earliest.reason}."
+        )
     doubts += scope.completeness.doubts
     outcome, summary = concluded(odd_one, doubts, "No rank stands out.")
     if earliest and not earliest.certain:

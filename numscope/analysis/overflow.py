@@ -149,7 +149,8 @@ def _work(scope: Scope, recipes: Recipes, by: Sequence[str], exact: bool) -> Err
 
 def _measured(scope: Scope, work: ErrorTotals) -> tuple[OverflowResult, list[str]]:
     """Every row; and for each named recipe that cannot be measured at all, why not."""
-    found, refusals = work.run(scope), []
+    found = work.run(scope)
+    refusals: list[str] = []
     asked = [scheme.name for scheme in work.schemes or ()] or captured_recipes(scope.run)
     by_recipe: dict[str, list[dict[str, Any]]] = {name: [] for name in asked}
     for row in sorted(found, key=lambda row: (_GEMMS.index(row["gemm"]), row["recipe"])):

@@ -274,7 +274,7 @@ def severity(verdict: Verdict) -> tuple[float, ...]:
     """The larger is the worse: by grade, and then by the figure that decided it."""
     grade = BADNESS[verdict.verdict]
     if verdict.figure == NON_FINITE:
-        return grade, 3, -verdict.step
+        return grade, 3, -(verdict.step or 0)
     if verdict.figure.endswith("under"):
         return grade, 0, verdict.underflow_pct
     if verdict.figure.endswith("over"):

@@ -81,6 +81,7 @@ def test_an_unsafe_that_was_seen_stays_unsafe(tmp_path):
     assert analysis.check(store).status == 1
 
 
+@pytest.mark.thorough
 def test_a_marginal_that_was_seen_fails_if_marginal_does(tmp_path):
     third_lost = torch.tensor([1.0, 1.0, 1e-9])
     store = stored(tmp_path, *layers(x=third_lost), missed())
@@ -88,6 +89,7 @@ def test_a_marginal_that_was_seen_fails_if_marginal_does(tmp_path):
     assert analysis.check(store, fail_on="marginal").status == 1
 
 
+@pytest.mark.thorough
 def test_a_layer_without_any_tensor_is_unknown_also_by_itself(tmp_path):
     store = stored(tmp_path, *layers(), missed(module="conv"))
     assert grades(store) == {"a": "safe", "b": "safe", "conv": "unknown"}
@@ -104,12 +106,12 @@ def with_a_miss(tmp_path_factory):
     "where",
     [
         {"steps": "0,2"},
-        {"ranks": 0},
-        {"modules": "[ab]"},
+        pytest.param({"ranks": 0}, marks=pytest.mark.thorough),
+        pytest.param({"modules": "[ab]"}, marks=pytest.mark.thorough),
         {"exclude": "c*"},
         {"roles": "input"},
-        {"layers": 0},
-        {"components": "mlp"},
+        pytest.param({"layers": 0}, marks=pytest.mark.thorough),
+        pytest.param({"components": "mlp"}, marks=pytest.mark.thorough),
     ],
     ids=str,
 )
@@ -140,6 +142,7 @@ def test_the_advice_leaves_out_what_is_unknown_when_pasted(tmp_path, command):
     assert command("check", *advice_in(printed)) == (0, "Passed: 0 of 4 verdicts are unsafe.\n")
 
 
+@pytest.mark.thorough
 def test_the_advice_keeps_within_the_steps_that_were_chosen(tmp_path):
     store = stored(tmp_path, *layers(range(8), "a"), missed(2), missed(3), missed(6))
     result = analysis.check(store, where=Filter(steps="1-7"))
@@ -147,6 +150,7 @@ def test_the_advice_keeps_within_the_steps_that_were_chosen(tmp_path):
     assert "drop your --steps" in result.summary
 
 
+@pytest.mark.thorough
 def test_there_is_no_advice_if_nothing_would_be_left(tmp_path):
     assert analysis.check(stored(tmp_path, *layers([1]), missed())).leave_out is None
 
@@ -176,6 +180,15 @@ def test_steps_lost_to_a_full_disk_are_unknown(tmp_path, command):
     assert "cannot be ruled out" in analysis.health(store).summary
 
 
+@pytest.mark.parametrize(("ranks", "status"), [("0", 0), ("0, 1-", 2)])
+@pytest.mark.thorough
+def test_a_killed_rank_counts_only_if_it_was_to_record(tmp_path, ranks, status):
+    store = stored(tmp_path, *layers(), config={"recipes": ["e4m3"], "ranks": ranks})
+    details = Details("run", "Model", "digest", 2, 1, None)
+    Registration(store._files, "run", Process(0, 1, 0, 0, 1), details).release()
+    assert analysis.check(store).status == status
+
+
 def test_a_running_job_passes_until_it_is_killed(tmp_path):
     store, entry = job(tmp_path, [0], reached=5, every=100)
     running = analysis.check(store)
@@ -193,9 +206,17 @@ def test_a_running_job_passes_until_it_is_killed(tmp_path):
     ("kind", "module", "expected", "later"),
     [
         ("capture_error", "a", {"a": "unknown", "b": "safe"}, 2),
-        ("graph_not_captured", None, {"a": "unknown", "b": "unknown"}, 2),
-        ("step_dropped", None, {"a": "unknown", "b": "unknown"}, 0),
-        ("loss_spike", None, {"a": "safe", "b": "safe"}, 0),
+        pytest.param(
+            "graph_not_captured",
+            None,
+            {"a": "unknown", "b": "unknown"},
+            2,
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(
+            "step_dropped", None, {"a": "unknown", "b": "unknown"}, 0, marks=pytest.mark.thorough
+        ),
+        pytest.param("loss_spike", None, {"a": "safe", "b": "safe"}, 0, marks=pytest.mark.thorough),
     ],
 )
 def test_an_older_run_tells_of_its_misses_in_events(tmp_path, kind, module, expected, later):
@@ -210,9 +231,15 @@ def test_an_older_run_tells_of_its_misses_in_events(tmp_path, kind, module, expe
     "sign",
     [
         Scalar(0, 9, 0, "loss", math.nan),
-        Scalar(0, 9, 0, "loss", math.inf),
-        Event(0, 9, 0, 0.0, "first_nonfinite", "Step 9, rank 0: NaN in the output of a."),
-        Event(0, 9, 0, 0.0, "nonfinite_loss", "Step 9, rank 0: the loss is nan."),
+        pytest.param(Scalar(0, 9, 0, "loss", math.inf), marks=pytest.mark.thorough),
+        pytest.param(
+            Event(0, 9, 0, 0.0, "first_nonfinite", "Step 9, rank 0: NaN in the output of a."),
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(
+            Event(0, 9, 0, 0.0, "nonfinite_loss", "Step 9, rank 0: the loss is nan."),
+            marks=pytest.mark.thorough,
+        ),
     ],
     ids=["a NaN loss", "an inf loss", "first_nonfinite", "nonfinite_loss"],
 )
@@ -280,13 +307,15 @@ def test_a_recipe_that_cannot_be_measured_does_not_hide_the_others(tmp_path, com
 @pytest.mark.parametrize(
     "settings",
     [
-        {"exclude": "0"},
+        pytest.param({"exclude": "0"}, marks=pytest.mark.thorough),
         {"include": "*"},
-        {"roles": ["input"]},
-        {"every": 2},
+        pytest.param({"roles": ["input"]}, marks=pytest.mark.thorough),
+        pytest.param({"every": 2}, marks=pytest.mark.thorough),
         {"layers": {"0": {"recipes": ["fp8"]}}},
-        {"layers": {"0": {"recipes": []}}},
-        {"layers": {"0": {"roles": ["weight"], "steps": "1"}}},
+        pytest.param({"layers": {"0": {"recipes": []}}}, marks=pytest.mark.thorough),
+        pytest.param(
+            {"layers": {"0": {"roles": ["weight"], "steps": "1"}}}, marks=pytest.mark.thorough
+        ),
     ],
     ids=str,
 )
@@ -341,6 +370,7 @@ def test_health_tells_of_a_nan_loss_though_every_watched_tensor_was_finite(tmp_p
     assert "The run met NaN or inf" in command("health")[1]
 
 
+@pytest.mark.thorough
 def test_health_tells_of_steps_that_a_resume_did_not_watch(tmp_path):
     model = mlp()
     for start, watch in ((0, True), (2, False)):

@@ -33,14 +33,40 @@ def test_all_compared_and_alike_is_equal(tmp_path):
     ("mine", "theirs", "elementwise", "why"),
     [
         ([raw()], [], False, "on this side only, such as m input"),
-        ([], [raw(step=1)], False, "Only the other side has steps 1"),
-        ([raw()], [raw(), raw(micro_batch=1)], False, "differ in size"),
+        pytest.param(
+            [], [raw(step=1)], False, "Only the other side has steps 1", marks=pytest.mark.thorough
+        ),
+        pytest.param(
+            [raw()],
+            [raw(), raw(micro_batch=1)],
+            False,
+            "differ in size",
+            marks=pytest.mark.thorough,
+        ),
         ([raw(X * math.nan)], [raw(X * math.nan)], False, "NaN and no finite value on both"),
-        ([], [Missed(0, 0, 0, "failed", "It broke.", "m")], False, "It broke"),
-        ([], [Scalar(0, 5, 0, "loss", math.nan)], False, "The other side met NaN or inf"),
-        ([raw()], [raw(X.reshape(4, 2))], True, "different shapes"),
-        ([raw()], [record_of(X)], True, "lack their true values"),
-        ([raw()], [raw(), raw(micro_batch=1)], True, "no partner"),
+        pytest.param(
+            [],
+            [Missed(0, 0, 0, "failed", "It broke.", "m")],
+            False,
+            "It broke",
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(
+            [],
+            [Scalar(0, 5, 0, "loss", math.nan)],
+            False,
+            "The other side met NaN or inf",
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(
+            [raw()], [raw(X.reshape(4, 2))], True, "different shapes", marks=pytest.mark.thorough
+        ),
+        pytest.param(
+            [raw()], [record_of(X)], True, "lack their true values", marks=pytest.mark.thorough
+        ),
+        pytest.param(
+            [raw()], [raw(), raw(micro_batch=1)], True, "no partner", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_what_was_not_compared_is_not_equal(tmp_path, mine, theirs, elementwise, why):
@@ -49,6 +75,7 @@ def test_what_was_not_compared_is_not_equal(tmp_path, mine, theirs, elementwise,
     assert why in result.summary
 
 
+@pytest.mark.thorough
 def test_a_difference_that_was_seen_stands(tmp_path):
     assert compared(tmp_path, [raw(), raw(step=1)], [raw(X * 0)]).outcome == "different"
 
@@ -72,8 +99,12 @@ def test_a_whole_pass_and_one_token_at_a_time_cannot_be_subtracted(tmp_path):
     ("extra", "outcome"),
     [
         ([], "equal"),
-        ([raw(module="alone")], "unknown"),
-        ([raw(X * math.nan, module="nan", rank=rank) for rank in range(2)], "unknown"),
+        pytest.param([raw(module="alone")], "unknown", marks=pytest.mark.thorough),
+        pytest.param(
+            [raw(X * math.nan, module="nan", rank=rank) for rank in range(2)],
+            "unknown",
+            marks=pytest.mark.thorough,
+        ),
         ([Missed(0, 0, 2, "dropped", "The store was behind.")], "unknown"),
         ([raw(X * 100**rank, module="odd", rank=rank) for rank in range(2)], "different"),
     ],

@@ -21,7 +21,7 @@ def client(tmp_path_factory):
     ("run", "other", "outcome", "ratio"),
     [
         ("whole", "zeros", "different", 0),
-        ("zeros", "whole", "different", "Infinity"),
+        pytest.param("zeros", "whole", "different", "Infinity", marks=pytest.mark.thorough),
         ("whole", "one NaN", "different", None),
         ("one NaN", "one NaN", "unknown", None),
     ],
@@ -34,7 +34,12 @@ def test_zeros_and_nans_are_the_largest_differences(client, run, other, outcome,
 
 
 @pytest.mark.parametrize(
-    ("other", "outcome"), [("whole", "equal"), ("missed", "unknown"), ("NaN loss", "unknown")]
+    ("other", "outcome"),
+    [
+        ("whole", "equal"),
+        ("missed", "unknown"),
+        pytest.param("NaN loss", "unknown", marks=pytest.mark.thorough),
+    ],
 )
 def test_the_page_and_the_api_give_the_same_outcome(client, other, outcome):
     options = {"run": "whole", "other_run": other}
@@ -63,7 +68,11 @@ def summaries(client):
     ("record", "words"),
     [
         (Scalar(0, 7, 0, "loss", math.nan), "NaN or inf"),
-        (Missed(0, 0, 0, "dropped", "The store was behind."), "12 unknown"),
+        pytest.param(
+            Missed(0, 0, 0, "dropped", "The store was behind."),
+            "12 unknown",
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_an_answer_follows_a_row_that_is_no_tensor(tmp_path, record, words):
@@ -84,6 +93,7 @@ def test_an_answer_follows_the_death_of_a_process(tmp_path):
     assert "2 unknown" in summary
 
 
+@pytest.mark.thorough
 def test_views_follow_a_step_that_turns_out_to_be_skipped(tmp_path):
     finite = record_of(LOST, ["e4m3"], module="a", role="grad_output", step=3, loss_scale=8.0)
     writer_for(tmp_path).write([*layers(modules="a"), finite])
