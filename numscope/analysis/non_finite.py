@@ -15,7 +15,8 @@ _REPORTED = """
     SELECT attempt, step, message FROM (
         SELECT attempt, step, rank, if(kind = 'first_nonfinite', inherited::INT, 2) AS distance,
             left(message, 400) AS message
-        FROM events WHERE kind IN ('first_nonfinite', 'nonfinite_loss') AND {covered}
+        FROM events WHERE kind IN ('first_nonfinite', 'nonfinite_loss', 'nonfinite_weights')
+            AND {covered}
         UNION ALL
         SELECT attempt, step, rank, 3,
             concat('Step ', step, ', rank ', rank, ': the loss is ',
@@ -51,7 +52,7 @@ class NonFinite:
 
 
 def first_reported(store: Store, run: Run, where: Filter) -> NonFinite | None:
-    """Of the loss and of `watch`, on the steps that are covered, captured or not."""
+    """Of the loss, the final weights and `watch`, on the covered steps, captured or not."""
     folder = layout.run_folder(run.run)
     stored = any(layout.committed(store._files, folder, table) for table in ("events", "scalars"))
     if where.tensor_ids or not stored:

@@ -122,10 +122,11 @@ def overflow(
 def errors_by_layer(scope: Scope, recipes: Recipes, exact: bool) -> OverflowResult:
     """What verdicts are made from: `overflow`, with the rows on which nothing was measured.
 
-    It is refused only if no recipe can be measured. Its notes leave out what capture missed.
+    It is refused only if no recipe can be measured, and no miss explains that. Its notes leave out
+    what capture missed.
     """
     found, refusals = _measured(scope, _work(scope, recipes, DEFAULT_BY, exact))
-    if refusals and len(refusals) == len(found.recipes):
+    if refusals and len(refusals) == len(found.recipes) and not scope.completeness.misses:
         raise InputError(refusals[0])
     return dataclasses.replace(found, notes=(*found.notes, *refusals))
 

@@ -1,7 +1,6 @@
 """`attach`, and the handle that it returns."""
 
 import atexit
-import contextlib
 import dataclasses
 import json
 import logging
@@ -9,7 +8,7 @@ import multiprocessing.util
 import os
 import sys
 import time
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from numscope.capture.outbox import Outbox
 from numscope.capture.passes import Passes
 from numscope.capture.placement import local
 from numscope.capture.recorder import Recorder, Statistic
+from numscope.capture.saving import Saver
 from numscope.capture.sinks import NoSink, sink_for
 from numscope.capture.steps import Steps
 from numscope.capture.views import scalar_copy
@@ -41,13 +41,6 @@ from numscope.schema.settings import Settings, config_of
 
 log = logging.getLogger("numscope")
 _open: list["Capture"] = []
-
-# At SIGTERM: how long an update that has begun may take to finish, and its numbers to arrive.
-UPDATE_SECONDS = 1.0
-# The time that is kept for writing if the training thread does not let go of its step.
-LOCK_SECONDS = 3.0
-# How long after a SIGTERM that the script survived each step is stored at once.
-AFTER_SIGTERM_SECONDS = 600.0
 
 
 def attach(
@@ -124,17 +117,18 @@ class Capture:
         if trending:
             outbox.observe(Trends(settings, trending, monitor.alarm))
         self._steps = Steps(chunks, layers, settings, self._recorder, outbox, monitor)
-        self._steps.on_pass, self._steps.on_progress = self._open_run, self._keep_saved
+        self._saver = Saver(self._steps, outbox)
+        self._steps.on_pass, self._steps.on_progress = self._open_run, self._saver.keep_saved
         self._passes = Passes(self._steps, self._recorder, settings.skip_padding)
         COMPILED_GRAPHS.join(self._passes)
-        self._active, self._run_is_open, self._saving_until = True, False, 0.0
+        self._active, self._run_is_open = True, False
         self._on_run: Callable[[int], None] = lambda step: None
         # A process that multiprocessing forked runs these, and no atexit functions.
         self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=100)
         atexit.register(self.close)
         _warn_if_captured(layers, identity.run)
         _open.append(self)
-        termination.join(self._saved)
+        termination.join(self._saver.saved)
         if admission:
             self._begin_run(admission)
 
@@ -151,7 +145,7 @@ class Capture:
         with self._steps.lock, torch_private.Isolated():
             for name, value in scalars.items():
                 self._log(name, scalar_copy(value, f"log({name}=...)"))
-            self._keep_saved()
+            self._saver.keep_saved()
 
     @torch.compiler.disable
     def record(self, name: str, tensor: torch.Tensor) -> None:
@@ -218,7 +212,7 @@ class Capture:
             with self._steps.lock:
                 self._finish(error)
         finally:
-            termination.leave(self._saved)
+            termination.leave(self._saver.saved)
 
     def _finish(self, error: BaseException | None) -> None:
         self._finalizer.cancel()
@@ -281,42 +275,12 @@ class Capture:
         except BaseException as error:
             self._close(error)
             raise
-        self._run_is_open = True
+        self._run_is_open = self._saver.has_run = True
         if admission.note and not identity.rank:
             log.warning("numscope: %s", admission.note)
         if identity.attempt:
             self._mark_attempt()
         self._on_run(admission.start_step)
-
-    @contextlib.contextmanager
-    def _saved(self, deadline: float) -> Iterator[None]:
-        """On SIGTERM's thread: store what has finished, and let no step end during the block."""
-        lock, patience = self._steps.lock, time.monotonic() + UPDATE_SECONDS
-        while locked := lock.acquire(timeout=max(0.0, deadline - time.monotonic() - LOCK_SECONDS)):
-            if time.monotonic() > patience or not self._steps.is_mid_update:
-                break
-            lock.release()
-            time.sleep(0.001)
-        try:
-            with contextlib.suppress(Exception):
-                if self._active and self._run_is_open:
-                    if locked:
-                        self._steps.settle_by(min(deadline, time.monotonic() + UPDATE_SECONDS))
-                        if termination.is_fatal():
-                            self._steps.note_interruption()
-                    self._saving_until = time.monotonic() + AFTER_SIGTERM_SECONDS
-                    self._outbox.save(deadline)
-                    self._monitor.pulse.note_termination()
-            yield
-        finally:
-            if locked:
-                lock.release()
-
-    def _keep_saved(self) -> None:
-        """A script that has handled SIGTERM may be ended at any moment, so each step is stored."""
-        if self._saving_until > time.monotonic() and not self._steps.is_mid_update:
-            self._steps.settle()
-            self._outbox.save(time.monotonic() + termination.GRACE_SECONDS)
 
     def _release_store(self) -> None:
         if hasattr(self._sink, "release"):

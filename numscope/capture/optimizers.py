@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import gc
+import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +42,18 @@ class HealthListener(Protocol):
 
 def live(kind: type) -> list[Any]:
     """Every object of a class. It takes tens of milliseconds, so it is asked rarely."""
-    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
+    # No other thread may run while all objects are held: a tuple that it is building would then
+    # fail to grow, with a SystemError. So they are listed, tested and let go in one call of C code.
+    everything, found = list[Any](), list[Any]()
+    listed = itertools.chain.from_iterable(map(gc.get_objects, [None]))
+    fits = map(functools.partial(type.__subclasscheck__, kind), map(type, everything))
+    stages = (
+        functools.partial(everything.extend, listed),
+        functools.partial(found.extend, itertools.compress(everything, fits)),
+        everything.clear,
+    )
+    list(map(operator.call, stages))
+    return found
 
 
 def parameters_of(optimizer: Optimizer) -> set[int]:

@@ -75,7 +75,7 @@ class Steps:
         self._parameters: Parameters | None = None
         # The optimizers that have stepped on this step, and those that a GradScaler has unscaled.
         self._stepped, self._unscaled = WeakSet[Optimizer](), WeakSet[Optimizer]()
-        self.captured = 0
+        self.captured, self.closed = 0, False
         self.capturing = self._begun = self._ended = False
         self._begin(0)
         self.optimizers = OptimizerWatch(chunks, self, self._faults, monitor)
@@ -149,6 +149,7 @@ class Steps:
             )
 
     def close(self) -> None:
+        self.closed = True
         self.optimizers.close()
         self._stop_watching_updates()
         if self._recorder.uses:

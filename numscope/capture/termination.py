@@ -26,15 +26,15 @@ GRACE_SECONDS = 7.0
 _HANDLER_RAN = 255
 
 # Saves one capture by a deadline, and holds its training still until the block ends.
-Saver = Callable[[float], contextlib.AbstractContextManager[None]]
+Save = Callable[[float], contextlib.AbstractContextManager[None]]
 
 _set_handler, _get_handler, _set_pipe = _signal.signal, _signal.getsignal, signal.set_wakeup_fd
-_savers: list[Saver] = []
+_savers: list[Save] = []
 _listener: "_Listener | None" = None
 _raised: BaseException | None = None
 
 
-def join(saver: Saver) -> None:
+def join(saver: Save) -> None:
     global _listener
     _savers.append(saver)
     # Only the main thread may set handlers, and a handler that C code set cannot be called later.
@@ -42,7 +42,7 @@ def join(saver: Saver) -> None:
         _listener = _Listener()
 
 
-def leave(saver: Saver) -> None:
+def leave(saver: Save) -> None:
     """Call it without the saver's lock: it waits for a signal that is being dealt with."""
     global _listener
     if saver in _savers:

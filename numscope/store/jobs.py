@@ -21,11 +21,19 @@ def admit(files: Files, job: Job) -> Admission | None:
     for run in reversed(taken):
         processes = Processes(files, run)
         latest = [p for p in processes.all if p.job == processes.all[-1].job]
-        if run != asked and not (latest and processes.details(latest[0]).asked_name == asked):
+        # A numbered name may be a run of the user's own.
+        if run != asked and (
+            processes.details(latest[0]).asked_name != asked
+            if latest
+            else _stored_parts(files, run)
+        ):
             continue
         rivals = [p for p in processes.all if p.rank == job.rank][-1:]
         rivals = latest if job.decides_for_all else rivals
         number = rivals[0].job + 1 if rivals else 0
+        if sibling := next((p for p in processes.all if p.job == number), None):
+            # This rank has not heard from the others, and one of them has decided already.
+            return Admission(run, number, sibling.attempt, sibling.start_step)
         # Once one rank has ended, the others are about to.
         if rivals and set(rivals) <= set(processes.running()):
             obstacle = obstacle or "is being written by another job"

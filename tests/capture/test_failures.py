@@ -1,6 +1,7 @@
 """Whatever goes wrong in capture, training goes on, and the user is told."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import numscope
 from numscope import capture
 from numscope.capture import recorder, steps, writer
+from numscope.capture.optimizers import live
 from numscope.errors import StoreError
 from tests.capture.loops import mlp, mlp_loss, train_mlp
 
@@ -146,6 +148,25 @@ def test_readers_are_never_locked_out(tmp_path):
     counts.append(store.sql("select count(*) from tensors")[0][0].as_py())
     assert counts == sorted(counts)
     assert counts[0] < counts[-1] == 200
+
+
+def test_a_search_for_optimizers_does_not_break_another_threads_tuples():
+    optimizer, errors, done = torch.optim.SGD(mlp().parameters()), [], threading.Event()
+
+    def build_tuples():
+        while not done.is_set():
+            try:
+                tuple(time.sleep(0) for _ in range(200))
+            except SystemError as error:
+                errors.append(error)
+
+    # Enough that a search in Python would have to give up the interpreter on the way.
+    crowd = [[] for _ in range(300_000)]
+    (thread := threading.Thread(target=build_tuples)).start()
+    found = [optimizer in live(torch.optim.Optimizer) for _ in range(10)]
+    done.set(), thread.join(), crowd.clear()
+    assert all(found)
+    assert errors == []
 
 
 def test_closing_with_nothing_captured_is_reported(caplog):

@@ -107,6 +107,18 @@ def test_two_live_jobs_are_two_runs(tmp_path, caplog):
     assert steps_by_run(tmp_path) == [("job", 0, [0]), ("job-2", 0, [0, 1])]
 
 
+def test_ranks_that_cannot_hear_from_each_other_still_share_a_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for _ in range(2):
+        for rank in "01":
+            monkeypatch.setenv("RANK", rank)
+            leg(tmp_path, 1)
+    query = (
+        "select run, attempt, list_sort(list(distinct rank)) from tensors group by all order by 1"
+    )
+    assert rows(numscope.open(tmp_path), query) == [("job", 0, [0, 1]), ("job-2", 0, [0, 1])]
+
+
 def test_a_live_run_cannot_be_deleted(tmp_path):
     with capture.attach(model := mlp(), tmp_path, "job", **QUICK) as cap:
         train_mlp(model, 1), cap.flush()

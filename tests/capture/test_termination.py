@@ -170,7 +170,7 @@ def test_a_hung_device_costs_only_the_records_that_wait_for_it(tmp_path, monkeyp
     with capture.attach(model, tmp_path, "job", every=2) as cap:
         train_mlp(model, 3, optimizer=optimizer)
         cap._outbox.put(lambda: device.wait(60) and [])
-        with cap._saved(time.monotonic() + 2):
+        with cap._saver.saved(time.monotonic() + 2):
             store = numscope.open(tmp_path)
             assert rows(store, "select step from scalars where name = 'lr' order by 1") == [
                 (step,) for step in range(3)

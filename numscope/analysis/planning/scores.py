@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from importlib import resources
 from typing import NamedTuple
 
+from numscope.analysis.skipped_steps import skipped_steps
 from numscope.errors import InputError
 from numscope.schema.naming import natural_order
 from numscope.schema.records import Run
@@ -69,16 +70,20 @@ def load_units(store: Store, run: Run, steps: Numbers | None = None) -> list[Uni
 def load_scores(store: Store, run: Run, steps: Numbers | None) -> tuple[list[Unit], list[int]]:
     """The same, and the steps that they are from."""
     query = f"""
-        SELECT step, bool_and(isfinite(signal)) AS finite FROM sensitivity WHERE {CURRENT}
-        GROUP BY step
+        SELECT attempt, step, bool_and(isfinite(signal)) AS finite FROM sensitivity WHERE {CURRENT}
+        GROUP BY ALL
     """
-    stored = {row["step"]: row["finite"] for row in store._sql(query, None, [run]).to_pylist()}
+    skipped = set(skipped_steps(store, run))
+    stored = {
+        row["step"]: row["finite"] and (row["attempt"], row["step"]) not in skipped
+        for row in store._sql(query, None, [run]).to_pylist()
+    }
     if not stored:
         raise InputError(
             f"Run {run.run!r} has no sensitivity scores. Capture a backward pass with "
             "capture.attach(model, sensitivity=True, recipes=[the recipes to choose from])."
         )
-    # A step whose gradients overflowed says nothing.
+    # A step whose gradients overflowed, even in a parameter without a score, says nothing.
     wanted = [step for step in sorted(stored) if stored[step] and (steps is None or step in steps)]
     query = resources.files(__package__).joinpath("scores.sql").read_text()
     rows = store._sql(query, [wanted or [-1]], [run]).to_pylist()

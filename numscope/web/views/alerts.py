@@ -119,7 +119,8 @@ def _origin(store: Store, run: Run, only: str) -> Origin | None:
 
     if event := first("first_nonfinite", "first_nonfinite"):
         return Origin(event.message, event.attempt, event.step, key_of(event), None)
-    loss, row = first("events", "nonfinite_loss"), _first_non_finite(store, run, only)
+    loss = first("events", "nonfinite_loss") or first("events", "nonfinite_weights")
+    row = _first_non_finite(store, run, only)
     if loss and not (row and (row["attempt"], row["step"]) <= (loss.attempt, loss.step)):
         later = f" The first captured one is on step {row['step']}." if row else ""
         tensor_id = row["tensor_id"] if row else None
