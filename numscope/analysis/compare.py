@@ -22,6 +22,8 @@ from numscope.analysis.outcomes import Outcome, concluded
 from numscope.errors import InputError
 from numscope.store.reader import Store
 
+# The default tolerance, for sides that should be the same.
+IDENTICAL = 1e-12
 _PLACE = ("module", "role", "expert", "call")
 _SIDES = {"step": "steps", "rank": "ranks", "micro_batch": "micro_batches"}
 
@@ -83,7 +85,7 @@ def compare(
     other_attempt: Annotated[int | None, _other("attempt")] = None,
     tolerance: Annotated[
         float, Option("A larger difference diverges", Annotated[float, Field(ge=0, le=1e30)])
-    ] = 1e-12,
+    ] = IDENTICAL,
     elementwise: Annotated[bool, Option("Subtract raw tensors, value by value", bool)] = False,
 ) -> CompareResult:
     """Where two runs, steps, ranks or micro-batches first diverge, and by how much."""
@@ -120,6 +122,9 @@ def compare(
         notes.append("Distributions are compared, so the same values in another order look equal.")
         if unequal := int(cells["unequal"].to_numpy().sum()):
             doubts.append(f"{unequal:,} tensors differ in size, so they are not the same tensors.")
+            if tolerance <= IDENTICAL:
+                # They are bound to differ, which says nothing about where the two sides part.
+                cells = cells.filter(~cells["unequal"].to_numpy())
     rows = _rows(cells, [key for key in work.keys if key != "step"], tolerance)
     first = min((row for row in rows if row.diverged), key=lambda r: r.step or 0, default=None)
     found = None

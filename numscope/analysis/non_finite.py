@@ -10,16 +10,19 @@ from numscope.schema.records import Run
 from numscope.store import layout
 from numscope.store.reader import Store
 
-_BAD_LOSS = "name IN ('loss', 'model_loss') AND NOT isfinite(value)"
+_BAD_LOSS = "ends_with(name, 'loss') AND NOT isfinite(value)"
 _REPORTED = """
     SELECT attempt, step, message FROM (
         SELECT attempt, step, rank, if(kind = 'first_nonfinite', inherited::INT, 2) AS distance,
             left(message, 400) AS message
-        FROM events WHERE kind IN ('first_nonfinite', 'nonfinite_loss', 'nonfinite_weights')
-            AND {covered}
+        FROM events WHERE {covered} AND (
+            kind IN ('first_nonfinite', 'nonfinite_loss', 'nonfinite_weights')
+            -- Overflows that no loss scale cures.
+            OR kind = 'skipped_step' AND alert
+        )
         UNION ALL
         SELECT attempt, step, rank, 3,
-            concat('Step ', step, ', rank ', rank, ': the loss is ',
+            concat('Step ', step, ', rank ', rank, ': the ', left(name, 80), ' is ',
                 if(isnan(value), 'nan', value::VARCHAR), '.')
         FROM scalars WHERE {bad_loss} AND {covered}
     )
@@ -52,7 +55,7 @@ class NonFinite:
 
 
 def first_reported(store: Store, run: Run, where: Filter) -> NonFinite | None:
-    """Of the loss, the final weights and `watch`, on the covered steps, captured or not."""
+    """Of the losses, the weights and `watch`, on the covered steps, captured or not."""
     folder = layout.run_folder(run.run)
     stored = any(layout.committed(store._files, folder, table) for table in ("events", "scalars"))
     if where.tensor_ids or not stored:

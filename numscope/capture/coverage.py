@@ -36,7 +36,8 @@ def _why_not(layer: Layer, known: str | None) -> str:
         return "left out by include or exclude"
     if not is_product_layer(layer):
         kind = type(layer.module).__name__
-        return f"{kind} is no matrix product; name it in include for its input and output"
+        advice = "" if layer.boundaries else "; name it in include for its input and output"
+        return f"{kind} is no matrix product{advice}"
     return known or (
         "no product with it was recorded: its module did not run, it is never multiplied, or "
         "roles or a section's steps leave it out"

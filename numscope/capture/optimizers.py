@@ -47,7 +47,7 @@ def live(kind: type) -> list[Any]:
     everything, found = list[Any](), list[Any]()
     listed = itertools.chain.from_iterable(map(gc.get_objects, [None]))
     fits = map(functools.partial(type.__subclasscheck__, kind), map(type, everything))
-    stages = (
+    stages: tuple[Callable[[], None], ...] = (
         functools.partial(everything.extend, listed),
         functools.partial(found.extend, itertools.compress(everything, fits)),
         everything.clear,
@@ -58,6 +58,23 @@ def live(kind: type) -> list[Any]:
 
 def parameters_of(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in _groups(optimizer) for parameter in group["params"]}
+
+
+def own_count(optimizer: Optimizer) -> float | torch.Tensor | None:
+    """The optimizer's count of its updates, which a checkpoint saves, if it keeps one."""
+    # torch counts for each parameter; Apex and TransformerEngine, for each group.
+    first_state = itertools.islice(getattr(optimizer, "state", {}).values(), 1)
+    for holder in (*_groups(optimizer)[:1], *first_state):
+        count = holder.get("step") if isinstance(holder, dict) else None
+        if isinstance(count, int | float) or (torch.is_tensor(count) and count.numel() == 1):
+            return count
+    return None
+
+
+def last_updated(optimizer: Optimizer) -> torch.Tensor | None:
+    """The optimizer's last parameter that has a gradient."""
+    backwards = (p for group in reversed(_groups(optimizer)) for p in reversed(group["params"]))
+    return next((parameter for parameter in backwards if parameter.grad is not None), None)
 
 
 def _groups(optimizer: Optimizer) -> Sequence[dict[str, Any]]:
@@ -108,13 +125,9 @@ class OptimizerWatch:
     def count_updates(self) -> int:
         """How many updates the model's optimizers have made; 0 if they keep no count."""
         optimizers = live(Optimizer)
-        counts = [0]
-        for optimizer in [*filter(self._owns, optimizers)] or filter(self._is_ours, optimizers):
-            # torch counts for each parameter; Apex and TransformerEngine, for each group.
-            holders = [*getattr(optimizer, "state", {}).values(), *_groups(optimizer)]
-            steps = (holder.get("step") for holder in holders if isinstance(holder, dict))
-            counts += [int(step) for step in steps if isinstance(step, int | float | torch.Tensor)]
-        return max(counts)
+        ours = [*filter(self._owns, optimizers)] or filter(self._is_ours, optimizers)
+        counts = (own_count(optimizer) for optimizer in ours)
+        return max((int(count) for count in counts if count is not None), default=0)
 
     def _pre(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """With a closure, the passes run inside `step`, and the update begins when they return."""

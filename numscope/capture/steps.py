@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from numscope.capture import torch_private
+from numscope.capture import termination, torch_private
 from numscope.capture.health import triggers
 from numscope.capture.health.monitor import Monitor
 from numscope.capture.layers import Layer, Layers
@@ -170,6 +170,7 @@ class Steps:
         self, layer: Layer, is_root: bool, training: bool, arguments: Sequence[Any]
     ) -> MicroBatch | None:
         """Called as a pass enters the model from outside. None if the pass is not captured."""
+        termination.wait_for_signal()
         if not self.on_pass():
             return None
         with self.lock:
@@ -237,13 +238,16 @@ class Steps:
             self._faults.guarded(self._parameters.record_state)(optimizer)
         self._stop_watching_updates()
         self._stepped.add(optimizer)
-        if not self._trained:
+        # torch.distributed.checkpoint steps an optimizer at a rate of 0, to make its state.
+        if not self._trained and any(group.get("lr", 1) for group in optimizer.param_groups):
+            if not self.on_pass():
+                return
             self._faults.notice(
                 "no_records",
                 "The model's optimizer stepped, but no forward pass of its modules was seen, so "
                 "NOTHING IS CAPTURED. Attach the model that is called, before its forward pass.",
             )
-        elif self._begun and not self._by_hand:
+        elif self._trained and self._begun and not self._by_hand:
             self._ended = True
             self.on_change(True)
             self.on_progress()

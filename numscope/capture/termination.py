@@ -58,6 +58,13 @@ def is_fatal() -> bool:
     return _kills(signal.getsignal(SIGTERM))
 
 
+def wait_for_signal() -> None:
+    """Hold training back while a signal is being dealt with. Call it without any saver's lock."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    while _listener and _listener.is_busy and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
 def came_from_handler(error: BaseException) -> bool:
     """Whether the script's handler raised it. It may have done so in the middle of a hook."""
     return error is _raised
@@ -80,6 +87,10 @@ class _Listener:
         self._set_script_handler(SIGTERM, self._script_handler)
         _signal.signal, _signal.getsignal = self._set_script_handler, self._get_script_handler
         signal.set_wakeup_fd = self._set_script_pipe
+
+    @property
+    def is_busy(self) -> bool:
+        return self._due_handler is not None and threading.current_thread() is not self.thread
 
     def uninstall(self, in_child: bool = False) -> None:
         _signal.signal, _signal.getsignal = _set_handler, _get_handler
@@ -168,6 +179,8 @@ class _Listener:
         elif handler_waits and callable(self._due_handler):
             self._saved, self._echoes = True, self._echoes + 1
             signal.pthread_kill(threading.main_thread().ident or 0, SIGTERM)
+        elif handler_waits:
+            self._due_handler = None
 
 
 def _kills(handler: Any) -> bool:

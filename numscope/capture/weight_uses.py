@@ -74,6 +74,7 @@ class WeightUses:
         self._harmless: set[Key] = set()
         self._hidden: dict[Key, str] = {}
         self._copies: dict[int, tuple[weakref.ref[torch.Tensor], list[Key]]] = {}
+        self._computed: set[Layer] = set()
         self._with_gradient: set[int] = set()
         note = faults.guarded(lambda parameter: self._with_gradient.add(id(parameter)))
         self._handles = [
@@ -105,6 +106,10 @@ class WeightUses:
     def note_op(self, frame: "Frame", op: Any, arguments: Sequence[Any], result: Any) -> None:
         """An op in which no tap has found a weight."""
         keys = self._keys_among(frame, arguments)
+        if op is nn.functional.linear and arguments[1:] and arguments[1].dim() == 2:
+            # A tap would have taken it, had its matrix been one parameter.
+            self._computed.add(frame.layer)
+            return
         if not keys:
             return
         name = getattr(op, "__name__", "").removesuffix(".default").lstrip("_")
@@ -124,6 +129,8 @@ class WeightUses:
 
     def missed(self) -> Iterator[tuple[Layer, str, str]]:
         """Each weight whose product was missed: its layer, its name, and what multiplied it."""
+        for layer in filter(self._computed.__contains__, self._layers):
+            yield layer, "input", "a matrix that is not one parameter, such as a buffer"
         for layer, name, parameter in self._weights():
             key, always = (layer, name), name == "weight" and _always_multiplies(layer)
             if key in self._multiplied or (
@@ -171,9 +178,8 @@ def _always_multiplies(layer: Layer) -> bool:
     module = layer.module
     if layer.is_linear:
         return not getattr(layer.adapter, "grouped", False)
-    # GPTQ's and AWQ's layers hold packed integers.
-    packed = "Linear" in type(module).__name__ and any(
-        buffer.dim() > 1 and buffer.itemsize <= 4 and not layer.children
-        for buffer in module.buffers(recurse=False)
-    )
+    # Quantized layers, such as GPTQ's and AWQ's, keep their weights in buffers.
+    kind, buffers = type(module).__name__, module.named_buffers(recurse=False)
+    packed = any(b.dim() > 1 and ("Linear" in kind or "weight" in name) for name, b in buffers)
+    packed = packed and not layer.children and "Embedding" not in kind
     return packed or isinstance(module, torch_private.Convolution)

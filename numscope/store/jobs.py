@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from numscope.schema.jobs import Admission, Job
 from numscope.store import layout, parts
-from numscope.store.attempts import repeats_of
 from numscope.store.files import Files
 from numscope.store.processes import Process, Processes, claim_job
 
@@ -39,7 +38,7 @@ def admit(files: Files, job: Job) -> Admission | None:
             obstacle = obstacle or "is being written by another job"
         elif not _is_same_model(processes, rivals, job):
             obstacle = obstacle or "is of another model"
-        elif not _stored_parts(files, run):
+        elif not _stored_parts(files, run) and (not rivals or job.updates == 0):
             unused.append((run, number))
         elif job.start_step is None and job.updates is None:
             return None
@@ -100,25 +99,33 @@ def _is_same_model(processes: Processes, earlier: list[Process], job: Job) -> bo
 
 
 def _resumed_step(files: Files, run: str, processes: Processes, job: Job) -> int | None:
-    """The step that follows the optimizer's last update, if the user named none."""
+    """The step after the one on which the optimizer reached its count, if the user named none.
+
+    The two differ where a GradScaler skipped steps, or several optimizers took turns.
+    """
     if job.start_step is not None or not job.updates:
         return job.start_step
-    step = job.updates
-    # An optimizer does not count the steps that a GradScaler skipped.
-    for skipped in _skipped_steps(files, run):
-        step += skipped <= step
-    # Below the run's first step, the optimizer counts from somewhere else.
-    return step if step >= min((p.start_step for p in processes.all), default=0) else None
+    earliest = None
+    for counts in _optimizer_counts(files, run, processes):
+        if reached := [step for step, count in counts.items() if count <= job.updates]:
+            return max(reached) + 1 + job.updates - counts[max(reached)]
+        earliest = min(counts.items(), default=earliest)
+    if earliest is None:
+        return job.updates
+    # The checkpoint is the one that the run began from, or else is not of this run.
+    return earliest[0] if earliest[1] == job.updates + 1 else None
 
 
-def _skipped_steps(files: Files, run: str) -> list[int]:
-    folder, skipped = layout.run_folder(run), set()
-    repeats = repeats_of(files, folder)
-    for path in files.local([f"{folder}/events/{n}" for n in files.names(f"{folder}/events")]):
-        for event in parts.read(path, "events", ["kind", "attempt", "step", "message"]).to_pylist():
-            attempt, step = event["attempt"], event["step"]
-            repeated = any(a > attempt and first <= step <= last for a, first, last in repeats)
-            by_scaler = event["kind"] == "skipped_step" and "GradScaler" in event["message"]
-            if by_scaler and not repeated:
-                skipped.add(step)
-    return sorted(skipped)
+def _optimizer_counts(files: Files, run: str, processes: Processes) -> Iterator[dict[int, int]]:
+    """For each part of the first rank's scalars, the latest first: the count after each step."""
+    folder, rank = layout.run_folder(run), min((p.rank for p in processes.all), default=0)
+    writers = {process.writer for process in processes.all if process.rank == rank}
+    stored = layout.parts_of(files, folder, "scalars")
+    for part in sorted(stored, key=lambda part: (part.attempt, part.last_step), reverse=True):
+        if part.first_id // layout.IDS_PER_WRITER in writers:
+            [path] = files.local([f"{folder}/scalars/{part}"])
+            rows = parts.read(path, "scalars", ["step", "name", "value"]).to_pylist()
+            # The count is stored only where it is not the number of steps so far.
+            counts = {row["step"]: row["step"] + 1 for row in rows if row["name"] == "step_time"}
+            given = (row for row in rows if row["name"] == "optimizer_steps")
+            yield counts | {row["step"]: int(row["value"]) for row in given}

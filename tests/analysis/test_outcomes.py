@@ -9,7 +9,7 @@ from torch import nn
 import numscope
 from numscope import analysis, capture
 from numscope.schema.records import Missed, Scalar
-from tests.capture.loops import inputs, mlp
+from tests.capture.loops import inputs, mlp, tiny, tokens
 from tests.records import record_of, writer_for
 
 X = torch.arange(8.0).reshape(2, 4)
@@ -78,6 +78,22 @@ def test_what_was_not_compared_is_not_equal(tmp_path, mine, theirs, elementwise,
 @pytest.mark.thorough
 def test_a_difference_that_was_seen_stands(tmp_path):
     assert compared(tmp_path, [raw(), raw(step=1)], [raw(X * 0)]).outcome == "different"
+
+
+def test_cached_decoding_is_not_blamed_for_its_shapes(tmp_path):
+    ids = tokens(0, 1, 4)
+    for run, gain in (("whole", 1), ("cached", 1), ("changed", 2)):
+        model = tiny("llama").eval()
+        model.model.layers[1].input_layernorm.weight.data *= gain
+        with capture.attach(model, tmp_path, run, every=1, raw=True, recipes=[]), torch.no_grad():
+            cache = None
+            for part in ids.split(4 if run == "whole" else 1, 1):
+                cache = model(part, past_key_values=cache, use_cache=True).past_key_values
+    store = numscope.open(tmp_path)
+    for other in ("cached", "changed"):
+        for elementwise in (False, True):
+            found = analysis.compare(store, "whole", other_run=other, elementwise=elementwise)
+            assert (found.outcome, found.first) == ("unknown", None)
 
 
 def test_a_whole_pass_and_one_token_at_a_time_cannot_be_subtracted(tmp_path):

@@ -67,6 +67,15 @@ class PackedLinear(nn.Module):
         return x @ self.qweight.float()
 
 
+class Int8(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.ones(8, 8, dtype=torch.int8))
+
+    def forward(self, x):
+        return F.linear(x, self.codes.float())
+
+
 class Recurrent(nn.GRU):
     def forward(self, x):
         return super().forward(x)[0]
@@ -92,6 +101,8 @@ UNSEEN = {
     "checkpointed function": lambda: Custom(
         lambda x, w: checkpoint(F.linear, x, w, use_reentrant=True)
     ),
+    "joined weights": lambda: Custom(lambda x, w: F.linear(x, torch.cat([w, w]))[:, :8]),
+    "buffer": Int8,
     "convolution": lambda: Convolution(8, 8, 1),
     "recurrent": lambda: Recurrent(8, 8),
     "packed integers": PackedLinear,
@@ -263,7 +274,48 @@ def test_a_run_that_diverges_unseen_after_its_last_captured_step_fails(tmp_path)
         (mlp_loss(model, 0) * torch.nan).backward()
         optimizer.step()
     assert check(tmp_path).status == 1
-    assert "Step 5: training ended with NaN or inf in 0.weight" in check(tmp_path).summary
+    assert "Step 5: the weights hold NaN or inf" in check(tmp_path).summary
+
+
+def test_a_divergence_is_found_on_its_step_though_the_job_never_closes(tmp_path):
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with capture.attach(model, tmp_path, every=100) as cap:
+        for step in range(9):
+            (mlp_loss(model, 0) * (torch.nan if step == 6 else 1)).backward()
+            optimizer.step()
+        cap.flush()
+        assert check(tmp_path).non_finite.step == 6
+    assert rows(numscope.open(tmp_path), "select kind, step from events") == [
+        ("nonfinite_weights", 6)
+    ]
+
+
+def test_one_bad_weight_is_found_as_capture_closes(tmp_path):
+    with capture.attach(model := mlp(), tmp_path):
+        train_mlp(model, 2)
+        model[0].bias.data[3] = torch.inf
+    assert "training ended with NaN or inf in 0.bias" in check(tmp_path).summary
+
+
+def test_a_nan_in_any_logged_loss_fails(tmp_path):
+    with capture.attach(model := mlp(), tmp_path) as cap:
+        train_mlp(model, 2)
+        cap.log(eval_loss=torch.nan)
+    assert "the eval_loss is nan" in check(tmp_path).summary
+
+
+@pytest.mark.parametrize(("skips", "status"), [(3, 0), (12, 1)])
+def test_a_run_whose_steps_keep_being_skipped_fails(tmp_path, skips, status):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters())
+    with capture.attach(model, tmp_path, every=100):
+        for step in range(1 + skips):
+            optimizer.zero_grad()
+            scaler.scale(mlp_loss(model, 0) * (torch.inf if step else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert check(tmp_path).status == status
 
 
 TWO_MODELS = """

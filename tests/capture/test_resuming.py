@@ -14,6 +14,7 @@ from numscope import capture
 from numscope.cli.app import app
 from numscope.errors import InputError
 from numscope.store import maintenance, processes
+from numscope.store.writer import RunWriter
 from tests.capture.loops import mlp, mlp_loss, train_mlp
 from tests.ranks import on_ranks
 from tests.records import rows
@@ -79,6 +80,57 @@ def test_steps_that_a_scaler_skipped_count_though_the_optimizer_forgets_them(tmp
     assert optimizer.state[model[0].weight]["step"] == 3
     leg(tmp_path, 1, optimizer.state_dict())
     assert steps_by_run(tmp_path) == [("job", 0, [0, 1, 2, 3, 4, 5])]
+
+
+def test_optimizers_that_take_turns_resume_where_they_left_off(tmp_path):
+    saved = None
+    for _ in range(2):
+        model = mlp()
+        optimizers = [torch.optim.AdamW(layer.parameters()) for layer in model[::2]]
+        for optimizer, state in zip(optimizers, saved or (), strict=False):
+            optimizer.load_state_dict(state)
+        with capture.attach(model, tmp_path, "job", **QUICK):
+            for turn in (0, 0, 0, 1) * 3:
+                train_mlp(model, 1, optimizer=optimizers[turn])
+        saved = [optimizer.state_dict() for optimizer in optimizers]
+    assert steps_by_run(tmp_path) == [("job", 0, list(range(24)))]
+
+
+def test_a_count_that_began_before_the_run_is_allowed_for(tmp_path):
+    pretrained = leg(tmp_path / "pretraining", 5)
+    at_two = leg(tmp_path, 2, pretrained)
+    leg(tmp_path, 1, at_two)
+    leg(tmp_path, 1, pretrained)
+    assert steps_by_run(tmp_path) == [("job", 0, [0, 1, 2]), ("job", 1, [0])]
+
+
+def test_a_job_that_was_killed_before_it_stored_anything_is_resumed(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        for name in ("write", "end"):
+            patch.setattr(RunWriter, name, lambda *_, **__: None)
+        at_three = leg(tmp_path, 3)
+    leg(tmp_path, 2, at_three)
+    assert steps_by_run(tmp_path) == [("job", 0, [3, 4])]
+    [lost] = processes.Processes(numscope.open(tmp_path)._files, "job").unstored()
+    assert lost.scheduled == (0, 1, 2)
+
+
+def test_loading_a_distributed_checkpoint_is_no_step(tmp_path):
+    from torch.distributed.checkpoint.state_dict import (
+        get_optimizer_state_dict,
+        set_optimizer_state_dict,
+    )
+
+    saved = None
+    for _ in range(2):
+        optimizer = torch.optim.AdamW((model := mlp()).parameters())
+        with capture.attach(model, tmp_path, "job", **QUICK):
+            if saved:
+                set_optimizer_state_dict(model, optimizer, saved)
+            train_mlp(model, 2, optimizer=optimizer)
+        saved = get_optimizer_state_dict(model, optimizer)
+    assert steps_by_run(tmp_path) == [("job", 0, [0, 1, 2, 3])]
+    assert rows(numscope.open(tmp_path), "from events") == []
 
 
 def test_a_job_that_ends_before_its_first_pass_leaves_no_run(tmp_path):

@@ -45,6 +45,8 @@ RECORDS = 20
 
 def _script(arguments, environment, output):
     gc.freeze()
+    # The fork server has the environment of whichever test started it.
+    os.environ.clear()
     os.environ.update(environment)
     os.dup2(os.open(output, os.O_WRONLY), 1)
     sys.argv = [str(SCRIPT), *arguments]
@@ -57,7 +59,7 @@ def job(folder, manner, **environment):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     (output := folder / f"output{environment.get('RANK', '')}").touch()
-    arguments = [str(folder / "store"), manner], {"OMP_NUM_THREADS": "1", **environment}, output
+    arguments = [str(folder / "store"), manner], {**os.environ, **environment}, output
     (process := context.Process(target=_script, args=arguments)).start()
     try:
         yield process, lambda: output.read_text().split()

@@ -377,6 +377,7 @@ REFUSED = [
     ("malformed", {"weight": fp8(4, 4)}, {"quant_method": "fp8", "weight_block_size": 128}),
     ("GPU", {"weight": ints(4, 4).char(), "SCB": scales(4), "weight_format": ints() + 1}, {}),
     ("AQLM", {"codes": ints(4, 4), "codebooks": scales(4, 4), "scales": scales(4, 1)}, {}),
+    ("w_int8", {"w_int8": ints(4, 4).char(), "w_scale": scales(4, 1)}, {}),
     ("HQQ", {"W_q": ints(4, 4), "scale": scales(4, 1), "zero": scales(4, 1)}, {}),
     ("MLX", {"weight": ints(4, 4).int(), "scales": scales(4, 1), "biases": scales(4, 1)}, {}),
     ("Quanto", {"weight._data": ints(4, 4), "weight._scale": scales(4, 1)}, {}),

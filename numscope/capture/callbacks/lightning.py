@@ -26,8 +26,9 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._step, self._loss = trainer.global_step, None
-        # Lightning counts each optimizer's step as one. A job that begins afresh resumes nothing.
-        start = trainer.global_step // max(1, len(trainer.optimizers)) or None
+        # A job that begins afresh resumes nothing. Lightning counts each optimizer's step as one,
+        # so with several, only their own counts say where a run goes on.
+        start = (len(trainer.optimizers) == 1 and trainer.global_step) or None
         self.capture = attach(module, **{"start_step": start, **self._settings})
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:

@@ -57,9 +57,9 @@ class Alarm:
             self._delivery.send(Letter(self._identity.run, event, is_ours))
         return True
 
-    def has_sounded(self, kind: str) -> bool:
-        """In this attempt."""
-        return (self._identity.attempt, kind) in self._last
+    def has_sounded(self, *kinds: str) -> bool:
+        """Whether an alert of any of these kinds has been raised in this attempt."""
+        return any((self._identity.attempt, kind) in self._last for kind in kinds)
 
     def close(self) -> None:
         if self._delivery:

@@ -24,6 +24,8 @@ from numscope.schema.settings import Settings
 
 # An alert that names no layer captures those of so many tensors, which grew the most.
 SUSPECTS = 3
+# After one of these alerts, weights that are not finite are no news.
+DIVERGED = ("nonfinite_loss", "nonfinite_weights")
 
 
 class Judge:
@@ -49,7 +51,7 @@ class Judge:
         self._flight = deque[tuple[int, Figures]](maxlen=settings.watch_history + 1)
         self._suspects: list[str] = []
         self._broken = self._has_stepped = self._alerted = False
-        self._skips = 0
+        self._skips, self._updates = 0, 0.0
         # Without `watch`, these are the same on every rank, or nearly so.
         first_rank = min(low for low, _ in settings.ranks.spans) if settings.ranks else 0
         self._stores_scalars = bool(settings.watch) or identity.rank == first_rank
@@ -76,11 +78,17 @@ class Judge:
         for logged, loss in losses.items():
             if loss is not None:
                 self._check_loss(loss, self._losses[logged])
+        if report.weight_sample is not None and not math.isfinite(values[report.weight_sample]):
+            self._note_bad_weights()
         for name in scalars.keys() & {"grad_norm", "local_grad_norm"}:
             self._check_norm(name, scalars[name])
         if jump:
             self._alert(jump)
 
+        self._updates = max([self._updates, *values[report.optimizer_steps]])
+        if report.optimizer_steps and self._updates != report.step + 1:
+            # A resume finds its step from the count in its checkpoint.
+            scalars["optimizer_steps"] = float(self._updates)
         if report.logs_loss and "loss" in scalars:
             # The two may be on different scales, so they never share a series.
             scalars["model_loss"] = scalars.pop("loss")
@@ -206,6 +214,11 @@ class Judge:
         elif self._rules.loss_spike and (level := spikes.level_under(loss)) is not None:
             message = f"the loss is {loss:.4g}, where it has been about {level:.4g}."
             self._alert(self._event("loss_spike", message))
+
+    def _note_bad_weights(self) -> None:
+        if not self._alarm.has_sounded(*DIVERGED):
+            message = "the weights hold NaN or inf. With watch=True, capture finds the source."
+            self._alert(self._event("nonfinite_weights", message))
 
     def _check_norm(self, name: str, norm: float) -> None:
         if self._rules.gradient_blowup and (level := self._norms.level_under(norm)) is not None:

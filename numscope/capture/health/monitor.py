@@ -15,8 +15,9 @@ from numscope.capture.adapters import FusedAttention
 from numscope.capture.health import origins
 from numscope.capture.health.alarm import Alarm
 from numscope.capture.health.clipping import CLIPPING
+from numscope.capture.health.figures import DTYPES
 from numscope.capture.health.gradients import Gradients
-from numscope.capture.health.judge import Judge
+from numscope.capture.health.judge import DIVERGED, Judge
 from numscope.capture.health.pulse import Pulse
 from numscope.capture.health.report import Report
 from numscope.capture.health.throughput import Work
@@ -24,7 +25,7 @@ from numscope.capture.health.triggers import Triggers
 from numscope.capture.health.watch import Watch
 from numscope.capture.identity import Identity
 from numscope.capture.layers import Layers
-from numscope.capture.optimizers import parameters_of
+from numscope.capture.optimizers import last_updated, own_count, parameters_of
 from numscope.capture.outbox import Outbox
 from numscope.capture.views import scalar_copy
 from numscope.capture.visits import MicroBatch
@@ -34,6 +35,7 @@ from numscope.schema.settings import Settings
 if TYPE_CHECKING:
     from numscope.store.board import Board
 
+SAMPLED_VALUES = 4096
 # After these notices, some products go uncounted.
 _HIDDEN_PRODUCTS = ("graph_not_captured", "fused_not_captured", "no_step_end")
 
@@ -149,6 +151,10 @@ class Monitor:
             self._optimizers.add(id(optimizer))
             rates = [group.get("lr") for group in optimizer.param_groups]
             report.rates += [self._keep(rate) for rate in rates if rate is not None]
+            if report.weight_sample is None and not self._settings.watch:
+                self._sample_weight(optimizer)
+        if (count := own_count(optimizer)) is not None:
+            report.optimizer_steps.append(self._keep(count))
         if report.gradients:
             chosen = parameters_of(optimizer) if owns else None
             with torch_private.Isolated():
@@ -193,8 +199,8 @@ class Monitor:
             time.sleep(0.001)
 
     def check_weights(self, layers: Layers) -> None:
-        """As capture closes. Without `watch`, nothing else may have seen the last steps diverge."""
-        if self._settings.watch or self.alarm.has_sounded("nonfinite_loss"):
+        """As capture closes: all of them, as without `watch` each step reads only a sample."""
+        if self._settings.watch or self.alarm.has_sounded(*DIVERGED):
             return
         with torch_private.Isolated():
             name = origins.first_bad_weight(layers)
@@ -217,6 +223,15 @@ class Monitor:
             with torch_private.Isolated():
                 chosen = None if clipped is None else gradients.holders_of(clipped)
                 gradients.measure(chosen, self._unscaled)
+
+    def _sample_weight(self, optimizer: Optimizer) -> None:
+        """A NaN loss makes every gradient NaN, so one row of one weight shows it on any step."""
+        with torch_private.Isolated():
+            parameter = last_updated(optimizer)
+            x = None if parameter is None else placement.local(parameter)
+            if x is not None and x.dtype in DTYPES and x.numel() and not placement.is_wrapper(x):
+                row = x[0] if x.dim() > 1 else x.reshape(-1)[:SAMPLED_VALUES]
+                self._report.weight_sample = self._report.readings.add(row.sum(dtype=torch.float32))
 
     def _keep(self, number: Any) -> int:
         with torch_private.Isolated():

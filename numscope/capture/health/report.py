@@ -23,6 +23,9 @@ class Report:
     readings: Readings = field(default_factory=Readings)
     # Indices into the readings.
     rates: list[int] = field(default_factory=list)
+    optimizer_steps: list[int] = field(default_factory=list)
+    # The sum of a few values of one weight, after its update.
+    weight_sample: int | None = None
     loss_scale: int | None = None
     found_inf: list[int] = field(default_factory=list)
     logged_losses: list[int] = field(default_factory=list)

@@ -195,6 +195,10 @@ def _stored_weights(
             named = _WEIGHT.search(leaf) or (is_quantized and header.dtype in _FP8)
             if named or any(scale.startswith(f"{leaf}_") for scale in scales):
                 weights.add(leaf)
+    bytes_ = [leaf for leaf, h in module.items() if h and _are_codes(h) and h.dtype.itemsize == 1]
+    if not weights and bytes_ and any("scale" in leaf for leaf in scales):
+        # Codes beside a scale, under names of their writer's own.
+        yield bytes_[0], {leaf: module[leaf] for leaf in sorted({*bytes_, *scales})}
     for weight in sorted(weights):
         own = {leaf for leaf in module if re.match(rf"{re.escape(weight)}($|[_.])", leaf)}
         if weight == "weight":
