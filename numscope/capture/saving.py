@@ -28,6 +28,9 @@ class Saver:
         """On SIGTERM's thread: store what has finished, and let no step end during the block."""
         steps = self._steps
         locked = self._lock_between_updates(deadline - LOCK_SECONDS)
+        if steps.closed and not locked:
+            # Capture is closing, which stores everything itself.
+            locked = steps.lock.acquire(timeout=max(0.0, deadline - time.monotonic()))
         try:
             # Whatever fails here, the signal must still take its course.
             with contextlib.suppress(Exception):
