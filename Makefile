@@ -11,7 +11,8 @@ TE := .venv/transformer-engine/transformer_engine-$(TE_VERSION).dist-info
 demo: .venv/installed
 	$(BIN)/numscope demo $(ARGS)
 
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+# Three workers on two cores, as many tests wait for a server or a browser.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test: .venv/installed-for-tests $(TE)
 	$(PYTEST) -m "not thorough" $(ARGS)

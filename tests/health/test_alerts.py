@@ -29,7 +29,7 @@ class Speller(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
 
 
-@pytest.mark.parametrize("spike_at", [None, 700])
+@pytest.mark.parametrize("spike_at", [pytest.param(None, marks=pytest.mark.thorough), 700])
 def test_a_healthy_thousand_steps_raise_no_alert_and_a_planted_spike_one(spike_at):
     torch.manual_seed(0)
     model = Speller()

@@ -15,6 +15,10 @@ from tests.kernels.engines import heavy_tailed
 from tests.records import record_of, rows, writer_for
 
 HARMS = ["delete", "flip", "truncate"]
+# Each takes seconds on moto's server. Damaged parts are always tested there.
+S3_IS_THOROUGH = pytest.mark.parametrize(
+    "place", ["disk", pytest.param("s3", marks=pytest.mark.thorough)], indirect=True
+)
 
 
 def two_runs(place):
@@ -73,6 +77,7 @@ def test_every_view_of_tensors_fails_for_a_damaged_run_only(place):
         ("raw/*/zarr.json", "delete"),
     ],
 )
+@S3_IS_THOROUGH
 def test_a_damaged_array_is_named_and_never_read_as_zeros(place, file, harm):
     writer_for(place.url).write([record_of(heavy_tailed(9, 9), raw=True)])
     store = numscope.open(place.url)
@@ -105,6 +110,7 @@ def test_a_damaged_description_hides_no_other_run(place, harm):
     ("file", "harm"),
     [("*.tensors.parquet", "flip"), ("*.tensors.parquet", "delete"), ("*.json", "flip")],
 )
+@S3_IS_THOROUGH
 def test_a_damaged_pack_is_passed_over_and_rebuilt(place, file, harm):
     store = two_runs(place)
     query = "from tensors order by tensor_id"
