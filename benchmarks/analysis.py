@@ -21,7 +21,7 @@ from benchmarks import store_write
 from benchmarks.timing import peak_megabytes, report
 from numscope import analysis
 from numscope.schema.records import Run
-from numscope.store.writer import RunWriter
+from numscope.store.write.writer import RunWriter
 
 TENSORS = store_write.RANKS * store_write.PER_RANK
 # Capture measured neither this nor anything that it could be put together from.

@@ -23,8 +23,8 @@ import numscope
 from benchmarks.timing import ms, report
 from numscope import capture
 from numscope.store import layout, parts
-from numscope.store.checksums import checksum
-from numscope.store.compaction import compact
+from numscope.store.filesystem.checksums import checksum
+from numscope.store.maintenance.compaction import compact
 
 SIZES = (100_000, 10_000_000)
 VIEWS = (

@@ -13,11 +13,11 @@ import torch
 
 from benchmarks.timing import ms, report, seconds
 from numscope.capture import Capture, MemorySink
+from numscope.config.settings import Settings
 from numscope.formats import DEFAULT_RECIPES, parse_recipe
 from numscope.kernels.casts import lower
 from numscope.kernels.selection import backend_for
 from numscope.schema.fingerprint import Encoding
-from numscope.schema.settings import Settings
 
 REHEARSAL = "--rehearse" in sys.argv
 DEVICE = "cpu" if REHEARSAL else "cuda"

@@ -19,10 +19,10 @@ import numscope
 from benchmarks.timing import ms, peak_megabytes, report
 from numscope.schema.records import Run
 from numscope.store import layout, parts
-from numscope.store.checksums import checksum
-from numscope.store.compaction import compact
-from numscope.store.sandbox import Limits, run_untrusted
-from numscope.store.writer import RunWriter
+from numscope.store.filesystem.checksums import checksum
+from numscope.store.maintenance.compaction import compact
+from numscope.store.sql.sandbox import Limits, run_untrusted
+from numscope.store.write.writer import RunWriter
 
 PART = 2048
 SIZES = (1_000_000, 10_000_000)

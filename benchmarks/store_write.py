@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.timing import FOLDER_VARIABLE, report
 from numscope.schema.records import Run
-from numscope.store.writer import RunWriter
+from numscope.store.write.writer import RunWriter
 
 RANKS, MICRO_BATCHES, LAYERS = 8, 128, 32
 ROLES = ("input", "weight", "output", "grad_output")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from numscope.kernels.functions import measure, quantize, summarize
     from numscope.simulation.handle import simulate
     from numscope.simulation.validation import validate
-    from numscope.store.reader import open_store as open
+    from numscope.store.read.store import open_store as open
 
 __version__ = "0.1.0"
 
@@ -41,7 +41,7 @@ _HOMES = {
     "NumscopeError": ("errors", "NumscopeError"),
     "define_recipe": ("formats", "define_recipe"),
     "measure": ("kernels.functions", "measure"),
-    "open": ("store.reader", "open_store"),
+    "open": ("store.read.store", "open_store"),
     "quantize": ("kernels.functions", "quantize"),
     "simulate": ("simulation.handle", "simulate"),
     "summarize": ("kernels.functions", "summarize"),

@@ -15,24 +15,24 @@ import numscope
 from numscope import analysis, capture
 from numscope.analysis.cost import cards, job
 from numscope.api.app import create_app
-from numscope.formats import PRESETS, RECIPES, Preset, Recipe
-from numscope.formats.gemms import ROLES
+from numscope.config import plan_file, weight_rules
+from numscope.config.settings import AlertRules, Section, Settings, Webhook
+from numscope.formats import PRESETS, RECIPES, Recipe, Scheme
 from numscope.formats.options import OPTIONS
 from numscope.formats.recipes import ALIASES
-from numscope.schema import plan_file, weight_rules
-from numscope.schema.settings import AlertRules, Section, Settings, Webhook
+from numscope.formats.roles import ROLES
 from numscope.schema.sink import Sink
 from numscope.schema.tables import TABLES
 from numscope.simulation.adaptive.options import Options
 from numscope.store.layout import FORMAT_VERSION
-from numscope.store.reader import create_store
+from numscope.store.read.store import create_store
 from tests.cli.tree import command_tree
 
 LISTING = Path(__file__).with_suffix(".txt")
 COMMAND = "python -m tests.public_surface"
 
 # Users pass these on, and look at nothing inside.
-OPAQUE = (Recipe, Preset)
+OPAQUE = (Recipe, Scheme)
 # Users get these from a function, and never make one.
 NOT_CONSTRUCTED = (capture.Capture, numscope.NumscopeError)
 

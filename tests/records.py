@@ -5,10 +5,10 @@ import time
 
 import torch
 
-from numscope.formats import parse_scheme, uses_of
+from numscope.formats import casts_for_role, parse_scheme
 from numscope.kernels.reduction import Reduction
 from numscope.schema.records import Run, Site, TensorRecord
-from numscope.store.writer import RunWriter
+from numscope.store.write.writer import RunWriter
 
 SITE = Site(attempt=0, step=0, micro_batch=0, rank=0, module="m", role="input", execution_order=0)
 WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
@@ -16,7 +16,9 @@ WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 def record_of(x, recipes=(), raw=False, **site):
     site = dataclasses.replace(SITE, **site)
-    summary, errors = Reduction(x, uses_of(site.role, tuple(map(parse_scheme, recipes)))).result()
+    summary, errors = Reduction(
+        x, casts_for_role(site.role, tuple(map(parse_scheme, recipes)))
+    ).result()
     words = x.contiguous().reshape(-1).view(WORDS[x.itemsize]).numpy() if raw else None
     return TensorRecord(site, summary, errors, raw=words)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from numscope.alerts import webhooks
+from numscope.config.settings import Webhook
 from numscope.schema.records import Event
-from numscope.schema.settings import Webhook
 
 # The wait before each retry, unless the service asks for a longer one.
 RETRY_SECONDS = (1.0, 4.0, 15.0)

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from numscope.config.settings import Webhook
 from numscope.schema.records import Event
-from numscope.schema.settings import Webhook
 
 TIMEOUT_SECONDS = 5.0
 # Feishu refuses a body over 20 KB, and a character takes up to 12 bytes of JSON.

@@ -4,25 +4,25 @@ Dask runs one task for each segment, and workers read the store themselves: on t
 threads, or on the cluster of an open `distributed.Client`. `engine` says how.
 """
 
-from numscope.analysis.block_loss import block_loss
-from numscope.analysis.check import check
-from numscope.analysis.choices import delayed_scaling, mx_scaling
-from numscope.analysis.compare import compare
+from numscope.analysis.comparison.compare import compare
+from numscope.analysis.comparison.odd_rank import odd_rank
 from numscope.analysis.cost.estimate import estimate_cost
 from numscope.analysis.cost.search import search_layouts
-from numscope.analysis.distribution import distribution
-from numscope.analysis.drift import drift
-from numscope.analysis.filters import Filter
-from numscope.analysis.gemm_error import gemm_error
-from numscope.analysis.health import health
-from numscope.analysis.loss_scale import loss_scale
-from numscope.analysis.odd_rank import odd_rank
-from numscope.analysis.outliers import outliers
-from numscope.analysis.overflow import overflow
+from numscope.analysis.distributions.distribution import distribution
+from numscope.analysis.distributions.drift import drift
+from numscope.analysis.distributions.outliers import outliers
+from numscope.analysis.engine.filters import Filter
+from numscope.analysis.monitoring.health import health
 from numscope.analysis.planning.exports import export_plan
 from numscope.analysis.planning.planner import plan
-from numscope.analysis.scaling import scaling
-from numscope.analysis.verdicts import Thresholds, verdicts
+from numscope.analysis.precision.block_loss import block_loss
+from numscope.analysis.precision.check import check
+from numscope.analysis.precision.choices import delayed_scaling, mx_scaling
+from numscope.analysis.precision.gemm_error import gemm_error
+from numscope.analysis.precision.loss_scale import loss_scale
+from numscope.analysis.precision.overflow import overflow
+from numscope.analysis.precision.scaling import scaling
+from numscope.analysis.precision.verdicts import Thresholds, verdicts
 
 __all__ = [
     "Filter",

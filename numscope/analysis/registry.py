@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numscope import analysis
-from numscope.analysis.options import Option, options_of
+from numscope.config.options import Option, options_of
 
 # Arguments that are records, whose fields become options of their own.
 _RECORDS: dict[str, Any] = {"thresholds": analysis.Thresholds, "where": analysis.Filter}

@@ -9,13 +9,13 @@ import pydantic
 from fastapi import APIRouter, Body, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from numscope.analysis.options import refuse_switches
 from numscope.analysis.registry import ANALYSES, Analysis
 from numscope.api.answers import DEFAULT_LIMIT, Limit, Offset, answer, listing
 from numscope.api.jobs import Jobs, JobStatus
+from numscope.config.options import refuse_switches
 from numscope.store import catalog
-from numscope.store.reader import Store
-from numscope.store.versions import run_version
+from numscope.store.read.store import Store
+from numscope.store.read.versions import run_version
 
 _STRICT = pydantic.ConfigDict(extra="forbid")
 

@@ -8,7 +8,7 @@ import pydantic_core
 from fastapi import HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 
-from numscope.analysis.engine.cluster import ClusterError
+from numscope.analysis.engine.tasks.cluster import ClusterError
 from numscope.api.access import HEALTH
 from numscope.errors import InputError, NotFoundError
 

@@ -12,8 +12,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.gzip import GZipMiddleware
 
 import numscope
-from numscope.analysis.health import Health, health
-from numscope.analysis.tensor_view import TensorView, tensor_view
+from numscope.analysis.distributions.tensor_view import TensorView, tensor_view
+from numscope.analysis.monitoring.health import Health, health
 from numscope.api.access import Gate
 from numscope.api.analyses import analysis_router
 from numscope.api.answers import (
@@ -31,11 +31,11 @@ from numscope.api.jobs import Jobs
 from numscope.api.pages import add_pages
 from numscope.api.sql import sql_router
 from numscope.api.views import view_router
+from numscope.config.settings_file import load_settings
 from numscope.errors import NumscopeError
-from numscope.schema.config import load_settings
 from numscope.store import layout
-from numscope.store.compaction import compacting
-from numscope.store.reader import Store
+from numscope.store.maintenance.compaction import compacting
+from numscope.store.read.store import Store
 
 _NON_FINITE = {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]}
 

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from numscope.alerts.delivery import Delivery, Letter
+from numscope.config.settings import AlertRules, Webhook
 from numscope.schema.live import Heartbeat
 from numscope.schema.records import Event, Run
-from numscope.schema.settings import AlertRules, Webhook
-from numscope.store.background import repeating
-from numscope.store.board import Board
-from numscope.store.reader import Store
-from numscope.store.writer import RunWriter
+from numscope.store.live_status import LiveStatus
+from numscope.store.maintenance.background import repeating
+from numscope.store.read.store import Store
+from numscope.store.write.writer import RunWriter
 
 log = logging.getLogger("numscope")
 
@@ -47,7 +47,7 @@ class Heartbeats:
 
     def check(self) -> None:
         for run in self._store._runs():
-            board, rules = Board(self._store._files, run.run), _rules_of(run)
+            board, rules = LiveStatus(self._store._files, run.run), _rules_of(run)
             found = (self._trouble(run, beat, rules) for beat in board.heartbeats())
             new = [trouble for trouble in found if trouble and self._is_new(run, board, trouble)]
             if new:
@@ -72,7 +72,7 @@ class Heartbeats:
             return _Trouble("stalled", beat, words)
         return None
 
-    def _is_new(self, run: Run, board: Board, trouble: _Trouble) -> bool:
+    def _is_new(self, run: Run, board: LiveStatus, trouble: _Trouble) -> bool:
         beat = trouble.beat
         topic = f"{trouble.kind}-{beat.rank}-{beat.progress * 1000:.0f}"
         if (run.run, topic) in self._reported:

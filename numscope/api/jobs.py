@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 from fastapi import HTTPException, Request
 
-from numscope.analysis.engine.execution import running
+from numscope.analysis.engine.tasks.execution import running
 from numscope.analysis.registry import Analysis
 from numscope.api.answers import Pages, readable, status_of
 from numscope.errors import NotFoundError, NumscopeError
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 
 log = logging.getLogger("numscope")
 

@@ -8,7 +8,7 @@ import uvicorn
 from numscope.api.access import token_for
 from numscope.api.app import create_app
 from numscope.errors import InputError
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 
 HOST = "127.0.0.1"
 # Requests that wait for an analysis are then cut off, and it is cancelled.

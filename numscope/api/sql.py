@@ -14,8 +14,8 @@ from fastapi.concurrency import run_in_threadpool
 from numscope.api.answers import PAGE_BYTES, answer, encode, readable
 from numscope.errors import InputError, StoreError
 from numscope.exchange.tables import write_csv_rows
-from numscope.store.reader import Store
-from numscope.store.sandbox import Limits, run_untrusted
+from numscope.store.read.store import Store
+from numscope.store.sql.sandbox import Limits, run_untrusted
 
 LIMITS = Limits()
 MAX_RUNNING = 2

@@ -10,8 +10,8 @@ from fastapi.concurrency import run_in_threadpool
 from numscope.api.analyses import request_type
 from numscope.api.answers import answer
 from numscope.api.jobs import Jobs
-from numscope.store.board import Board
-from numscope.store.reader import Store
+from numscope.store.live_status import LiveStatus
+from numscope.store.read.store import Store
 from numscope.web.views import VIEWS, View
 
 MAX_RUNS = 2000
@@ -49,7 +49,7 @@ def view_router(store: Store, jobs: Jobs) -> APIRouter:
     ) -> Response:
         """The runs, and whether one is live and has changed. It reads only the names of files."""
         found = store._run(store._find(tensor)[1]["run"] if run is None and tensor else run)
-        beats, now = Board(store._files, found.run).heartbeats(), time.time()
+        beats, now = LiveStatus(store._files, found.run).heartbeats(), time.time()
         busy = (j for j in jobs.all() if j.state == "running" and j.arguments["run"] == found.run)
         done, total = next((job.progress for job in busy if job.progress[1]), (0, 0))
         return answer(

@@ -30,14 +30,14 @@ from numscope.capture.sinks import NoSink, sink_for
 from numscope.capture.steps import Steps
 from numscope.capture.views import scalar_copy
 from numscope.capture.visits import MicroBatch, Visit
+from numscope.config.schedule import check_step_ranges
+from numscope.config.settings import Settings, config_of
 from numscope.errors import InputError
 from numscope.kernels.matrix import check_tensor
 from numscope.kernels.transfer import Transfer
 from numscope.schema.jobs import Admission
 from numscope.schema.naming import ModulePlace
 from numscope.schema.records import Run, Scalar
-from numscope.schema.schedule import check_step_ranges
-from numscope.schema.settings import Settings, config_of
 
 log = logging.getLogger("numscope")
 _open: list["Capture"] = []
@@ -61,7 +61,7 @@ def attach(
     """
     if os.environ.get("NUMSCOPE_DISABLE", "").strip().lower() not in ("", "0", "false", "no"):
         return Capture([], None)
-    from numscope.schema.config import load_settings
+    from numscope.config.settings_file import load_settings
 
     chunks = chunks_of(model, "attach")
     if not isinstance(statistics, Mapping | None) or not all(

@@ -17,9 +17,9 @@ from torch import nn
 
 from numscope.capture import torch_private
 from numscope.capture.layers import Layers
+from numscope.config.settings import Settings
 from numscope.errors import StoreError
 from numscope.schema.jobs import Admission, Details, Job
-from numscope.schema.settings import Settings
 from numscope.schema.sink import Sink
 
 log = logging.getLogger("numscope")

@@ -12,9 +12,10 @@ from torch import nn
 
 from numscope.capture import torch_private
 from numscope.capture.adapters import FusedAttention, FusedLinear, adapter_for
+from numscope.config.settings import Numbers, Section, Settings
 from numscope.errors import InputError, did_you_mean
+from numscope.formats import Scheme
 from numscope.schema.naming import ModulePlace, describe
-from numscope.schema.settings import Numbers, Scheme, Section, Settings
 
 # These keep the model in `.module`.
 _WRAPPER_CLASSES = {

@@ -7,10 +7,10 @@ from typing import Any
 from numscope.capture import writer
 from numscope.capture.faults import Faults
 from numscope.capture.identity import Identity
+from numscope.config.settings import Settings
 from numscope.errors import StoreError
 from numscope.schema.naming import describe
 from numscope.schema.records import Event, Missed, Record
-from numscope.schema.settings import Settings
 from numscope.schema.sink import Sink
 
 # Inference that has made this many records is taken to be what the model is for.

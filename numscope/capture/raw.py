@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from numscope.config.settings import Settings
 from numscope.errors import InputError
 from numscope.formats import Recipe, Scaling
 from numscope.kernels import casts
@@ -14,7 +15,6 @@ from numscope.kernels.reference.rounding import round_to_grid
 from numscope.kernels.reference.scaling import fake_quantize
 from numscope.kernels.selection import backend_for
 from numscope.schema.fingerprint import Encoding
-from numscope.schema.settings import Settings
 
 _WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 # These give each value back as its element times one factor.
@@ -27,19 +27,19 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def check_settings(settings: Settings) -> None:
-    recipe = settings.raw_recipe
+    scheme = settings.raw_recipe
     wanted = settings.raw or any(section.raw for section in (settings.layers or {}).values())
-    if not wanted and (recipe or settings.raw_steps or settings.raw_micro_batches):
+    if not wanted and (scheme or settings.raw_steps or settings.raw_micro_batches):
         raise InputError("The raw_ settings need raw: set it to true, or to patterns of modules.")
-    if recipe and not (
-        isinstance(recipe, Recipe)
+    if scheme and not (
+        (recipe := scheme.recipe)
         and recipe.element.bits in (4, 8)
         and recipe.scaling is not Scaling.DELAYED
         and not (recipe.square or recipe.hadamard)
         and casts.lower(recipe, -1, Encoding.BF16).formula in _PACKABLE
     ):
         raise InputError(
-            f"Raw tensors cannot be kept as {recipe.name!r}. Use an 8- or 4-bit recipe with one "
+            f"Raw tensors cannot be kept as {scheme.name!r}. Use an 8- or 4-bit recipe with one "
             "factor for each block of a row, such as mxfp8, fp8_block, mxfp4 or nvfp4."
         )
 

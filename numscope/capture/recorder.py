@@ -15,15 +15,15 @@ from numscope.capture.sensitivity import Scorer
 from numscope.capture.views import WEIGHT_ROLES, as_seen, real_tokens, scalar_copy
 from numscope.capture.visits import Visit
 from numscope.capture.weight_uses import WeightUses
-from numscope.formats import Scaling, Use, uses_of
-from numscope.formats.gemms import direction_and_phase
+from numscope.config.settings import Settings
+from numscope.formats import OperandCast, Scaling, casts_for_role
+from numscope.formats.roles import RoleKind, role_named
 from numscope.kernels.delayed import AmaxHistory
 from numscope.kernels.heads import Pieces, reduce_heads, reduce_pieces
 from numscope.kernels.padding import Unpadded
 from numscope.kernels.reduction import Pending, Reduction
 from numscope.kernels.transfer import Transfer
 from numscope.schema.records import Record, Site, TensorRecord
-from numscope.schema.settings import Settings
 
 Statistic = Callable[[torch.Tensor], Any]
 Put = Callable[[Callable[[], Record | list[Record]], int], None]
@@ -93,7 +93,7 @@ class Recorder:
         shape: tuple[int, ...] | None = None,
         loss_scale: torch.Tensor | None = None,
     ) -> None:
-        uses = uses_of(role, visit.layer.policy.schemes, visit.kind != "module")
+        uses = casts_for_role(role, visit.layer.policy.schemes, visit.kind != "module")
         delayed = [use for use in uses if use.recipe.scaling is Scaling.DELAYED]
         histories = {use: self._history(visit, role, use) for use in delayed}
         site = self._site(visit, role, tensor, transposed)
@@ -117,7 +117,7 @@ class Recorder:
             if (real := real_tokens(visit, role, x)) is not None:
                 reduction = Unpadded(reduction, x, real)
             extras = self._user_statistics(x, site) | self._raw(visit, x)
-        if role.startswith("grad_"):
+        if role_named(role).is_backward:
             loss_scale = self.loss_scale
         if loss_scale is not None:
             extras["loss_scale"] = loss_scale.to(device, non_blocking=True)
@@ -155,7 +155,7 @@ class Recorder:
         self._put(finish, reduction.device_bytes + sum(extra.nbytes for extra in extras.values()))
 
     def _reduce_input(
-        self, given: torch.Tensor, x: torch.Tensor, uses: tuple[Use, ...], visit: Visit
+        self, given: torch.Tensor, x: torch.Tensor, uses: tuple[OperandCast, ...], visit: Visit
     ) -> Pending:
         """Query, key and value projections share their input, and so do a gated MLP's two."""
         state = torch_private.version_of(given), x.dtype, uses, visit.batch
@@ -173,7 +173,7 @@ class Recorder:
             layout = placement.placement_of(
                 tensor, role, visit.parameter, transposed, identity.rank, exchanges
             )
-        direction, phase = direction_and_phase(role)
+        declared = role_named(role)
         # A module with several products needs the name on every role, to tell them apart.
         only_weight = visit.layer.is_linear and visit.parameter_name == visit.layer.full_name(
             "weight"
@@ -191,16 +191,17 @@ class Recorder:
             expert=place.expert if visit.expert is None else visit.expert,
             layer=place.layer,
             component="attention_core" if visit.kind == "attention" else place.component,
-            direction=direction,
-            phase=phase,
+            direction=declared.direction,
+            phase=declared.phase,
             placement=layout[0],
             shard=layout[1],
             tokens=visit.tokens,
             training=visit.batch.training,
             recomputed=visit.recomputed,
+            is_operand=declared.kind is RoleKind.OPERAND and visit.kind != "module",
         )
 
-    def _history(self, visit: Visit, role: str, use: Use) -> AmaxHistory:
+    def _history(self, visit: Visit, role: str, use: OperandCast) -> AmaxHistory:
         key = visit.layer.name, visit.parameter_name, visit.expert, visit.batch.training, role, use
         return self._histories.setdefault(key, AmaxHistory())
 
@@ -226,7 +227,8 @@ class Recorder:
         )
         if not asked and visit.layer.name not in self.triggered:
             return {}
-        recipe = settings.raw_recipe if asked and x.numel() and x.is_floating_point() else None
+        packs = asked and settings.raw_recipe and x.numel() and x.is_floating_point()
+        recipe = settings.raw_recipe.recipe if packs else None
         size = int(x.numel() * recipe.bits_per_value / 8) if recipe else x.nbytes
         budget = "raw_budget" if asked else "trigger_budget"
         if self._raw_bytes[budget] + size > getattr(settings, budget):

@@ -21,9 +21,9 @@ from numscope.capture.torch_private import (
     never_compiled,
     watch_compiling,
 )
+from numscope.config.settings import Settings
+from numscope.config.settings_file import load_settings
 from numscope.errors import InputError
-from numscope.schema.config import load_settings
-from numscope.schema.settings import Settings
 
 log = logging.getLogger("numscope")
 

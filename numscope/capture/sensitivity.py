@@ -4,8 +4,8 @@ Every score is a sum of (value × gradient)², with the GEMM's error in place of
 all are in units of the loss squared, and none changes if a layer is rescaled.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,14 +14,12 @@ from torch import Tensor
 from numscope.capture import placement, torch_private
 from numscope.capture.identity import Identity
 from numscope.capture.views import as_seen
-from numscope.formats import Gemm, Recipe, Scaling
-from numscope.formats.gemms import OPERAND_AXES, OPERAND_ROLES
-from numscope.formats.uses import operand_recipe
+from numscope.formats import Gemm, Recipe, Scaling, Scheme
+from numscope.kernels.delayed import AmaxHistory, SingleStepHistory, WarmHistory
+from numscope.kernels.gemm import Rounder, emulated_gemm, round_along
 from numscope.kernels.heads import Pieces
-from numscope.kernels.reduction import rounded
 from numscope.kernels.transfer import Transfer, parked
 from numscope.schema.records import Record, Sensitivity
-from numscope.schema.settings import Scheme
 
 if TYPE_CHECKING:
     from numscope.capture.visits import Visit
@@ -29,16 +27,12 @@ if TYPE_CHECKING:
 # Attention is scored on a sample of its heads, of about this many probabilities, or on one head.
 MAX_HEADS, SAMPLED_PROBABILITIES = 8, 2**22
 
-_MULTIPLY: dict[Gemm, Callable[[Tensor, Tensor], Tensor]] = {
-    Gemm.FPROP: lambda x, weight: x @ weight.T,
-    Gemm.DGRAD: lambda gradient, weight: gradient @ weight,
-    Gemm.WGRAD: lambda gradient, x: gradient.T @ x,
-}
-
 
 class Scorer:
     def __init__(self, attention: bool, identity: Identity, put: Callable[..., None]) -> None:
         self.attention, self._identity, self._put = attention, identity, put
+        # Delayed scaling's history of each operand, and the last step that added to it.
+        self._histories: dict[Hashable, tuple[AmaxHistory, int]] = {}
 
     def see(self, visit: "Visit", role: str, tensor: Any, view: Any, scale: Tensor | None) -> None:
         """Operands wait in their visit for the gradient. `scale` is the loss scale."""
@@ -92,6 +86,21 @@ class Scorer:
             ]
             self._score(visit, product, samples, heads / len(chosen), list(Gemm), scale, 0)
 
+    def _rounder(self, visit: "Visit") -> Rounder:
+        """Round with delayed scaling's history, as far back as every step has been scored."""
+        step, layer = visit.batch.step, (visit.layer.name, visit.parameter_name, visit.expert)
+
+        @functools.cache
+        def history(role: str, recipe: Recipe) -> AmaxHistory:
+            kept, last = self._histories.get((layer, role, recipe), (None, step))
+            kept = kept if kept and 0 <= step - last <= 1 else WarmHistory()
+            self._histories[layer, role, recipe] = kept, step
+            return SingleStepHistory(kept)
+
+        return lambda x, role, recipe, dim: round_along(
+            x, recipe, dim, history(role, recipe) if recipe.scaling is Scaling.DELAYED else None
+        )
+
     def _weights_shard(self, visit: "Visit", weight: Any, view: Any) -> int:
         if self._identity.world_size == 1:
             return 0
@@ -111,10 +120,14 @@ class Scorer:
         x, weight, schemes = samples[0]["input"], samples[0]["weight"], visit.layer.policy.schemes
         if not (x.numel() and weight.numel() and schemes):
             return
+        # A sample of heads has no history of its own.
+        rounder = self._rounder(visit) if product == "linear" else None
         with torch.autocast(x.device.type, enabled=False):
-            sums = torch.stack(
-                [sum(torch.stack(list(_sums(s, gemm, schemes))) for s in samples) for gemm in gemms]  # type: ignore[misc]
-            )
+            by_sample = [
+                torch.stack([torch.stack([*_sums(own, gemm, schemes, rounder)]) for gemm in gemms])
+                for own in samples
+            ]
+        sums = functools.reduce(torch.add, by_sample)
         batch, is_expert = visit.batch, (visit.expert, visit.layer.place.expert) != (None, None)
         # A head may take a micro-batch's tokens in chunks.
         is_chunk = batch.labelled_by is visit.layer and visit.layer.place.component == "head"
@@ -170,9 +183,11 @@ def _take(kept: dict[Any, Any], key: Any) -> Any:
     return kept[key] if torch_private.keeps_graph() else kept.pop(key)
 
 
-def _sums(operands: dict[str, Tensor], gemm: Gemm, schemes: tuple[Scheme, ...]) -> Iterator[Tensor]:
+def _sums(
+    operands: dict[str, Tensor], gemm: Gemm, schemes: tuple[Scheme, ...], rounder: Rounder | None
+) -> Iterator[Tensor]:
     """The weighted and the plain sum of squares: of the GEMM's result, then of each error."""
-    names, multiply = OPERAND_ROLES[gemm], _MULTIPLY[gemm]
+    left, right = (operands[role] for role in gemm.operands)
     if gemm is Gemm.FPROP:
         weights = operands["grad_output"].float()
     else:
@@ -185,22 +200,12 @@ def _sums(operands: dict[str, Tensor], gemm: Gemm, schemes: tuple[Scheme, ...]) 
         rows = [torch.linalg.vector_norm(term, dim=1) for term in (result * weights, result)]
         return torch.stack(rows).double().square().sum(1)
 
-    exact = multiply(*(operands[name].float() for name in names))
+    exact = emulated_gemm(gemm, left.float(), right.float(), None)
     yield sums(exact)
     for scheme in schemes:
-        pair = (
-            rounded(operands[name], _recipe(scheme, name, gemm), OPERAND_AXES[name][gemm])
-            for name in names
+        yield sums(
+            emulated_gemm(gemm, left, right, scheme.of(gemm).operands(), rounder).sub_(exact)
         )
-        yield sums(multiply(*pair).sub_(exact))
-
-
-def _recipe(scheme: Scheme, operand: str, gemm: Gemm) -> Recipe:
-    recipe = operand_recipe(scheme, operand, gemm)
-    if recipe.scaling is Scaling.DELAYED:
-        # Captured steps are too far apart to have its history.
-        return dataclasses.replace(recipe, scaling=Scaling.AMAX, shift=recipe.shift - recipe.margin)
-    return recipe
 
 
 def _seen(tensor: Tensor, view: Any) -> Tensor:

@@ -60,6 +60,6 @@ def sink_for(store: Any) -> Sink:
     if isinstance(store, Sink):
         return store
     # It needs pyarrow, which a MemorySink does not.
-    from numscope.store.writer import RunWriter
+    from numscope.store.write.writer import RunWriter
 
     return RunWriter(store)

@@ -21,8 +21,8 @@ from numscope.capture.recorder import Recorder
 from numscope.capture.taps.parameters import Parameters
 from numscope.capture.visits import MicroBatch, UnhookedVisits
 from numscope.capture.weight_uses import FUSED, WeightUses
-from numscope.schema import schedule
-from numscope.schema.settings import Settings
+from numscope.config import schedule
+from numscope.config.settings import Settings
 
 # So many forward passes in one step mean that its end was missed.
 MAX_MICRO_BATCHES = 4096

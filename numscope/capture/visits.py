@@ -9,6 +9,7 @@ import torch
 
 from numscope.capture import torch_private
 from numscope.capture.layers import Layer
+from numscope.formats.roles import role_named
 
 if TYPE_CHECKING:
     from numscope.capture.recorder import Recorder
@@ -67,10 +68,10 @@ class Visit:
 
     def wants(self, role: str) -> bool:
         roles = self.layer.policy.roles
-        return (self.forward or role.startswith("grad_")) and (roles is None or role in roles)
+        return (self.forward or role_named(role).is_backward) and (roles is None or role in roles)
 
     def record(self, role: str, tensor: Any, **view: Any) -> None:
-        visit = self._for_gradient(role) if role.startswith("grad_") else self
+        visit = self._for_gradient(role) if role_named(role).is_backward else self
         if tensor is None or visit is None:
             return
         if self.operands is not None:

@@ -68,7 +68,7 @@ class Writer:
         self.observers: list[Observer] = []
         self._merger = None
         if merge_micro_batches:
-            from numscope.store.merging import MicroBatchMerger
+            from numscope.store.write.micro_batches import MicroBatchMerger
 
             self._merger = MicroBatchMerger()
         self._thread = threading.Thread(target=self._run, name="numscope-writer", daemon=True)

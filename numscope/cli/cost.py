@@ -9,8 +9,8 @@ import typer
 
 from numscope.cli.options import JsonOption, RunOption, StoreOption
 from numscope.cli.printing import print_json, print_table, print_text, visible
+from numscope.config.user_files import expanded
 from numscope.errors import InputError
-from numscope.schema.user_files import expanded
 
 if TYPE_CHECKING:
     from numscope.analysis.cost.results import Cost, LayoutSearch
@@ -92,7 +92,7 @@ def cost(
     """
     from numscope.analysis.cost.estimate import estimate_cost
     from numscope.analysis.cost.search import search_layouts
-    from numscope.store.reader import open_store
+    from numscope.store.read.store import open_store
 
     if output and output.suffix.lower() not in SUFFIXES:
         raise InputError(f"Cannot write {output}. End it in {', '.join(SUFFIXES)}.")

@@ -50,7 +50,7 @@ def _version(package: str) -> str:
 
 
 def _store_state(store: str | None) -> str:
-    from numscope.store.reader import open_store
+    from numscope.store.read.store import open_store
 
     try:
         return f"{len(open_store(store)._runs())} runs"

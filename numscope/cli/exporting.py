@@ -32,7 +32,7 @@ def export(
     """
     from numscope.exchange.selection import select
     from numscope.exchange.tables import WRITERS, export_table
-    from numscope.store.reader import open_store
+    from numscope.store.read.store import open_store
 
     suffix = target.suffix.lower()
     if suffix != ".safetensors" and suffix not in WRITERS:

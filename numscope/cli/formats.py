@@ -6,9 +6,9 @@ import typer
 
 from numscope.cli.options import JsonOption, StoreOption
 from numscope.cli.printing import print_json, print_table, print_text
-from numscope.formats import PRESETS, RECIPES, Recipe, Scaling
-from numscope.formats.gemms import OPERAND_AXES
+from numscope.formats import PRESETS, RECIPES, Recipe, Scaling, Scheme
 from numscope.formats.options import OPTIONS
+from numscope.formats.roles import ROLES
 
 
 def formats(
@@ -24,10 +24,10 @@ def formats(
     """
     recipes = dict(RECIPES)
     if config:
-        from numscope.schema.config import load_settings
+        from numscope.config.settings_file import load_settings
 
         schemes = load_settings(config, {}).schemes
-        recipes |= {scheme.name: scheme for scheme in schemes if isinstance(scheme, Recipe)}
+        recipes |= {scheme.name: scheme.recipe for scheme in schemes if scheme.recipe}
     rows = [_row(recipe) for recipe in recipes.values()]
     if json:
         print_json(rows)
@@ -64,5 +64,6 @@ def _row(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _spelt(preset: Any, role: str) -> str:
-    return " / ".join(dict.fromkeys(preset.recipe_text(role, gemm) for gemm in OPERAND_AXES[role]))
+def _spelt(preset: Scheme, role: str) -> str:
+    names = (preset.of(gemm).recipe_for(role).name for gemm in ROLES[role].gemms)
+    return " / ".join(dict.fromkeys(names))

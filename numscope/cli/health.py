@@ -10,7 +10,7 @@ from numscope.cli.printing import print_json, print_table, print_text, visible
 from numscope.errors import InputError
 
 if TYPE_CHECKING:
-    from numscope.analysis.health import Health
+    from numscope.analysis.monitoring.health import Health
 
 SHOWN_RANKS = 8
 
@@ -21,7 +21,7 @@ def health(store: StoreOption = None, run: RunOption = None, json: JsonOption = 
     Example: numscope health --run baseline
     """
     from numscope import analysis
-    from numscope.store.reader import open_store
+    from numscope.store.read.store import open_store
 
     found = analysis.health(open_store(store), run)
     if json:
@@ -90,12 +90,12 @@ def trigger(
     Example: numscope trigger --steps 2 --include "*.layers.3.*" --raw
     """
     from numscope.schema.live import Request
-    from numscope.store.board import Board
-    from numscope.store.reader import open_store
+    from numscope.store.live_status import LiveStatus
+    from numscope.store.read.store import open_store
 
     opened = open_store(store)
     name = opened._run(run).run
-    board = Board(opened._files, name)
+    board = LiveStatus(opened._files, name)
     if not any(beat.state == "running" for beat in board.heartbeats()):
         raise InputError(f"Run {name!r} is not running. Choose a live one with --run.")
     request = board.ask(Request(steps, tuple(include or ["*"]), raw))

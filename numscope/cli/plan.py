@@ -10,9 +10,9 @@ import typer
 
 from numscope.cli.options import JsonOption, RunOption, StoreOption
 from numscope.cli.printing import print_json, print_table, print_text, visible
+from numscope.config.user_files import expanded
 from numscope.errors import InputError
 from numscope.schema import json_text
-from numscope.schema.user_files import expanded
 
 if TYPE_CHECKING:
     from numscope.analysis.planning.planner import Choice, Planned
@@ -71,7 +71,7 @@ def plan(
     from numscope import analysis
     from numscope.analysis.planning.files import yaml_text
     from numscope.analysis.planning.planner import unscored_note
-    from numscope.store.reader import open_store
+    from numscope.store.read.store import open_store
 
     plans = [expanded(path).resolve() for path in (output, load) if path]
     if export and not target:

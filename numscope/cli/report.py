@@ -7,7 +7,7 @@ from rich.text import Text
 from numscope.cli.printing import print_table, print_text, visible
 
 if TYPE_CHECKING:
-    from numscope.analysis.verdicts import Verdict, VerdictResult
+    from numscope.analysis.precision.verdicts import Verdict, VerdictResult
 
 _STYLES = {"safe": "blue", "marginal": "yellow", "unsafe": "bold red", "unknown": "magenta"}
 REASONS_SHOWN = 3
@@ -50,7 +50,7 @@ def print_report(result: "VerdictResult") -> None:
 
 
 def _print_recipe(recipe: str, found: list["Verdict"]) -> None:
-    from numscope.analysis.verdicts import severity
+    from numscope.analysis.precision.verdicts import severity
 
     grades = [verdict.verdict for verdict in found]
     counts = ", ".join(f"{grades.count(grade)} {grade}" for grade in _STYLES if grade in grades)

@@ -13,7 +13,7 @@ from numscope.cli.printing import print_json, print_table, print_text, visible
 from numscope.errors import InputError, NumscopeError, StoreError
 
 if TYPE_CHECKING:
-    from numscope.store.reader import Store
+    from numscope.store.read.store import Store
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -30,7 +30,7 @@ def runs(context: typer.Context, store: StoreOption = None, json: JsonOption = F
 
     Example: numscope runs --store numscope-data
     """
-    from numscope.store.maintenance import run_sizes
+    from numscope.store.maintenance.removal import run_sizes
 
     # These options may come before a command's name as well as after it.
     context.obj = store, json
@@ -77,7 +77,7 @@ def verify(
 
     Example: numscope runs verify baseline
     """
-    from numscope.store import verification
+    from numscope.store.maintenance import verification
 
     with _opened(context, store) as opened:
         results = verification.verify(opened, run, discard)
@@ -101,7 +101,7 @@ def compact(
 
     Example: numscope runs compact baseline
     """
-    from numscope.store import compaction
+    from numscope.store.maintenance import compaction
 
     with _opened(context, store) as opened:
         results = compaction.compact(opened, run)
@@ -132,7 +132,7 @@ def prune(
 
     Example: numscope runs prune baseline --before-step 1000
     """
-    from numscope.store import maintenance
+    from numscope.store.maintenance import removal as maintenance
 
     if leftovers and before_step is not None:
         raise InputError("--leftovers removes no step's tensors. Leave out --before-step.")
@@ -157,7 +157,7 @@ def delete(
 
     Example: numscope runs delete baseline
     """
-    from numscope.store.maintenance import delete_run
+    from numscope.store.maintenance.removal import delete_run
 
     with _opened(context, store) as opened:
         _confirm(yes, f"Delete {run!r}?")
@@ -167,7 +167,7 @@ def delete(
 
 @contextlib.contextmanager
 def _opened(context: typer.Context, store: str | None) -> Iterator["Store"]:
-    from numscope.store.reader import open_store
+    from numscope.store.read.store import open_store
 
     try:
         yield open_store(context.obj[0] if store is None else store)

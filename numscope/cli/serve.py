@@ -31,9 +31,9 @@ def serve(
 
     Example: numscope serve --port 8000
     """
-    from numscope.analysis.engine.execution import running
+    from numscope.analysis.engine.tasks.execution import running
     from numscope.api import server
-    from numscope.store.reader import create_store, open_store
+    from numscope.store.read.store import create_store, open_store
 
     opened = create_store(store) if create else open_store(store)
     # A wrong address should fail now, not at the first analysis.

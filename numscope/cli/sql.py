@@ -8,8 +8,8 @@ import typer
 
 from numscope.cli.options import JsonOption, StoreOption
 from numscope.cli.printing import print_json, print_table
+from numscope.config.user_files import decoded
 from numscope.errors import InputError
-from numscope.schema.user_files import decoded
 
 # Laying out a table takes about a millisecond a row, and no one reads a million of them.
 TABLE_ROWS = 2000
@@ -28,8 +28,8 @@ def sql(
     Example: numscope sql "select module, max(amax) from tensors group by 1"
     """
     from numscope.exchange.tables import write_csv
-    from numscope.store.reader import open_store
-    from numscope.store.results import row_objects, row_tuples
+    from numscope.store.read.store import open_store
+    from numscope.store.sql.results import row_objects, row_tuples
 
     if json and csv:
         raise InputError("Choose one of --json and --csv.")

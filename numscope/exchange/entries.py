@@ -10,7 +10,7 @@ import torch
 from numscope.exchange.containers import Container
 from numscope.exchange.quantized.config import Quantization
 from numscope.exchange.quantized.matching import Layout
-from numscope.formats.gemms import direction_and_phase
+from numscope.formats.roles import role_named
 from numscope.schema.naming import describe
 from numscope.schema.records import Site
 
@@ -88,7 +88,7 @@ def site_of(module: str, role: str, step: int, rank: int = 0, **known: Any) -> S
         "component": place.component,
         "expert": place.expert,
     }
-    fields["direction"], fields["phase"] = direction_and_phase(role)
+    fields["direction"], fields["phase"] = role_named(role).direction, role_named(role).phase
     return Site(
         attempt=0, step=step, rank=rank, module=module, role=role, execution_order=0,
         **fields | known,

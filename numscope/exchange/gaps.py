@@ -15,8 +15,8 @@ from numscope.schema.naming import describe
 from numscope.schema.records import Missed, Run
 from numscope.schema.tables import columns_of
 from numscope.store import layout
-from numscope.store.reader import open_store
-from numscope.store.writer import RunWriter
+from numscope.store.read.store import open_store
+from numscope.store.write.writer import RunWriter
 
 UNFINISHED = "its import did not finish. Run it again"
 _START = "Import could not measure all of "

@@ -5,17 +5,17 @@ import os
 import time
 from collections.abc import Sequence
 
+from numscope.config.user_files import expanded
 from numscope.errors import InputError
+from numscope.exchange.already_imported import new_entries, stored_rows
 from numscope.exchange.discovery import discover
 from numscope.exchange.entries import Skipped
 from numscope.exchange.gaps import UNFINISHED, Gaps
-from numscope.exchange.novelty import new_entries, stored_rows
 from numscope.exchange.outcome import Imported, Progress
 from numscope.exchange.storing import Storing
 from numscope.exchange.survey import survey
 from numscope.formats import DEFAULT_RECIPES, parse_scheme
 from numscope.schema.records import Run
-from numscope.schema.user_files import expanded
 from numscope.store import layout
 
 MAX_DEFAULT_JOBS = 8

@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+from numscope.config.user_files import expanded
 from numscope.errors import InputError, NumscopeError
-from numscope.schema.user_files import expanded
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from numscope.errors import InputError, did_you_mean
 from numscope.schema.tables import TABLES
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 
 
 def select(

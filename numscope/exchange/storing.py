@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,13 +15,14 @@ from numscope.exchange.containers import Container
 from numscope.exchange.entries import Entry, Skipped
 from numscope.exchange.opening import open_container
 from numscope.exchange.outcome import Imported, Progress, reason_of
-from numscope.formats import Preset, Recipe, uses_of
+from numscope.formats import Scheme, casts_for_role
+from numscope.formats.roles import RoleKind, role_named
 from numscope.kernels.heads import reduce_heads
 from numscope.kernels.matrix import check_tensor
 from numscope.kernels.reduction import Reduction
 from numscope.schema.records import Run
 from numscope.store.parts import ImportedRecord
-from numscope.store.writer import RunWriter
+from numscope.store.write.writer import RunWriter
 
 FLUSH_TENSORS, FLUSH_BYTES = 2048, 64 * 2**20
 _WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
@@ -46,7 +47,7 @@ class Storing:
     entries: list[Entry]
     store: str | os.PathLike[str] | None
     about: Run
-    schemes: tuple[Recipe | Preset, ...]
+    schemes: tuple[Scheme, ...]
     raw: bool
     progress: Progress
     result: Imported
@@ -107,8 +108,9 @@ class Storing:
     def _measure(self, entry: Entry, tensor: torch.Tensor) -> ImportedRecord:
         x = check_tensor(tensor)
         x = (x.mT if entry.transposed else x).contiguous()
-        site = entry.site
-        uses = uses_of(site.role, self.schemes, entry.gemm) if x.is_floating_point() else ()
+        is_operand = entry.gemm and role_named(entry.site.role).kind is RoleKind.OPERAND
+        site = replace(entry.site, is_operand=is_operand)
+        uses = casts_for_role(site.role, self.schemes, entry.gemm) if x.is_floating_point() else ()
         by_head = site.component == "attention_core" and x.dim() > 2
         summary, errors = (reduce_heads if by_head else Reduction)(x, uses, {}).result()
         return ImportedRecord(

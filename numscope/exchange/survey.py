@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from numscope.exchange import fork, layouts
+from numscope.exchange import layouts
+from numscope.exchange import megatron_fork_dumps as fork
 from numscope.exchange.checkpoints import CheckpointFile, place_checkpoint
 from numscope.exchange.entries import Entry, Skipped, SourceFile
 from numscope.exchange.opening import open_container

@@ -12,7 +12,7 @@ from numscope.errors import InputError
 from numscope.exchange.output import replacing
 from numscope.schema import json_text
 from numscope.store.parts import columns_with_statistics
-from numscope.store.results import row_tuples, unique_names
+from numscope.store.sql.results import row_tuples, unique_names
 
 # Excel's limits. It also keeps only 15 digits of a number.
 XLSX_ROWS, XLSX_COLUMNS, XLSX_TEXT, XLSX_INTEGER = 2**20 - 1, 2**14, 2**15 - 1, 10**15

@@ -18,8 +18,9 @@ from numscope.errors import InputError
 from numscope.exchange.containers import SAFETENSORS_DTYPES
 from numscope.exchange.output import replacing
 from numscope.store import catalog, layout
-from numscope.store.reader import Segment, Store
-from numscope.store.snapshot import raw_arrays
+from numscope.store.read.segments import Segment
+from numscope.store.read.store import Store
+from numscope.store.sql.snapshot import raw_arrays
 
 # The most that the library will read.
 MAX_HEADER_BYTES = 100_000_000

@@ -1,12 +1,12 @@
-"""Number formats, scaling recipes and presets, as data. Nothing here touches a tensor."""
+"""Number formats, recipes, schemes and roles, as data. Nothing here touches a tensor."""
 
 from numscope.formats.custom import define_recipe
 from numscope.formats.elements import ElementFormat
-from numscope.formats.gemms import Gemm
-from numscope.formats.names import parse_recipe, parse_scheme
-from numscope.formats.presets import PRESETS, Preset
+from numscope.formats.names import PRESETS, parse_recipe, parse_scheme
+from numscope.formats.operand_casts import OperandCast, casts_for_role
 from numscope.formats.recipes import DEFAULT_RECIPES, RECIPES, Recipe, Scaling
-from numscope.formats.uses import Use, uses_of
+from numscope.formats.roles import Gemm
+from numscope.formats.schemes import Scheme
 
 __all__ = [
     "DEFAULT_RECIPES",
@@ -14,12 +14,12 @@ __all__ = [
     "RECIPES",
     "ElementFormat",
     "Gemm",
-    "Preset",
+    "OperandCast",
     "Recipe",
     "Scaling",
-    "Use",
+    "Scheme",
+    "casts_for_role",
     "define_recipe",
     "parse_recipe",
     "parse_scheme",
-    "uses_of",
 ]

@@ -6,8 +6,8 @@ from typing import get_args
 
 from numscope.errors import InputError
 from numscope.formats.elements import Specials, float_format
+from numscope.formats.names import PRESETS
 from numscope.formats.options import with_options
-from numscope.formats.presets import PRESETS
 from numscope.formats.recipes import ALIASES, RECIPES, Block, Recipe, Scaling
 
 

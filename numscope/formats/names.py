@@ -1,40 +1,45 @@
-"""From what users type to recipes and presets."""
+"""The built-in presets, and the parser of what users type for a recipe or a preset."""
 
 import functools
 
 from numscope.errors import InputError, did_you_mean
 from numscope.formats.options import with_options
-from numscope.formats.presets import PRESETS, Preset
 from numscope.formats.recipes import ALIASES, RECIPES, Recipe
+from numscope.formats.roles import Gemm
+from numscope.formats.schemes import Scheme
 
 MAX_NAME_LENGTH = 300
 
 
-def parse_scheme(text: str | Recipe | Preset) -> Recipe | Preset:
-    """A recipe or a preset: whatever can be applied to a whole layer."""
-    if isinstance(text, Recipe | Preset):
+def parse_scheme(text: str | Recipe | Scheme) -> Scheme:
+    """Parse a recipe or a preset, to apply it to a whole layer."""
+    if isinstance(text, Scheme):
         return text
+    if isinstance(text, Recipe):
+        return Scheme.from_recipe(text)
     if not isinstance(text, str):
         raise InputError(f"A recipe is a name such as 'mxfp8', not {type(text).__name__} {text!r}.")
     if len(text) > MAX_NAME_LENGTH:
         raise InputError(f"A recipe's name has at most {MAX_NAME_LENGTH} characters.")
-    return _parse(text)
+    return _parse_scheme(text)
 
 
-def parse_recipe(text: str | Recipe) -> Recipe:
-    """A recipe for a lone tensor."""
-    scheme = parse_scheme(text)
-    if isinstance(scheme, Preset):
-        raise InputError(
-            f"{scheme.name!r} is a preset, which gives each operand of a layer its own recipe. "
-            f"For one tensor use a recipe: it gives inputs {scheme.input!r}, weights "
-            f"{scheme.weight!r} and gradients {scheme.grad_output!r}."
-        )
-    return scheme
+def parse_recipe(text: str | Recipe | Scheme) -> Recipe:
+    """Parse a recipe for a lone tensor."""
+    if isinstance(text, Recipe):
+        return text
+    if recipe := (scheme := parse_scheme(text)).recipe:
+        return recipe
+    fprop, dgrad = scheme.of(Gemm.FPROP), scheme.of(Gemm.DGRAD)
+    raise InputError(
+        f"{scheme.name!r} is a preset, which gives each operand of a layer its own recipe. "
+        f"For one tensor use a recipe: it gives inputs {fprop.left.name!r}, weights "
+        f"{fprop.right.name!r} and gradients {dgrad.left.name!r}."
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(text: str) -> Recipe | Preset:
+def _parse_scheme(text: str) -> Scheme:
     name, *pairs = (part.strip() for part in text.lower().split(":"))
     name = ALIASES.get(name, name)
     if name in PRESETS:
@@ -45,7 +50,7 @@ def _parse(text: str) -> Recipe | Preset:
         hint = did_you_mean(name, [*RECIPES, *PRESETS])
         raise InputError(f"Unknown recipe {name!r}.{hint} Run `numscope formats` for the list.")
     try:
-        return with_options(RECIPES[name], _split_options(pairs))
+        return Scheme.from_recipe(with_options(RECIPES[name], _split_options(pairs)))
     except InputError as error:
         raise InputError(f"Recipe {text!r}: {error}") from None
 
@@ -60,3 +65,35 @@ def _split_options(pairs: list[str]) -> dict[str, str]:
             raise InputError(f"Option {key!r} is given twice. Keep one.")
         options[key] = value
     return options
+
+
+def _preset(name: str, input: str, weight: str, grad_output: str, in_wgrad: str = "") -> Scheme:
+    """Build a training library's scheme. `in_wgrad` holds options that only wgrad adds."""
+    by_role = {"input": input, "weight": weight, "grad_output": grad_output}
+
+    def choose(gemm: Gemm, role: str) -> Recipe:
+        base, *pairs = (by_role[role] + (in_wgrad if gemm is Gemm.WGRAD else "")).split(":")
+        return with_options(RECIPES[base], _split_options(pairs))
+
+    return Scheme.from_operands(name, choose)
+
+
+_PRESETS = (
+    _preset("te_current", "fp8", "fp8", "fp8_e5m2"),
+    _preset("te_delayed", "fp8_delayed", "fp8_delayed", "fp8_delayed:element=e5m2"),
+    _preset("te_mxfp8", "mxfp8:variant=te", "mxfp8:variant=te", "mxfp8:variant=te"),
+    _preset(
+        "te_nvfp4",
+        "nvfp4",
+        "nvfp4:square=true",
+        "nvfp4:rounding=stochastic",
+        in_wgrad=":hadamard=true",
+    ),
+    _preset(
+        "deepseek",
+        "fp8_block:variant=deepseek",
+        "fp8_block2d:variant=deepseek",
+        "fp8_block:variant=deepseek",
+    ),
+)
+PRESETS = {preset.name: preset for preset in _PRESETS}

@@ -17,7 +17,7 @@ ENCODINGS = {
 
 
 @dataclass(frozen=True)
-class Survey:
+class TensorStats:
     """The first read of a tensor."""
 
     moments: torch.Tensor
@@ -35,10 +35,14 @@ class Backend(Protocol):
     @property
     def name(self) -> str: ...
 
-    def survey(self, matrix: torch.Tensor) -> Survey: ...
+    def survey(self, matrix: torch.Tensor) -> TensorStats: ...
 
     def errors(
-        self, matrix: torch.Tensor, survey: Survey, casts: tuple[Cast, ...], extent: torch.Tensor
+        self,
+        matrix: torch.Tensor,
+        survey: TensorStats,
+        casts: tuple[Cast, ...],
+        extent: torch.Tensor,
     ) -> torch.Tensor:
         """One row of error totals for each cast."""
 

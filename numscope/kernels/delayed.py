@@ -28,8 +28,8 @@ class AmaxHistory:
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         self._maxima, self._amax = state.get("maxima"), state.get("amax")
 
-    def _advance(self, moments: torch.Tensor, recipe: Recipe) -> torch.Tensor:
-        """The extent to scale this value by."""
+    def advance(self, moments: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+        """Add a value's maximum, and return the extent that the value is scaled by."""
         extent = torch.zeros_like(moments)
         if self._amax is not None:
             extent[totals.MAX] = self._amax
@@ -43,24 +43,33 @@ class AmaxHistory:
         return extent
 
 
-class Frozen(AmaxHistory):
+class WarmHistory(AmaxHistory):
+    """A history that is joined midway. The steps that it missed count as like the first it sees."""
+
+    def advance(self, moments: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+        if self._maxima is None:
+            super().advance(moments, recipe)
+        return super().advance(moments, recipe)
+
+
+class FrozenHistory(AmaxHistory):
     """One step of a history, for each piece of a tensor that is measured in pieces."""
 
     def __init__(self, history: AmaxHistory, moments: torch.Tensor, recipe: Recipe) -> None:
-        self._extent = history._advance(moments, recipe)
+        self._extent = history.advance(moments, recipe)
 
-    def _advance(self, moments: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+    def advance(self, moments: torch.Tensor, recipe: Recipe) -> torch.Tensor:
         return self._extent
 
 
-class Once(AmaxHistory):
+class SingleStepHistory(AmaxHistory):
     """One step of a history, taken at the first use: for a value that is rounded several times."""
 
     def __init__(self, history: AmaxHistory) -> None:
         self._history = history
         self._extent: torch.Tensor | None = None
 
-    def _advance(self, moments: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+    def advance(self, moments: torch.Tensor, recipe: Recipe) -> torch.Tensor:
         if self._extent is None:
-            self._extent = self._history._advance(moments, recipe)
+            self._extent = self._history.advance(moments, recipe)
         return self._extent

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from numscope.formats import DEFAULT_RECIPES, parse_scheme, uses_of
+from numscope.formats import DEFAULT_RECIPES, casts_for_role, parse_scheme
 from numscope.kernels.reduction import Reduction
 from numscope.kernels.selection import backend_for
 from numscope.kernels.self_check import SelfChecking
@@ -34,7 +34,7 @@ def _diagnose(device: torch.device) -> Diagnosis:
     x = torch.randn(16384 if on_gpu else 4096, 4096, device=device).bfloat16()
     backend, copy = backend_for(x.device), torch.empty_like(x)
     checked = backend if isinstance(backend, SelfChecking) else SelfChecking(backend)
-    uses = uses_of("input", tuple(map(parse_scheme, DEFAULT_RECIPES)))
+    uses = casts_for_role("input", tuple(map(parse_scheme, DEFAULT_RECIPES)))
 
     def speed(work: Callable[[], object]) -> float:
         seconds = []

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import torch
 
 from numscope.errors import InputError
-from numscope.formats import Recipe, Scaling, Use, parse_recipe
+from numscope.formats import OperandCast, Recipe, Scaling, parse_recipe
 from numscope.kernels.delayed import AmaxHistory
 from numscope.kernels.matrix import check_axis, check_tensor
 from numscope.kernels.reduction import Reduction, rounded
-from numscope.schema.records import FormatError, Summary
+from numscope.schema.records import QuantizationStats, Summary
 
 
 def summarize(x: torch.Tensor) -> Summary:
@@ -36,14 +36,14 @@ def measure(
     axis: int = -1,
     *,
     history: AmaxHistory | None = None,
-) -> dict[str, FormatError]:
+) -> dict[str, QuantizationStats]:
     """What each recipe would do to `x`, keyed by the recipe as typed. No rounded copy is made."""
     x = check_tensor(x)
     axis = check_axis(axis, x.dim())
-    typed: dict[str, Use] = {}
+    typed: dict[str, OperandCast] = {}
     for text in [recipes] if isinstance(recipes, str | Recipe) else recipes:
         recipe = parse_recipe(text)
-        use = Use(recipe.name, recipe, axis if recipe.depends_on_axis else None)
+        use = OperandCast(recipe.name, recipe, axis if recipe.depends_on_axis else None)
         if typed.setdefault(text if isinstance(text, str) else recipe.name, use) != use:
             raise InputError(f"Two different recipes are named {recipe.name!r}. Rename one.")
     uses = tuple(dict.fromkeys(typed.values()))

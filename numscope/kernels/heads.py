@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as functional
 
-from numscope.formats import Use
+from numscope.formats import OperandCast
 from numscope.formats.recipes import HADAMARD_SIZE
 from numscope.kernels import totals
 from numscope.kernels.backend import merge_totals
-from numscope.kernels.delayed import AmaxHistory, Frozen
+from numscope.kernels.delayed import AmaxHistory, FrozenHistory
 from numscope.kernels.matrix import as_matrix
 from numscope.kernels.reduction import Pending, Reduction, Result
 from numscope.kernels.selection import backend_for
@@ -22,7 +22,7 @@ from numscope.schema.merging import merge_errors, merge_summaries
 # A head that is cut at all is cut at a multiple of this many rows.
 PIECE_ROWS = 128
 
-Histories = Mapping[Use, AmaxHistory]
+Histories = Mapping[OperandCast, AmaxHistory]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,10 @@ class _Combined:
 
 
 def reduce_heads(
-    x: torch.Tensor, uses: tuple[Use, ...], histories: Histories, extent: torch.Tensor | None = None
+    x: torch.Tensor,
+    uses: tuple[OperandCast, ...],
+    histories: Histories,
+    extent: torch.Tensor | None = None,
 ) -> Pending:
     """The last two dimensions are one head's matrix."""
     crossing = [use for use in uses if x.dim() > 2 and x.numel() and _cut_by(use, x.shape[-2])]
@@ -82,7 +85,7 @@ def reduce_heads(
     return _Combined([*parts], combine) if crossing else parts[0]
 
 
-def reduce_pieces(pieces: Pieces, uses: tuple[Use, ...], histories: Histories) -> Pending:
+def reduce_pieces(pieces: Pieces, uses: tuple[OperandCast, ...], histories: Histories) -> Pending:
     """It makes the pieces twice: scales of the whole tensor need its extremes first."""
     moments, heights = [], set()
     for piece in pieces.make():
@@ -90,7 +93,7 @@ def reduce_pieces(pieces: Pieces, uses: tuple[Use, ...], histories: Histories) -
         moments.append(backend_for(data.device).survey(data).moments)
         heights.add(piece.shape[-2])
     extent = merge_totals(torch.stack(moments), totals.MOMENT_SUMS)
-    frozen = {use: Frozen(history, extent, use.recipe) for use, history in histories.items()}
+    frozen = {use: FrozenHistory(history, extent, use.recipe) for use, history in histories.items()}
     # Two cases are near, not exact: a block that a cut splits, and a rotated tensor's maximum.
     cut = heights != {pieces.shape[-2]}
     near = [use.recipe.hadamard or (cut and _cut_by(use, PIECE_ROWS)) for use in uses]
@@ -108,7 +111,7 @@ def reduce_pieces(pieces: Pieces, uses: tuple[Use, ...], histories: Histories) -
     return _Combined([reduce_heads(p, uses, frozen, extent) for p in pieces.make()], combine)
 
 
-def _cut_by(use: Use, rows: int) -> bool:
+def _cut_by(use: OperandCast, rows: int) -> bool:
     """Whether an edge every so many rows falls inside the use's blocks."""
     recipe = use.recipe
     if recipe.block == "tensor" or not (use.axis == 0 or recipe.square):

@@ -9,9 +9,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from numscope.formats import Recipe, Scaling, Use
+from numscope.formats import OperandCast, Recipe, Scaling
 from numscope.kernels import totals
-from numscope.kernels.backend import Backend, Survey
+from numscope.kernels.backend import Backend, TensorStats
 from numscope.kernels.casts import Cast, lower
 from numscope.kernels.delayed import AmaxHistory
 from numscope.kernels.matrix import Matrix, as_matrix
@@ -20,12 +20,12 @@ from numscope.kernels.rotation import Rotated
 from numscope.kernels.selection import backend_for
 from numscope.kernels.transfer import Transfer
 from numscope.schema.fingerprint import Encoding
-from numscope.schema.records import FormatError, Summary
+from numscope.schema.records import QuantizationStats, Summary
 
 # Most fingerprints fit in this many entries, and then leave the device in one copy.
 FIRST_COPY = 8192
 
-Result = tuple[Summary, tuple[FormatError, ...]]
+Result = tuple[Summary, tuple[QuantizationStats, ...]]
 
 
 class Pending(Protocol):
@@ -43,7 +43,7 @@ class _Step:
 
     casts: tuple[Cast, ...]
     # Set for a cast that needs more than the matrix: a history or a rotation.
-    use: Use | None = None
+    use: OperandCast | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +62,8 @@ class Reduction:
     def __init__(
         self,
         tensor: torch.Tensor,
-        uses: tuple[Use, ...] = (),
-        histories: Mapping[Use, AmaxHistory] | None = None,
+        uses: tuple[OperandCast, ...] = (),
+        histories: Mapping[OperandCast, AmaxHistory] | None = None,
         backend: Backend | None = None,
         extent: torch.Tensor | None = None,
     ) -> None:
@@ -140,7 +140,7 @@ def rounded(
     else:
         extent = _extent_of(data, backend) if cast.needs_extent else None
         if extent is not None and recipe.scaling is Scaling.DELAYED:
-            extent = (history or AmaxHistory())._advance(extent, recipe)
+            extent = (history or AmaxHistory()).advance(extent, recipe)
         values = backend.quantize(data, cast, extent)
     return (values.t() if matrix.flipped else values).reshape(tensor.shape).to(tensor.device)
 
@@ -159,22 +159,22 @@ def _extent_of(data: torch.Tensor, backend: Backend) -> torch.Tensor:
 def _measure(
     backend: Backend,
     matrix: Matrix,
-    survey: Survey,
+    survey: TensorStats,
     extent: torch.Tensor,
     step: _Step,
-    histories: Mapping[Use, AmaxHistory],
+    histories: Mapping[OperandCast, AmaxHistory],
 ) -> list[torch.Tensor]:
     use = step.use
     if use and use.recipe.hadamard:
         rotated = Rotated(backend, matrix.data, _data_axis(use.axis, matrix), step.casts[0])
         return [rotated.errors()[None], rotated.moments]
     if use:
-        extent = (histories.get(use) or AmaxHistory())._advance(extent, use.recipe)
+        extent = (histories.get(use) or AmaxHistory()).advance(extent, use.recipe)
     return [backend.errors(matrix.data, survey, step.casts, extent), survey.moments]
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(uses: tuple[Use, ...], encoding: Encoding, flipped: bool) -> _Plan:
+def _plan(uses: tuple[OperandCast, ...], encoding: Encoding, flipped: bool) -> _Plan:
     shared: dict[Cast, int] = {}
     alone: list[_Step] = []
     places = []

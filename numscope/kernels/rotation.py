@@ -8,7 +8,7 @@ import torch.nn.functional as functional
 
 from numscope.formats.recipes import HADAMARD_SIZE
 from numscope.kernels import totals
-from numscope.kernels.backend import Backend, Survey, merge_totals, pieces
+from numscope.kernels.backend import Backend, TensorStats, merge_totals, pieces
 from numscope.kernels.casts import Cast
 
 # Values in a rotated piece: 32 MB as bfloat16.
@@ -23,7 +23,7 @@ class Rotated:
     def __init__(self, backend: Backend, matrix: torch.Tensor, axis: int, cast: Cast) -> None:
         self._backend, self._matrix, self._axis, self._cast = backend, matrix, axis, cast
         self._where = list(pieces(matrix.shape, cast.tile(*matrix.shape), PIECE))
-        self._kept: list[tuple[Where, torch.Tensor, Survey]] = []
+        self._kept: list[tuple[Where, torch.Tensor, TensorStats]] = []
         # Scales need the extremes of every piece first. Only a lone piece is worth keeping.
         if len(self._where) == 1:
             self._kept = list(self._pieces())
@@ -50,7 +50,7 @@ class Rotated:
     def _cast_at(self, where: Where) -> Cast:
         return self._cast.starting_at(where[0].start, where[1].start)
 
-    def _pieces(self) -> Iterator[tuple[Where, torch.Tensor, Survey]]:
+    def _pieces(self) -> Iterator[tuple[Where, torch.Tensor, TensorStats]]:
         if self._kept:
             yield from self._kept
             return

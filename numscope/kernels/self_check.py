@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from numscope.kernels.backend import Backend, Survey
+from numscope.kernels.backend import Backend, TensorStats
 from numscope.kernels.casts import Cast
 from numscope.kernels.reference.backend import ReferenceBackend
 from numscope.kernels.totals import INFS, NANS
@@ -28,7 +28,7 @@ class SelfChecking:
         self._fast, self._reference = fast, ReferenceBackend()
         self._trusted: dict[Hashable, bool] = {}
 
-    def survey(self, matrix: torch.Tensor) -> Survey:
+    def survey(self, matrix: torch.Tensor) -> TensorStats:
         def probe(backend: Backend, x: torch.Tensor) -> list[torch.Tensor]:
             survey = backend.survey(x)
             return [survey.moments, survey.entries[survey.entries != 0]]
@@ -38,7 +38,11 @@ class SelfChecking:
         )
 
     def errors(
-        self, matrix: torch.Tensor, survey: Survey, casts: tuple[Cast, ...], extent: torch.Tensor
+        self,
+        matrix: torch.Tensor,
+        survey: TensorStats,
+        casts: tuple[Cast, ...],
+        extent: torch.Tensor,
     ) -> torch.Tensor:
         def probe_of(cast: Cast) -> Probe:
             def probe(backend: Backend, x: torch.Tensor) -> list[torch.Tensor]:

@@ -10,19 +10,22 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from numscope.formats import Scaling, Use
+from numscope.formats import OperandCast, Scaling
 from numscope.schema.fingerprint import Encoding, Fingerprint
-from numscope.schema.records import FormatError, Summary
+from numscope.schema.records import KERNEL_FIGURES, QuantizationStats, Summary, error_energy
 
 # Moments of a tensor. M2 to M4 are sums of powers of the distance from the mean.
 ZEROS, NANS, INFS, FINITE, SUM, L1, SQUARES, M2, M3, M4, MAX, NEG_MIN, NEG_AMIN = range(13)
 MOMENT_SUMS, MOMENT_SLOTS = 10, 13
 
-# Errors of a cast.
-UNDERFLOWS, OVERFLOWS, SUBNORMALS, POISONED = range(4)
-UNDERFLOW_ENERGY, OVERFLOW_ENERGY, ROUNDING_ENERGY, ZERO_BLOCKS = range(4, 8)
-SCALE_MAX, NEG_SCALE_MIN = 8, 9
-ERROR_SUMS, ERROR_SLOTS = 8, 10
+# Errors of a cast: the figures that `QuantizationStats` declares, then the blocks and the scales.
+_slot = list(KERNEL_FIGURES).index
+UNDERFLOWS, OVERFLOWS = _slot("underflows"), _slot("overflows")
+SUBNORMALS, POISONED = _slot("subnormals"), _slot("poisoned")
+UNDERFLOW_ENERGY, OVERFLOW_ENERGY = _slot("underflow_energy"), _slot("overflow_energy")
+ROUNDING_ENERGY = _slot("rounding_energy")
+ZERO_BLOCKS, SCALE_MAX, NEG_SCALE_MIN, ERROR_SLOTS = (len(KERNEL_FIGURES) + i for i in range(4))
+ERROR_SUMS = SCALE_MAX
 
 NO_MOMENTS = (0.0,) * MOMENT_SUMS + (-math.inf,) * (MOMENT_SLOTS - MOMENT_SUMS)
 NO_ERRORS = (0.0,) * ERROR_SUMS + (-math.inf,) * (ERROR_SLOTS - ERROR_SUMS)
@@ -64,25 +67,24 @@ def summary_from(
 
 
 def error_from(
-    errors: Sequence[float], moments: Sequence[float], use: Use, blocks: int | None, exact: bool
-) -> FormatError:
+    errors: Sequence[float],
+    moments: Sequence[float],
+    use: OperandCast,
+    blocks: int | None,
+    exact: bool,
+) -> QuantizationStats:
+    figures = {name: kind(errors[slot]) for slot, (name, kind) in enumerate(KERNEL_FIGURES.items())}
     scaled = use.recipe.scaling is not Scaling.NONE and math.isfinite(errors[SCALE_MAX])
-    return FormatError(
+    return QuantizationStats(
         recipe=use.scheme,
         operand_recipe=use.recipe.name,
         axis=use.axis,
         gemm=use.gemm and use.gemm.value,
         numel=int(moments[FINITE] + moments[NANS] + moments[INFS]),
         nonzero=int(moments[FINITE] - moments[ZEROS]),
-        underflows=int(errors[UNDERFLOWS]),
-        overflows=int(errors[OVERFLOWS]),
-        subnormals=int(errors[SUBNORMALS]),
-        poisoned=int(errors[POISONED]),
         signal_energy=moments[SQUARES],
-        error_energy=errors[UNDERFLOW_ENERGY] + errors[OVERFLOW_ENERGY] + errors[ROUNDING_ENERGY],
-        underflow_energy=errors[UNDERFLOW_ENERGY],
-        overflow_energy=errors[OVERFLOW_ENERGY],
-        rounding_energy=errors[ROUNDING_ENERGY],
+        error_energy=error_energy(figures),
+        **figures,
         blocks=blocks,
         zero_blocks=None if blocks is None else int(errors[ZERO_BLOCKS]),
         scale_min=-errors[NEG_SCALE_MIN] if scaled else None,

@@ -2,9 +2,28 @@
 
 import dataclasses
 import functools
+import operator
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Merge:
+    """How a figure of two tensors becomes that of both, in Python and in SQL."""
+
+    combine: Callable[[Any, Any], Any]
+    aggregate: str
+
+    def __call__(self, a: Any, b: Any) -> Any:
+        return b if a is None else a if b is None else self.combine(a, b)
+
+
+SUM = Merge(operator.add, "sum")
+MIN = Merge(min, "min")
+MAX = Merge(max, "max")
+ALL = Merge(operator.and_, "bool_and")
 
 
 @dataclass(frozen=True)
@@ -14,19 +33,38 @@ class Column:
     meaning: str
     # A derived column is not stored: this SQL computes it.
     sql: str | None = None
+    merge: Merge | None = None
+    # Whether kernels add it up in a slot of their own.
+    slot: bool = False
 
 
-def column(meaning: str, **default: Any) -> Any:
-    return dataclasses.field(metadata={"meaning": meaning}, **default)
+def column(meaning: str, merge: Merge | None = None, slot: bool = False, **default: Any) -> Any:
+    """Declare a field of a record as a column too."""
+    return dataclasses.field(metadata={"meaning": meaning, "merge": merge, "slot": slot}, **default)
 
 
 @functools.cache
 def columns_of(record: type) -> tuple[Column, ...]:
     hints = typing.get_type_hints(record)
     return tuple(
-        Column(field.name, _without_none(hints[field.name]), field.metadata["meaning"])
+        Column(field.name, _without_none(hints[field.name]), **field.metadata)
         for field in dataclasses.fields(record)
         if "meaning" in field.metadata
+    )
+
+
+def merge_figures(a: Any, b: Any) -> dict[str, Any]:
+    """Merge each column of two records that declares how."""
+    columns = columns_of(type(a))  # type: ignore[arg-type]
+    return {c.name: c.merge(getattr(a, c.name), getattr(b, c.name)) for c in columns if c.merge}
+
+
+def merge_figures_sql(record: type, table: str) -> str:
+    """`merge_figures` as a list of SQL aggregates over `table`."""
+    return ", ".join(
+        f'{c.merge.aggregate}({table}."{c.name}"){"::BIGINT" * (c.type is int)} AS "{c.name}"'
+        for c in columns_of(record)
+        if c.merge
     )
 
 

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from numscope.formats.roles import role_named
 from numscope.schema.records import Event
-
-BACKWARD_ROLES = ("grad_output", "grad_input", "grad_weight")
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def earliness(event: Event) -> tuple[int, ...]:
         event.step,
         event.micro_batch is None,
         event.micro_batch or 0,
-        event.role in BACKWARD_ROLES,
+        role_named(event.role or "custom").is_backward,
         bool(event.inherited),
         event.execution_order or 0,
         event.rank,

@@ -2,19 +2,9 @@
 
 import dataclasses
 import math
-import operator
-from collections.abc import Callable
-from typing import TypeVar
 
-from numscope.schema.records import FormatError, Summary
-
-_ADDED = (
-    *("numel", "nonzero", "underflows", "overflows", "subnormals", "poisoned"),
-    *("signal_energy", "error_energy", "underflow_energy", "overflow_energy", "rounding_energy"),
-    *("blocks", "zero_blocks"),
-)
-
-Number = TypeVar("Number", int, float)
+from numscope.schema.columns import merge_figures
+from numscope.schema.records import QuantizationStats, Summary
 
 
 def merge_summaries(a: Summary, b: Summary) -> Summary:
@@ -31,26 +21,18 @@ def merge_summaries(a: Summary, b: Summary) -> Summary:
         m2 += n / count * (variance + d * d)
         m3 += n / count * (third + d * (3 * variance + d * d))
         m4 += n / count * (fourth + d * (4 * third + d * (6 * variance + d * d)))
-    low, high = either(min, a.min, b.min), either(max, a.max, b.max)
-    if low == high:
+    figures = merge_figures(a, b)
+    if figures["min"] == figures["max"]:
         m2 = 0.0
     has_shape = 0 < m2 * m2 < math.inf
     l2 = math.hypot(a.l2, b.l2)
     return Summary(
         dtype=a.dtype,
         shape=_stacked(a.shape, b.shape),
-        numel=a.numel + b.numel,
-        zeros=a.zeros + b.zeros,
-        nans=a.nans + b.nans,
-        infs=a.infs + b.infs,
-        min=low,
-        max=high,
-        amax=either(max, a.amax, b.amax),
-        amin_nonzero=either(min, a.amin_nonzero, b.amin_nonzero),
         mean=mean if count else None,
         std=math.sqrt(m2) if count else None,
         rms=l2 / math.sqrt(count) if count else None,
-        l1=a.l1 + b.l1,
+        **figures,
         l2=l2,
         skewness=m3 / m2**1.5 if has_shape else None,
         kurtosis=m4 / m2**2 if has_shape else None,
@@ -58,14 +40,8 @@ def merge_summaries(a: Summary, b: Summary) -> Summary:
     )
 
 
-def merge_errors(a: FormatError, b: FormatError) -> FormatError:
-    return dataclasses.replace(
-        a,
-        **{name: either(operator.add, getattr(a, name), getattr(b, name)) for name in _ADDED},  # type: ignore[arg-type]
-        scale_min=either(min, a.scale_min, b.scale_min),
-        scale_max=either(max, a.scale_max, b.scale_max),
-        exact=a.exact and b.exact,
-    )
+def merge_errors(a: QuantizationStats, b: QuantizationStats) -> QuantizationStats:
+    return dataclasses.replace(a, **merge_figures(a, b))
 
 
 def _stacked(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
@@ -75,9 +51,3 @@ def _stacked(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     if a and b and a[-1] == b[-1]:
         return (math.prod(a[:-1]) + math.prod(b[:-1]), a[-1])
     return (math.prod(a) + math.prod(b),)
-
-
-def either(
-    join: Callable[[Number, Number], Number], a: Number | None, b: Number | None
-) -> Number | None:
-    return b if a is None else a if b is None else join(a, b)

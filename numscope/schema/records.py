@@ -1,11 +1,13 @@
 """What the kernels measure, and what capture hands to a store."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from numscope.schema.columns import column
+from numscope.schema.columns import ALL, MAX, MIN, SUM, column, columns_of
 from numscope.schema.fingerprint import Fingerprint
 
 
@@ -15,48 +17,59 @@ class Summary:
 
     dtype: str = column("The dtype that the GEMM saw, such as `bfloat16`")
     shape: tuple[int, ...] = column("Sizes; a weight is always output × input features")
-    numel: int = column("All values")
-    zeros: int = column("Values that are +0 or -0")
-    nans: int = column("NaN values")
-    infs: int = column("Infinite values")
-    min: float | None = column("Smallest value")
-    max: float | None = column("Largest value")
-    amax: float | None = column("Largest magnitude")
-    amin_nonzero: float | None = column("Smallest magnitude above zero")
+    numel: int = column("All values", SUM)
+    zeros: int = column("Values that are +0 or -0", SUM)
+    nans: int = column("NaN values", SUM)
+    infs: int = column("Infinite values", SUM)
+    min: float | None = column("Smallest value", MIN)
+    max: float | None = column("Largest value", MAX)
+    amax: float | None = column("Largest magnitude", MAX)
+    amin_nonzero: float | None = column("Smallest magnitude above zero", MIN)
     mean: float | None = column("Mean")
     std: float | None = column("Standard deviation of the population")
     rms: float | None = column("Root mean square")
-    l1: float = column("Sum of magnitudes")
+    l1: float = column("Sum of magnitudes", SUM)
     l2: float = column("Root of the sum of squares")
     skewness: float | None = column("Third standardized moment")
     kurtosis: float | None = column("Fourth standardized moment: 3 for a normal distribution")
     fingerprint: Fingerprint = field(repr=False, kw_only=True)
 
 
+def _kernel_sum(meaning: str) -> Any:
+    """Declare a figure that kernels add up. Its slot, its column and its merging all follow."""
+    return column(meaning, SUM, slot=True)
+
+
 @dataclass(frozen=True, slots=True)
-class FormatError:
+class QuantizationStats:
     """What one recipe does to the finite values of one tensor."""
 
     recipe: str = column("The recipe or preset asked for, by its canonical name")
     operand_recipe: str = column("The recipe applied; it differs from `recipe` under a preset")
     axis: int | None = column("-1 or 0: where blocks run. NULL if it makes no difference")
     gemm: str | None = column("The product that blocks along `axis`: fprop, dgrad or wgrad")
-    numel: int = column("All values")
-    nonzero: int = column("Finite values other than ±0")
-    underflows: int = column("Non-zero values that become zero")
-    overflows: int = column("Values that, scaled and rounded, are past the maximum and saturate")
-    subnormals: int = column("Values that round to a subnormal of the format")
-    poisoned: int = column("Finite values that become NaN or inf, as their block's scale does")
-    signal_energy: float = column("Sum of squared values")
-    error_energy: float = column("Sum of squared errors: the next three columns together")
-    underflow_energy: float = column("Squared errors of underflows")
-    overflow_energy: float = column("Squared errors of overflows, and squares of poisoned values")
-    rounding_energy: float = column("Squared errors of all other values")
-    blocks: int | None = column("Blocks, for a block recipe")
-    zero_blocks: int | None = column("Blocks that hold only zeros")
-    scale_min: float | None = column("Smallest factor from element to value, zero blocks aside")
-    scale_max: float | None = column("Largest such factor")
-    exact: bool = column("False if measured on rounded values, or with a sampled amax history")
+    numel: int = column("All values", SUM)
+    nonzero: int = column("Finite values other than ±0", SUM)
+    underflows: int = _kernel_sum("Non-zero values that become zero")
+    overflows: int = _kernel_sum(
+        "Values that, scaled and rounded, are past the maximum and saturate"
+    )
+    subnormals: int = _kernel_sum("Values that round to a subnormal of the format")
+    poisoned: int = _kernel_sum("Finite values that become NaN or inf, as their block's scale does")
+    signal_energy: float = column("Sum of squared values", SUM)
+    error_energy: float = column("Sum of squared errors: the next three columns together", SUM)
+    underflow_energy: float = _kernel_sum("Squared errors of underflows")
+    overflow_energy: float = _kernel_sum(
+        "Squared errors of overflows, and squares of poisoned values"
+    )
+    rounding_energy: float = _kernel_sum("Squared errors of all other values")
+    blocks: int | None = column("Blocks, for a block recipe", SUM)
+    zero_blocks: int | None = column("Blocks that hold only zeros", SUM)
+    scale_min: float | None = column(
+        "Smallest factor from element to value, zero blocks aside", MIN
+    )
+    scale_max: float | None = column("Largest such factor", MAX)
+    exact: bool = column("False if measured on rounded values, or with a sampled amax history", ALL)
 
     @property
     def underflow_pct(self) -> float:
@@ -69,6 +82,16 @@ class FormatError:
     @property
     def sqnr_db(self) -> float | None:
         return sqnr_db(self.signal_energy, self.error_energy)
+
+
+# In the order of their slots in the kernels' totals.
+KERNEL_FIGURES = {
+    column.name: column.type for column in columns_of(QuantizationStats) if column.slot
+}
+
+
+def error_energy(figures: Mapping[str, Any]) -> Any:
+    return figures["underflow_energy"] + figures["overflow_energy"] + figures["rounding_energy"]
 
 
 def percent(count: float, nonzero: float) -> float:
@@ -120,13 +143,17 @@ class Site:
         "True if capture worked the tensor out again, as a fused kernel or a compiled graph hid it",
         default=False,
     )
+    is_operand: bool | None = column(
+        "True if a GEMM reads it, so that recipes apply. NULL in stores that did not record it",
+        default=None,
+    )
 
 
 @dataclass(frozen=True, slots=True)
 class TensorRecord:
     site: Site
     summary: Summary
-    errors: tuple[FormatError, ...] = ()
+    errors: tuple[QuantizationStats, ...] = ()
     # Statistics that users registered, as (name, value).
     statistics: tuple[tuple[str, float], ...] = ()
     # The tensor's bits in row-major order, as unsigned integers of its own width. With a

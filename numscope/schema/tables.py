@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from numscope.schema.columns import Column, columns_of
 from numscope.schema.records import (
     Event,
-    FormatError,
     GradientPiece,
     Missed,
+    QuantizationStats,
     Run,
     Scalar,
     Sensitivity,
@@ -96,7 +96,7 @@ _TABLES = (
         "format_errors",
         "What each recipe does to each tensor",
         "tensor_id, recipe, axis",
-        (TENSOR_ID, RUN, *_SITE_PLACE, *columns_of(FormatError), *ERROR_RATIOS),
+        (TENSOR_ID, RUN, *_SITE_PLACE, *columns_of(QuantizationStats), *ERROR_RATIOS),
     ),
     Table(
         "statistics",
@@ -156,7 +156,7 @@ _TABLES = (
         "merged_format_errors",
         "The errors of `distinct_tensors`, merged over ranks and micro-batches",
         f"{_MERGED_KEY}, recipe, axis",
-        (*_MERGED_PLACE, *columns_of(FormatError), *ERROR_RATIOS),
+        (*_MERGED_PLACE, *columns_of(QuantizationStats), *ERROR_RATIOS),
     ),
     Table(
         "merged_gradients",

@@ -11,19 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from numscope.config.plan import Product, WeightRule
 from numscope.errors import InputError
-from numscope.formats import Gemm, Recipe, Scaling
-from numscope.formats.gemms import OPERAND_ROLES
-from numscope.formats.uses import operand_recipes
-from numscope.kernels.delayed import AmaxHistory, Once
-from numscope.schema.plan import Product, Schemes, WeightRule
-from numscope.simulation.rounding import filled_for_rotation, on_shard, round_along
+from numscope.formats import Gemm, Recipe, Scaling, Scheme
+from numscope.kernels.delayed import AmaxHistory, SingleStepHistory
+from numscope.kernels.gemm import round_along
+from numscope.simulation.rounding import on_shard
 
-# The left operand is the input, the query or the probabilities; the right one the weight, the key
-# or the value.
-_SIDES = {"input": "left", "weight": "right", "grad_output": "grad"}
-OPERANDS = {gemm: tuple(_SIDES[role] for role in roles) for gemm, roles in OPERAND_ROLES.items()}
-Recipes = Mapping[Gemm, Mapping[str, Recipe]]
+# An operand's name in the keys of `state_dict()`, and in its seeds.
+_STATE_NAMES = {"input": "left", "weight": "right", "grad_output": "grad"}
 # As the parameter of a site: an embedding's lookup, which has a weight but no GEMM.
 LOOKUP = "(lookup)"
 
@@ -36,27 +32,22 @@ class Site(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def recipes_of(schemes: Schemes, product: Product) -> Recipes:
-    has_weight = product is Product.LINEAR
-    return {
-        gemm: dict(zip(OPERANDS[gemm], operand_recipes(scheme, gemm, has_weight), strict=True))
-        for gemm, scheme in schemes
-        if scheme
-    }
+def _operand_recipes(scheme: Scheme, product: Product) -> Mapping[Gemm, tuple[Recipe, Recipe]]:
+    return {own.gemm: own.operands(product is Product.LINEAR) for own in scheme.gemms}
 
 
 @dataclass(eq=False)
 class Call:
     site: Site
-    schemes: Schemes
+    scheme: Scheme
     stored: WeightRule | None
     ledger: "Ledger"
     # The step, whether the pass trains, and how often the site was called before in such passes.
     turn: tuple[int, bool, int]
-    _scales: dict[str, Once] = field(default_factory=dict)
+    _scales: dict[str, SingleStepHistory] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.recipes = recipes_of(self.schemes, self.site.product)
+        self.recipes = _operand_recipes(self.scheme, self.site.product)
 
     @property
     def is_active(self) -> bool:
@@ -65,15 +56,17 @@ class Call:
     @property
     def has_state(self) -> bool:
         """Whether another call of the site would round the same values differently."""
-        recipes = [recipe for operands in self.recipes.values() for recipe in operands.values()]
+        recipes = [recipe for operands in self.recipes.values() for recipe in operands]
         return any(r.scaling is Scaling.DELAYED or r.rounding == "stochastic" for r in recipes)
 
-    def round(self, x: Tensor, gemm: Gemm, operand: str, along: int, expert: int | None) -> Tensor:
-        recipe, history, seed = self.recipes[gemm][operand], None, 0
+    def round(self, x: Tensor, role: str, recipe: Recipe, along: int, expert: int | None) -> Tensor:
+        operand, history, seed = _STATE_NAMES[role], None, 0
         if recipe.scaling is Scaling.DELAYED:
             key = self._key(operand, recipe, expert)
             if key not in self._scales:
-                self._scales[key] = Once(self.ledger.history(key, training=self.turn[1]))
+                self._scales[key] = SingleStepHistory(
+                    self.ledger.history(key, training=self.turn[1])
+                )
             history = self._scales[key]
         if recipe.rounding == "stochastic":
             # A recipe that ignores the axis makes one rounded tensor, which both GEMMs use.
@@ -81,8 +74,6 @@ class Call:
             seed = int.from_bytes(hashlib.blake2s(repr(what).encode(), digest_size=4).digest())
 
         def change(piece: Tensor) -> Tensor:
-            if recipe.hadamard and not hasattr(x, "device_mesh"):
-                piece = filled_for_rotation(piece, along)
             values = round_along(piece, recipe, along, history, seed)
             if self.turn[1]:
                 self.ledger.note_error(self.site.module, piece, values)

@@ -10,9 +10,9 @@ from torch import nn
 
 from numscope.capture.adapters import FusedAttention, FusedLinear
 from numscope.capture.layers import Layer, Layers, no_match
+from numscope.config.plan import PRODUCT_NAMES, Product, WeightRule
 from numscope.errors import InputError
 from numscope.formats import Gemm
-from numscope.schema.plan import PRODUCT_NAMES, Product, WeightRule
 from numscope.simulation.choices import Choices, has_weight, weight_rules_of
 
 log = logging.getLogger("numscope")

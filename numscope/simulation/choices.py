@@ -5,8 +5,16 @@ from collections.abc import Set
 from torch import nn
 
 from numscope.capture.layers import Layer
-from numscope.formats import RECIPES, Gemm
-from numscope.schema.plan import PRODUCT_NAMES, Plan, Product, Rule, Schemes, WeightRule
+from numscope.config.plan import (
+    PRODUCT_NAMES,
+    AppliedRule,
+    Plan,
+    Product,
+    WeightRule,
+    scheme_on_step,
+)
+from numscope.formats import Gemm, Scheme, parse_scheme
+from numscope.formats.schemes import NO_ROUNDING
 
 
 class Choices:
@@ -15,11 +23,11 @@ class Choices:
         self.has_attention = bool(plan.gemms_in(PRODUCT_NAMES["attention"]))
         # The controller's: these modules run in `fallback`, or all do if `all_raised`.
         self.raised: Set[str] = frozenset()
-        self.all_raised, self.fallback = False, RECIPES["bf16"]
-        self._rules: dict[tuple[str, Product], list[Rule]] = {}
+        self.all_raised, self.fallback = False, parse_scheme("bf16")
+        self._rules: dict[tuple[str, Product], list[AppliedRule]] = {}
         self._weights: dict[str, WeightRule | None] = {}
 
-    def rules(self, name: str, product: Product) -> list[Rule]:
+    def rules(self, name: str, product: Product) -> list[AppliedRule]:
         if (name, product) not in self._rules:
             self._rules[name, product] = self.plan.rules_for(name, product)
         return self._rules[name, product]
@@ -27,7 +35,7 @@ class Choices:
     def planned(self, name: str, *products: Product) -> set[Gemm]:
         """The GEMMs that have a recipe on any step."""
         rules = (rule for product in products for rule in self.rules(name, product))
-        return {gemm for rule in rules for gemm, _ in rule.schemes}
+        return {own.gemm for rule in rules for own in rule.scheme.gemms}
 
     def touches(self, layer: Layer) -> bool:
         """Whether its weight, or a product with it, is rounded on any step."""
@@ -39,14 +47,13 @@ class Choices:
             self._weights[layer.name] = rules[0] if rules and rules[0].recipe else None
         return self._weights[layer.name]
 
-    def at(self, layer: Layer, product: Product, step: int) -> tuple[Schemes, WeightRule | None]:
+    def at(self, layer: Layer, product: Product, step: int) -> tuple[Scheme, WeightRule | None]:
         if self.plan.steps and step not in self.plan.steps:
-            return (), None
-        rules = self.rules(layer.name, product)
-        schemes = next((r.schemes for r in rules if r.steps is None or step in r.steps), ())
+            return NO_ROUNDING, None
+        scheme = scheme_on_step(self.rules(layer.name, product), step)
         if self.all_raised or layer.name in self.raised:
-            return tuple((gemm, self.fallback) for gemm, _ in schemes), None
-        return schemes, self.weight_rule(layer) if product is Product.LINEAR else None
+            return Scheme.from_gemms({own.gemm: self.fallback for own in scheme.gemms}), None
+        return scheme, self.weight_rule(layer) if product is Product.LINEAR else None
 
 
 def has_weight(layer: Layer) -> bool:

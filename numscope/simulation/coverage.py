@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from numscope.capture.layers import Layers
-from numscope.schema.plan import Product
+from numscope.config.plan import Product
 from numscope.simulation.calls import Call
 from numscope.simulation.checks import some_of
 from numscope.simulation.choices import Choices, has_weight, is_embedding
@@ -43,7 +43,7 @@ class Coverage:
             Rounded(
                 module,
                 product.value,
-                **{gemm.value: scheme.name for gemm, scheme in call.schemes if scheme},
+                **{own.gemm.value: own.name for own in call.scheme.gemms},
                 weight=call.stored.recipe.name if call.stored and call.stored.recipe else "none",
             )
             for (module, product), call in self._latest.items()

@@ -9,50 +9,60 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from numscope.capture import torch_private
-from numscope.formats import Gemm
-from numscope.simulation.calls import OPERANDS, Call
+from numscope.formats import Gemm, Recipe
+from numscope.kernels.gemm import emulated_gemm
+from numscope.simulation.calls import Call
 from numscope.simulation.rounding import fits
-
-# For each GEMM's two operands, the dimension that it sums over.
-_SUMMED = {Gemm.FPROP: (-1, -2), Gemm.DGRAD: (-1, -1), Gemm.WGRAD: (-2, -2)}
 
 
 class Gemms:
-    """Of one matrix product, or of a stack with one for each head."""
+    """The GEMMs of one matrix product, or of a stack with one for each head.
+
+    `right` is as torch multiplies by it: the transpose of a linear layer's weight.
+    """
 
     def __init__(self, call: Call, expert: int | None = None) -> None:
         self._call, self._expert = call, expert
+        # dgrad's rounded gradient, if wgrad would round it to the same values.
         self._shared_gradient: Tensor | None = None
 
     def fprop(self, left: Tensor, right: Tensor, addend: Tensor | None = None) -> Tensor:
-        a, b = self._rounded(Gemm.FPROP, left, right)
-        return (a @ b if addend is None else torch.addmm(addend.to(a.dtype), a, b)).to(left.dtype)
+        return self._run(Gemm.FPROP, left, right.mT, bias=addend)
 
     def dgrad(self, gradient: Tensor, right: Tensor) -> Tensor:
-        a, b = self._rounded(Gemm.DGRAD, gradient, right)
-        return (a @ b.mT).to(gradient.dtype)
+        return self._run(Gemm.DGRAD, gradient, right.mT)
 
     def wgrad(self, gradient: Tensor, left: Tensor, by_columns: bool) -> Tensor:
         """`by_columns`: laid out as a linear layer's weight is, so that autograd need not copy."""
-        a, b = self._rounded(Gemm.WGRAD, gradient, left)
-        return ((a.mT @ b).mT if by_columns else b.mT @ a).to(gradient.dtype)
+        result = self._run(Gemm.WGRAD, gradient, left, transposed=not by_columns)
+        return result.mT if by_columns else result
 
-    def _rounded(self, gemm: Gemm, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        call, recipes = self._call, self._call.recipes.get(gemm)
-        if recipes is None:
-            return first, second
-        (role, other_role), (along, other_along) = OPERANDS[gemm], _SUMMED[gemm]
-        a = self._shared_gradient
-        if a is None:
-            a = call.round(first, gemm, role, along, self._expert)
-        alike = gemm is Gemm.DGRAD and recipes[role] == call.recipes.get(Gemm.WGRAD, {}).get(role)
-        self._shared_gradient = a if alike and not recipes[role].depends_on_axis else None
-        b = call.round(second, gemm, other_role, other_along, self._expert)
+    def _run(self, gemm: Gemm, left: Tensor, right: Tensor, **options: Any) -> Tensor:
+        recipes = self._call.recipes.get(gemm)
         # Hardware multiplies the rounded values exactly. A 16-bit dtype may not hold them.
-        if all(fits(recipe, first.dtype) for recipe in recipes.values()):
+        narrow = all(fits(recipe, left.dtype) for recipe in recipes or ())
+
+        def rounder(x: Tensor, role: str, recipe: Recipe, dim: int) -> Tensor:
+            values = self._round(gemm, x, role, recipe, dim)
             with torch_private.Isolated():
-                return a.to(first.dtype), b.to(first.dtype)
-        return a, b
+                return values.to(left.dtype) if narrow else values
+
+        return emulated_gemm(gemm, left, right, recipes, rounder, **options).to(left.dtype)
+
+    def _round(self, gemm: Gemm, x: Tensor, role: str, recipe: Recipe, dim: int) -> Tensor:
+        call, expert = self._call, self._expert
+        if role == "weight":
+            # Stochastic noise goes by a value's place in `right`.
+            return call.round(x.mT, role, recipe, -3 - dim, expert).mT
+        if role != "grad_output":
+            return call.round(x, role, recipe, dim, expert)
+        values, self._shared_gradient = self._shared_gradient, None
+        if values is None:
+            values = call.round(x, role, recipe, dim, expert)
+        in_wgrad = call.recipes.get(Gemm.WGRAD)
+        if gemm is Gemm.DGRAD and in_wgrad and in_wgrad[0] == recipe and not recipe.depends_on_axis:
+            self._shared_gradient = values
+        return values
 
 
 class Part(NamedTuple):

@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from numscope.capture.agent import Capture, captures_of
 from numscope.capture.layers import chunks_of
+from numscope.config.plan import Plan
+from numscope.config.plan_file import load_plan
+from numscope.config.settings import Settings
+from numscope.config.validation import settings_from
 from numscope.errors import InputError
-from numscope.formats import Preset, Recipe
-from numscope.schema.plan import Plan
-from numscope.schema.plan_file import load_plan
-from numscope.schema.settings import Settings
-from numscope.schema.validation import settings_from
+from numscope.formats import Recipe
 from numscope.simulation.adaptive.controller import Controller
 from numscope.simulation.adaptive.options import Options
 from numscope.simulation.checks import check_model, check_patterns
@@ -29,7 +29,7 @@ _installed: list["Simulation"] = []
 
 def simulate(
     model: nn.Module | Sequence[nn.Module],
-    plan: str | os.PathLike[str] | Recipe | Preset | Mapping[str, Any] | Plan | None = None,
+    plan: str | os.PathLike[str] | Recipe | Mapping[str, Any] | Plan | None = None,
     *,
     start_step: int = 0,
     first_layer: int | Sequence[int] | None = None,

@@ -14,7 +14,7 @@ from numscope.capture.layers import Layer
 from numscope.capture.taps import attention as pairing
 from numscope.capture.taps import products
 from numscope.capture.taps.weights import Weight, weight_of
-from numscope.schema.plan import Product
+from numscope.config.plan import Product
 from numscope.simulation import attention, linear, unsupported
 from numscope.simulation.calls import LOOKUP, Call, Site
 from numscope.simulation.checks import refusal

@@ -13,8 +13,9 @@ from numscope.capture import torch_private
 from numscope.capture.frames import Frame
 from numscope.capture.layers import Layer, Layers
 from numscope.capture.taps.mode import TapMode
+from numscope.config.settings import Settings
 from numscope.errors import InputError
-from numscope.schema.settings import Settings
+from numscope.formats.schemes import NO_ROUNDING
 from numscope.simulation import unsupported
 from numscope.simulation.calls import LOOKUP, Call, Ledger, Site
 from numscope.simulation.checks import refusal
@@ -119,13 +120,13 @@ class Passes:
         running, step = self.running, self._clock.step
         if running.replay and (call := running.recall(site)):
             return call
-        schemes, stored = self._choices.at(layer, site.product, step)
+        scheme, stored = self._choices.at(layer, site.product, step)
         # An operand that is bfloat16 already needs no rounding to it.
         own = _OWN_RECIPES.get(dtype)
-        if site.parameter == LOOKUP or all(s and s.name == own for _, s in schemes):
-            schemes = ()
+        if site.parameter == LOOKUP or all(gemm.name == own for gemm in scheme.gemms):
+            scheme = NO_ROUNDING
         turn = self.ledger.next_turn(site, step, running.training)
-        call = Call(site, schemes, stored, self.ledger, turn)
+        call = Call(site, scheme, stored, self.ledger, turn)
         if not torch_private.in_backward():
             running.record(call)
             self.coverage.note(call)

@@ -4,16 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as functional
 from torch import Tensor
 
 from numscope.capture import placement, torch_private
+from numscope.config.plan import WeightRule
 from numscope.formats import Recipe, Scaling
-from numscope.formats.recipes import HADAMARD_SIZE
-from numscope.kernels.delayed import AmaxHistory
+from numscope.kernels.gemm import round_along
 from numscope.kernels.matrix import check_tensor
-from numscope.kernels.reduction import rounded
-from numscope.schema.plan import WeightRule
 
 
 def on_shard(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -32,31 +29,6 @@ def on_shard(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
         return DTensor.from_local(
             piece, whole.device_mesh, layout, shape=whole.shape, stride=strides
         )
-
-
-def round_along(
-    x: Tensor, recipe: Recipe, along: int, history: AmaxHistory | None = None, seed: int = 0
-) -> Tensor:
-    """As float32. `along` is -1 or -2; a scale of the whole tensor covers all its matrices."""
-    if x.dim() == 2:
-        return rounded(x, recipe, 0 if along == -2 else -1, history, seed=seed)
-    if x.stride(-2) == 1 and x.stride(-1) != 1:
-        return round_along(x.mT, recipe, -3 - along, history, seed).mT
-    rows, block = x.shape[-2], recipe.block
-    if block == "tensor" or (along == -1 and not recipe.square):
-        return rounded(x, recipe, -1, history, seed=seed)
-    if block != "row" and rows % block == 0:
-        return rounded(x, recipe, 0 if along == -2 else -1, history, seed=seed)
-    if recipe.square:
-        padded = functional.pad(x, (0, 0, 0, -rows % int(block)))
-        return rounded(padded, recipe, 0 if along == -2 else -1, history, seed=seed)[..., :rows, :]
-    return rounded(x.mT.contiguous(), recipe, -1, history, seed=seed).mT
-
-
-def filled_for_rotation(x: Tensor, along: int) -> Tensor:
-    """A Hadamard transform spreads a ragged last run over the zeros that fill it."""
-    missing = -x.shape[along] % HADAMARD_SIZE
-    return functional.pad(x, (0, missing) if along == -1 else (0, 0, 0, missing)) if missing else x
 
 
 def fits(recipe: Recipe, dtype: torch.dtype) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from numscope.config.plan_file import load_plan
+from numscope.config.settings import Settings
 from numscope.errors import InputError
 from numscope.formats import Gemm
-from numscope.schema.plan_file import load_plan
-from numscope.schema.settings import Settings
 from numscope.simulation.handle import Simulation, simulate
 
 

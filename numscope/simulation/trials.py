@@ -20,11 +20,11 @@ from numscope.analysis.planning.scores import (
     unscored_modules,
 )
 from numscope.capture.layers import Layers
+from numscope.config.plan import PRODUCT_NAMES, Plan, Product
+from numscope.config.settings import Settings
 from numscope.errors import InputError
-from numscope.schema.plan import PRODUCT_NAMES, Plan, Product
-from numscope.schema.settings import Settings
 from numscope.simulation.handle import simulate
-from numscope.store.reader import open_store
+from numscope.store.read.store import open_store
 
 LossOf = Callable[[nn.Module, Any], Any]
 
@@ -57,7 +57,7 @@ class Trials:
             glob.escape(layer.name)
             for layer in Layers([self._model], settings)
             if layer.is_linear and layer.place.layer is None
-            if not any(rule.schemes for rule in plan.rules_for(layer.name, Product.LINEAR))
+            if not any(rule.scheme for rule in plan.rules_for(layer.name, Product.LINEAR))
         )
         with tempfile.TemporaryDirectory() as folder:
             # Not `attach`: the user's config file and NUMSCOPE_DISABLE are for their own runs.
@@ -69,7 +69,7 @@ class Trials:
             store = open_store(folder)
             run = store._run(None)
             for module in unscored_modules(store, run):
-                if any(rule.schemes for rule in plan.rules_for(module, Product.LINEAR)):
+                if any(rule.scheme for rule in plan.rules_for(module, Product.LINEAR)):
                     raise InputError(
                         f"The plan rounds {module}, which no gradient reaches, so its effect "
                         "cannot be predicted. Let the frozen layers' input require a gradient, as "

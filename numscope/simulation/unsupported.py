@@ -10,9 +10,9 @@ from numscope.capture import placement
 from numscope.capture.frames import Frame
 from numscope.capture.taps.products import name_of
 from numscope.capture.taps.weights import Weight, weight_of
+from numscope.config.plan import Product
 from numscope.errors import InputError
 from numscope.kernels.matrix import check_tensor
-from numscope.schema.plan import Product
 from numscope.simulation.checks import refusal
 from numscope.simulation.choices import Choices, is_parametrization
 from numscope.simulation.coverage import Coverage

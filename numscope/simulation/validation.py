@@ -15,8 +15,8 @@ from numscope.analysis.planning.scores import (
     predict,
 )
 from numscope.capture.torch_private import is_flattened
+from numscope.config.plan_file import load_plan
 from numscope.errors import InputError
-from numscope.schema.plan_file import load_plan
 from numscope.simulation.handle import simulate
 from numscope.simulation.trials import LossOf, Trials
 

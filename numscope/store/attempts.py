@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from numscope.store import layout
-from numscope.store.files import Files
+from numscope.store.filesystem.files import Files
 
 # In SQL, the rows of each step's latest attempt. `views.connect` defines the function.
 CURRENT = "NOT superseded(run, attempt, step)"

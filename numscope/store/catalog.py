@@ -10,8 +10,8 @@ from numscope.errors import InputError, NotFoundError, did_you_mean
 from numscope.schema.records import Run
 from numscope.store import layout, parts
 from numscope.store.attempts import Repeat
-from numscope.store.checksums import checked, damaged, missing
-from numscope.store.files import Files
+from numscope.store.filesystem.checksums import checked, damaged, missing
+from numscope.store.filesystem.files import Files
 
 log = logging.getLogger("numscope")
 

@@ -11,8 +11,8 @@ import numpy as np
 from numcodecs import Blosc
 
 from numscope.schema.fingerprint import Fingerprint
-from numscope.store.checksums import checksum
-from numscope.store.files import Files
+from numscope.store.filesystem.checksums import checksum
+from numscope.store.filesystem.files import Files
 
 SHARD = "c.0"
 # Measured on real tensors: Blosc's default blocks compress raw bf16 1.26×, these 1.42×.

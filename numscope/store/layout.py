@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from numscope.errors import InputError, StoreError
-from numscope.store.files import Files
+from numscope.store.filesystem.files import Files
 
 FORMAT_VERSION = 1
 MARKER = "numscope.json"

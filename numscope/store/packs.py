@@ -11,8 +11,8 @@ import pyarrow as pa
 from numscope.errors import StoreError
 from numscope.schema.tables import PLACE
 from numscope.store import parts
-from numscope.store.checksums import Stamp, checked, checksum
-from numscope.store.files import Files
+from numscope.store.filesystem.checksums import Stamp, checked, checksum
+from numscope.store.filesystem.files import Files
 
 # The tables that nest in a row of tensors, and the column of each.
 NESTED = {"format_errors": "errors", "statistics": "statistics"}

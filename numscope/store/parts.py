@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 from numscope.schema.columns import Column, columns_of
 from numscope.schema.records import (
     Event,
-    FormatError,
     GradientPiece,
     Missed,
+    QuantizationStats,
     Scalar,
     Sensitivity,
     Site,
@@ -77,7 +77,7 @@ def arrow_fields(columns: Iterable[Column]) -> list[pa.Field]:
     return [pa.field(column.name, _ARROW_TYPES[column.type]) for column in columns]
 
 
-_ERROR = pa.struct(arrow_fields(columns_of(FormatError)))
+_ERROR = pa.struct(arrow_fields(columns_of(QuantizationStats)))
 _STATISTIC = pa.struct(arrow_fields(STATISTIC_COLUMNS))
 
 # Errors nest in their tensor's row, so that one file commits both.
@@ -104,7 +104,7 @@ COLUMN_TAGS = {
 
 def tensor_columns(records: Sequence[TensorRecord]) -> dict[str, Any]:
     """Every column that comes from the records themselves."""
-    errors = by_column([error for record in records for error in record.errors], FormatError)
+    errors = by_column([error for record in records for error in record.errors], QuantizationStats)
     offsets = [0]
     for record in records:
         offsets.append(offsets[-1] + len(record.errors))

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
 
+from numscope.config.schedule import due_steps
 from numscope.schema.jobs import Details, host_digest
-from numscope.schema.schedule import due_steps
 from numscope.store import layout, parts
-from numscope.store.board import Board
-from numscope.store.files import Files, LocalFiles
+from numscope.store.filesystem.files import Files, LocalFiles
+from numscope.store.live_status import LiveStatus
 
 # A process on another machine is taken to have died after so long without a heartbeat.
 SILENT_SECONDS = 120.0
@@ -95,7 +95,7 @@ class Processes:
 
     def running(self) -> list[Process]:
         """The processes that are still capturing."""
-        beats = {beat.rank: beat for beat in Board(self._files, self._run).heartbeats()}
+        beats = {beat.rank: beat for beat in LiveStatus(self._files, self._run).heartbeats()}
         latest, found = {process.rank: process for process in self.all}, []
         for process in latest.values():
             if process.mark == "stored":
@@ -118,7 +118,7 @@ class Processes:
         if not unsure:
             return []
         running, folder = self.running(), layout.run_folder(self._run)
-        beats = {beat.rank: beat for beat in Board(self._files, self._run).heartbeats()}
+        beats = {beat.rank: beat for beat in LiveStatus(self._files, self._run).heartbeats()}
         written: dict[int, list[layout.PartName]] = {}
         for table in parts.SCHEMAS:
             for part in layout.parts_of(self._files, folder, table):

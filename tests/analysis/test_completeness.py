@@ -17,7 +17,7 @@ from numscope.cli import main
 from numscope.schema.live import Heartbeat
 from numscope.schema.records import Event, Missed, Scalar
 from numscope.store import layout
-from numscope.store.board import Board
+from numscope.store.live_status import LiveStatus
 from numscope.store.processes import Details, Process, Registration
 from tests.capture.loops import mlp, mlp_loss, train_mlp
 from tests.records import record_of, writer_for
@@ -163,7 +163,9 @@ def job(folder, steps, reached, every=1):
     number = store.sql("select min(tensor_id) from tensors")[0][0].as_py() // layout.IDS_PER_WRITER
     details = Details("run", "Model", "digest", 1, every, None)
     entry = Registration(store._files, "run", Process(0, 0, 0, 0, number), details)
-    Board(store._files, "run").beat(Heartbeat(0, 0, reached, time.time(), time.time(), "running"))
+    LiveStatus(store._files, "run").beat(
+        Heartbeat(0, 0, reached, time.time(), time.time(), "running")
+    )
     return store, entry
 
 

@@ -12,7 +12,7 @@ from numscope import analysis
 from numscope.analysis import Filter
 from numscope.api.app import create_app
 from numscope.errors import InputError
-from numscope.store.background import repeating
+from numscope.store.maintenance.background import repeating
 from tests.records import record_of, writer_for
 
 X = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)).bfloat16()

@@ -15,12 +15,12 @@ from distributed import Client, get_worker
 
 import numscope
 from numscope import analysis
-from numscope.analysis.engine import cache, execution
-from numscope.analysis.engine.cluster import ClusterError, connected
+from numscope.analysis.engine.tasks import cache, execution
+from numscope.analysis.engine.tasks.cluster import ClusterError, connected
 from numscope.analysis.registry import ANALYSES
 from numscope.errors import InputError, StoreError
 from numscope.schema import json_text
-from numscope.store.compaction import compact
+from numscope.store.maintenance.compaction import compact
 from tests.analysis.stores import OPTIONS, write_run
 from tests.processes import ROOT, free_port, python, started, wait_until
 from tests.store import command_line
@@ -74,7 +74,7 @@ import pathlib, sys
 import numscope
 
 def upgrade():
-    with pathlib.Path("numscope/analysis/drift.py").open("a") as file:
+    with pathlib.Path("numscope/analysis/distributions/drift.py").open("a") as file:
         file.write("# A later version.\\n")
 
 if sys.argv[1] == "after import":
@@ -202,7 +202,9 @@ def test_a_part_that_is_lost_everywhere_is_still_called_missing(tmp_path, forget
 
 def test_a_worker_of_another_version_is_refused(tmp_path, forget, cluster, monkeypatch):
     write_run(tmp_path, range(1))
-    monkeypatch.setattr("numscope.analysis.engine.cluster.code_digest", lambda: "a later version")
+    monkeypatch.setattr(
+        "numscope.analysis.engine.tasks.cluster.code_digest", lambda: "a later version"
+    )
     with pytest.raises(ClusterError, match="another version"), execution.running(cluster[0]):
         analysis.drift(numscope.open(tmp_path))
 
@@ -232,7 +234,7 @@ def test_workers_that_are_all_paused_are_an_error_that_says_so(
     tmp_path, forget, cluster, resumed_afterwards, monkeypatch
 ):
     address, client, _ = cluster
-    monkeypatch.setattr("numscope.analysis.engine.cluster.STALL_SECONDS", 2)
+    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.STALL_SECONDS", 2)
     write_run(tmp_path, range(1))
     client.run(pause)
     wait_until(lambda: states(client) == ["paused"] * 2)
@@ -286,7 +288,7 @@ def scheduler_process(*program):
 
 
 def test_a_scheduler_killed_midway_is_an_error_that_says_so(tmp_path, forget, monkeypatch):
-    monkeypatch.setattr("numscope.analysis.engine.cluster.CONNECT_SECONDS", 2)
+    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 2)
     write_run(tmp_path, [0])
     with scheduler_process("-m", "dask") as (address, scheduler):
         polls = iter(range(1000))
@@ -296,7 +298,7 @@ def test_a_scheduler_killed_midway_is_an_error_that_says_so(tmp_path, forget, mo
 
 
 def test_a_scheduler_that_freezes_is_an_error_that_says_so(tmp_path, forget, monkeypatch):
-    monkeypatch.setattr("numscope.analysis.engine.cluster.CONNECT_SECONDS", 2)
+    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 2)
     write_run(tmp_path, [0])
     with scheduler_process("-m", "dask") as (address, scheduler):
         polls = iter(range(1000))
@@ -304,12 +306,12 @@ def test_a_scheduler_that_freezes_is_an_error_that_says_so(tmp_path, forget, mon
         def freeze(done, total):
             if next(polls) == 5:
                 scheduler.send_signal(signal.SIGSTOP)
-                monkeypatch.setattr("numscope.analysis.engine.cluster.STALL_SECONDS", 0.5)
+                monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.STALL_SECONDS", 0.5)
 
         failing = pytest.raises(ClusterError, match="scheduler has not answered")
         with failing, execution.running(address, freeze):
             analysis.drift(numscope.open(tmp_path))
-        monkeypatch.setattr("numscope.analysis.engine.cluster.CONNECT_SECONDS", 0.2)
+        monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 0.2)
         with pytest.raises(ClusterError, match="No Dask scheduler answers"):
             connected(address).__enter__()
 
@@ -335,7 +337,7 @@ def test_a_worker_without_numscope_is_refused_and_stays_up(tmp_path, forget):
 
 
 def test_a_scheduler_that_is_not_there_is_named(monkeypatch):
-    monkeypatch.setattr("numscope.analysis.engine.cluster.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 0.2)
     with pytest.raises(ClusterError, match="No Dask scheduler answers"):
         connected(f"tcp://127.0.0.1:{free_port()}").__enter__()
     for address in ("", "127.0.0.1", "ftp://127.0.0.1:1", "tcp://127.0.0.1:x", "inproc://a/1/1"):

@@ -11,6 +11,7 @@ from pytest import approx  # noqa: PT013
 import numscope
 from numscope import analysis
 from numscope.analysis import Filter
+from numscope.formats.roles import ROLES
 from tests.analysis import oracles
 from tests.analysis.oracles import ATTENTION, LINEAR, decibels, distinct, mx, total, values_of
 
@@ -36,7 +37,7 @@ def raw(store):
 
 
 def axis_of(row):
-    return numscope.formats.gemms.OPERAND_AXES[row.role][row.gemm]
+    return ROLES[row.role].axes[row.gemm]
 
 
 def assert_errors(row, expected, exact):

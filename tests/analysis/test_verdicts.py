@@ -6,7 +6,7 @@ import torch
 
 import numscope
 from numscope import analysis, capture
-from numscope.analysis.tensor_view import tensor_view
+from numscope.analysis.distributions.tensor_view import tensor_view
 from numscope.errors import InputError, NotFoundError
 from tests.capture.loops import tiny, train
 from tests.records import record_of, rows, writer_for

@@ -14,7 +14,7 @@ import numscope
 from numscope import analysis, capture
 from numscope.analysis import Filter
 from numscope.errors import InputError, NotFoundError, StoreError
-from numscope.store.maintenance import prune_raw
+from numscope.store.maintenance.removal import prune_raw
 from tests.capture.loops import mlp, tiny, tokens, train, train_mlp
 from tests.records import record_of, rows, writer_for
 

@@ -14,7 +14,7 @@ import torch
 from fastapi.testclient import TestClient
 
 import numscope
-from numscope.analysis.engine import tree
+from numscope.analysis.engine.tasks import map_reduce as tree
 from numscope.analysis.registry import ANALYSES
 from numscope.api import access, answers, jobs
 from numscope.api.app import create_app

@@ -13,10 +13,11 @@ from numscope.api.access import Gate
 from numscope.errors import InputError
 from numscope.schema.records import Scalar
 from numscope.schema.tables import TABLES
-from numscope.store import catalog, sandboxed
-from numscope.store.compaction import compact
-from numscope.store.sandbox import Limits
-from numscope.store.snapshot import take_snapshot
+from numscope.store import catalog
+from numscope.store.maintenance.compaction import compact
+from numscope.store.sql import sandboxed
+from numscope.store.sql.sandbox import Limits
+from numscope.store.sql.snapshot import take_snapshot
 from tests.records import record_of, writer_for
 
 

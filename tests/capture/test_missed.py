@@ -17,7 +17,7 @@ from numscope.capture.taps import mode, parameters
 from numscope.capture.visits import Visit
 from numscope.capture.weight_uses import WeightUses
 from numscope.kernels.reduction import Reduction
-from numscope.store.files import LocalFiles
+from numscope.store.filesystem.files import LocalFiles
 from tests.capture.loops import bits, inputs, mlp, mlp_loss, train_mlp
 from tests.records import rows
 

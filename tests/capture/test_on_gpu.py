@@ -5,8 +5,8 @@ import torch
 
 from numscope.capture import Capture, MemorySink
 from numscope.cli.demo.model import ByteLlama
+from numscope.config.settings import Settings
 from numscope.kernels.selection import backend_for
-from numscope.schema.settings import Settings
 from tests.kernels.engines import REFERENCE, assert_same_record, engine_named, heavy_tailed
 
 pytestmark = [

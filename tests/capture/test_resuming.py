@@ -13,8 +13,9 @@ import numscope
 from numscope import capture
 from numscope.cli.app import app
 from numscope.errors import InputError
-from numscope.store import maintenance, processes
-from numscope.store.writer import RunWriter
+from numscope.store import processes
+from numscope.store.maintenance import removal as maintenance
+from numscope.store.write.writer import RunWriter
 from tests.capture.loops import mlp, mlp_loss, train_mlp
 from tests.ranks import on_ranks
 from tests.records import rows

@@ -20,7 +20,7 @@ import torch
 import numscope
 from numscope import capture
 from numscope.capture import writer
-from numscope.store.board import Board
+from numscope.store.live_status import LiveStatus
 from numscope.store.processes import Processes
 from tests.capture.loops import mlp, train_mlp
 from tests.processes import free_port, started, wait_until
@@ -91,7 +91,7 @@ def terminate_at_random(folder, manner, seed):
         assert process.exitcode == STATUSES[manner]
     store = assert_stored(folder, len(printed()), rank=None)
     assert Processes(store._files, "job").unstored() == []
-    assert Board(store._files, "job").heartbeats()[0].state != "running"
+    assert LiveStatus(store._files, "job").heartbeats()[0].state != "running"
     return seconds
 
 
@@ -119,7 +119,7 @@ def test_a_rank_that_is_blocked_in_a_collective_stores_its_steps(tmp_path, manne
         wait_until(lambda: "blocked" in printed())
         time.sleep(0.2)
         blocked.terminate()
-        board = Board(numscope.open(tmp_path / "store")._files, "job")
+        board = LiveStatus(numscope.open(tmp_path / "store")._files, "job")
         wait_until(lambda: board.heartbeats()[0].state == "terminated")
         assert_stored(tmp_path, 70)
         # The script's own handler cannot run before the collective returns, as without capture.

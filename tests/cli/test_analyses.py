@@ -83,7 +83,7 @@ def test_check_passes_only_what_it_has_seen(command, arguments, status, words):
 
 
 def test_a_scheduler_that_does_not_answer_is_bad_input(command, monkeypatch):
-    monkeypatch.setattr("numscope.analysis.engine.cluster.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 0.2)
     address = f"tcp://127.0.0.1:{free_port()}"
     assert address in command("analyze", "overflow", "--scheduler", address, status=2)
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from numscope.analysis.engine import tree
+from numscope.analysis.engine.tasks import map_reduce as tree
 from tests.analysis.stores import write_run
 from tests.processes import python, started
 from tests.store.command_line import numscope

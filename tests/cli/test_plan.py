@@ -8,7 +8,7 @@ import numscope
 from numscope import analysis
 from numscope.cli.plan import plan
 from numscope.errors import InputError
-from tests.planning.scored import scored, wide_llama
+from tests.analysis.planning.scored import scored, wide_llama
 
 
 @pytest.fixture(scope="module")

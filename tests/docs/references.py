@@ -7,9 +7,9 @@ from collections import defaultdict
 import duckdb
 import pyarrow as pa
 
+from numscope.config.settings import AlertRules, Settings
 from numscope.formats import PRESETS, RECIPES
 from numscope.formats.options import OPTIONS
-from numscope.schema.settings import AlertRules, Settings
 from numscope.schema.tables import TABLES
 from numscope.simulation.adaptive.options import Options
 from numscope.store import parts
@@ -63,10 +63,12 @@ def recipe_options():
 
 
 def presets():
-    rows = [
-        [text and f"`{text}`" for text in dataclasses.astuple(preset)]
-        for preset in PRESETS.values()
-    ]
+    rows = []
+    for preset in PRESETS.values():
+        fprop, dgrad, wgrad = preset.gemms
+        added = wgrad.right.name.removeprefix(fprop.left.name)
+        texts = preset.name, fprop.left.name, fprop.right.name, dgrad.left.name, added
+        rows.append([text and f"`{text}`" for text in texts])
     return table(["Preset", "Inputs", "Weights", "Gradients", "Added in wgrad"], rows)
 
 

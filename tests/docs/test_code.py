@@ -28,9 +28,9 @@ from numscope import capture
 from numscope.analysis.cost.cards import load_card
 from numscope.api.app import create_app
 from numscope.cli import main
+from numscope.config.plan_file import load_plan
+from numscope.config.settings_file import load_settings
 from numscope.errors import InputError
-from numscope.schema.config import load_settings
-from numscope.schema.plan_file import load_plan
 from tests.docs import pages, workspace
 from tests.processes import ROOT
 

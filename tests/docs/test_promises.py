@@ -8,7 +8,7 @@ import numscope
 from numscope.analysis.registry import Analysis
 from numscope.capture import adapters
 from numscope.formats import RECIPES
-from numscope.store.compaction import compact
+from numscope.store.maintenance.compaction import compact
 from tests.capture.loops import LINEAR_ROLES, captured, inputs, value
 from tests.docs.pages import blocks_of
 from tests.kernels.engines import heavy_tailed

@@ -6,10 +6,10 @@ import re
 import pytest
 
 from numscope.analysis import Filter
-from numscope.analysis.options import options_of
 from numscope.analysis.registry import ANALYSES
+from numscope.config.options import options_of
+from numscope.config.plan_file import KEYS
 from numscope.formats.recipes import ALIASES
-from numscope.schema.plan_file import KEYS
 from tests.docs import pages, references
 from tests.docs.pages import PAGES, prose_of, section_of, text_of
 from tests.processes import ROOT

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from numscope import capture
+from tests.analysis.cost.configs import DEEPSEEK_LITE, LLAMA_1B
 from tests.capture.loops import inputs, language_loss, mlp, tokens, train_mlp
-from tests.cost.configs import DEEPSEEK_LITE, LLAMA_1B
 from tests.pretrained import SMOLLM2
 
 SCRIPT = "from tests.docs.workspace import llama, train\n\ntrain(llama(), steps=4)\n"

@@ -16,7 +16,7 @@ from numscope.exchange import importer, storing
 from numscope.exchange.entries import Skipped
 from numscope.exchange.tensors import export_tensors
 from numscope.schema.records import TensorRecord
-from numscope.store.writer import RunWriter
+from numscope.store.write.writer import RunWriter
 from tests.pretrained import SMOLLM2
 from tests.ranks import on_ranks
 from tests.records import record_of, rows, writer_for

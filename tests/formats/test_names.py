@@ -2,7 +2,7 @@ import pytest
 
 import numscope
 from numscope.errors import InputError
-from numscope.formats import PRESETS, RECIPES, parse_recipe, parse_scheme, uses_of
+from numscope.formats import PRESETS, RECIPES, casts_for_role, parse_recipe, parse_scheme
 from numscope.formats.options import OPTIONS
 
 
@@ -81,7 +81,7 @@ def test_bits_per_value_include_scales(name, bits):
 
 
 def described(role, *names):
-    uses = uses_of(role, tuple(map(parse_scheme, names)))
+    uses = casts_for_role(role, tuple(map(parse_scheme, names)))
     return [(use.recipe.name, use.axis, use.gemm) for use in uses]
 
 

@@ -19,7 +19,7 @@ from numscope.api.app import create_app
 from numscope.api.heartbeats import Heartbeats
 from numscope.capture.health import pulse
 from numscope.schema.live import Request
-from numscope.store.board import Board
+from numscope.store.live_status import LiveStatus
 from tests.capture.loops import mlp, train_mlp
 from tests.health.receiver import receiver, wait_for
 from tests.processes import ROOT, python
@@ -39,7 +39,7 @@ while True:
 
 def beats(folder, run):
     with contextlib.suppress(numscope.NumscopeError):
-        return Board(numscope.open(folder)._files, run).heartbeats()
+        return LiveStatus(numscope.open(folder)._files, run).heartbeats()
 
 
 def test_a_live_job_takes_a_request_and_the_server_notices_its_death(tmp_path, monkeypatch):
@@ -110,9 +110,9 @@ def test_ranks_that_hear_of_a_request_at_different_times_capture_the_same_step(
 ):
     monkeypatch.setattr(pulse, "POLL_SECONDS", 0.01)
     with capture.attach(model := mlp(), tmp_path, "a", every=100, recipes=[]):
-        board = Board(numscope.open(tmp_path)._files, "a")
+        board = LiveStatus(numscope.open(tmp_path)._files, "a")
         with monkeypatch.context() as unseen:
-            unseen.setattr(Board, "requests", lambda board: [])
+            unseen.setattr(LiveStatus, "requests", lambda board: [])
             time.sleep(0.05)
             # As if another rank had answered first.
             board.answer(board.ask(Request(1, ("*",), False)), step=5)

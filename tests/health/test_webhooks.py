@@ -10,10 +10,10 @@ import pytest
 import numscope
 from numscope import capture
 from numscope.alerts import delivery, webhooks
+from numscope.config.settings import Webhook
+from numscope.config.settings_file import load_settings
 from numscope.errors import InputError
-from numscope.schema.config import load_settings
 from numscope.schema.records import Event
-from numscope.schema.settings import Webhook
 from tests.capture.loops import mlp, train_mlp
 from tests.health.receiver import TOKEN, receiver, wait_for
 from tests.health.watching import of_kind, watched

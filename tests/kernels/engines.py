@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from numscope.formats import Use, parse_recipe
+from numscope.formats import OperandCast, parse_recipe
 from numscope.kernels.reduction import Reduction, rounded
 from numscope.kernels.reference.backend import ReferenceBackend
 from tests.kernels.interpreter import patch_language_once_a_launch
@@ -26,7 +26,9 @@ class Engine:
         return rounded(x.to(self.device), parse_recipe(recipe), axis, history, self.backend).cpu()
 
     def measure_all(self, x, recipes, axis=-1):
-        uses = tuple(Use(recipe.name, recipe, axis) for recipe in map(parse_recipe, recipes))
+        uses = tuple(
+            OperandCast(recipe.name, recipe, axis) for recipe in map(parse_recipe, recipes)
+        )
         return Reduction(x.to(self.device), uses, backend=self.backend).result()[1]
 
     def measure(self, x, recipe, axis=-1):

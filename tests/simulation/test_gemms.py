@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import numscope
-from numscope.formats import PRESETS, RECIPES, parse_recipe
+from numscope.formats import RECIPES, parse_recipe
 from numscope.kernels.reduction import rounded
 from tests.kernels.engines import REFERENCE, engine_named
 from tests.simulation.oracles import (
@@ -96,15 +96,22 @@ def test_any_recipe_on_any_shape(recipe, batch, inputs, outputs, strided):
         assert_equal(found, expected)
 
 
-@pytest.mark.parametrize("name", ["te_current", "te_mxfp8", "deepseek"])
-def test_a_preset_gives_each_operand_its_recipe(name):
-    preset, q = PRESETS[name], numscope.quantize
+@pytest.mark.parametrize(
+    ("name", "of_input", "of_weight", "of_gradient"),
+    [
+        ("te_current", "fp8", "fp8", "fp8_e5m2"),
+        ("te_mxfp8", *["mxfp8:variant=te"] * 3),
+        ("deepseek", *(f"fp8_block{shape}:variant=deepseek" for shape in ("", "2d", ""))),
+    ],
+)
+def test_a_preset_gives_each_operand_its_recipe(name, of_input, of_weight, of_gradient):
+    q = numscope.quantize
     layer, x, g = linear(256, 160), heavy(200, 256), heavy(200, 160, seed=99)
     w = layer.weight
     expected = [
-        q(x, preset.input) @ q(w, preset.weight).T,
-        q(g, preset.grad_output) @ q(w, preset.weight, 0),
-        q(g, preset.grad_output, 0).T @ q(x, preset.input, 0),
+        q(x, of_input) @ q(w, of_weight).T,
+        q(g, of_gradient) @ q(w, of_weight, 0),
+        q(g, of_gradient, 0).T @ q(x, of_input, 0),
     ]
     assert_same_but_for_order(simulated(layer, x, name), expected)
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numscope
+from numscope.config.plan import Plan
+from numscope.config.plan_file import KEYS, load_plan
 from numscope.errors import InputError
-from numscope.schema.plan import Plan
-from numscope.schema.plan_file import KEYS, load_plan
 from tests.capture.loops import inputs, language_loss, mlp, tiny
 from tests.processes import ROOT
 

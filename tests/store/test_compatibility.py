@@ -11,11 +11,11 @@ import torch
 
 import numscope
 from numscope.store import layout
-from numscope.store.checksums import file_checksum
-from numscope.store.compaction import compact
-from numscope.store.jobs import next_attempt
-from numscope.store.sandbox import Limits, run_untrusted
-from numscope.store.verification import verify
+from numscope.store.filesystem.checksums import file_checksum
+from numscope.store.maintenance.compaction import compact
+from numscope.store.maintenance.verification import verify
+from numscope.store.sql.sandbox import Limits, run_untrusted
+from numscope.store.write.jobs import next_attempt
 from tests.records import record_of, rows, writer_for
 
 X = torch.tensor([[448, 1, 1, 1], [0, -0.0, 2**-14, -(2**-14)]]).bfloat16()

@@ -8,9 +8,9 @@ import numscope
 from numscope.errors import StoreError
 from numscope.schema.records import Run, Scalar
 from numscope.schema.tables import TABLES
-from numscope.store.compaction import compact
-from numscope.store.verification import verify
-from numscope.store.writer import RunWriter
+from numscope.store.maintenance.compaction import compact
+from numscope.store.maintenance.verification import verify
+from numscope.store.write.writer import RunWriter
 from tests.kernels.engines import heavy_tailed
 from tests.records import record_of, rows, writer_for
 

@@ -10,8 +10,8 @@ import torch
 
 import numscope
 from numscope.errors import StoreError
-from numscope.store import s3
-from numscope.store.files import files_at
+from numscope.store.filesystem import s3
+from numscope.store.filesystem.files import files_at
 from tests.records import record_of, rows, writer_for
 
 

@@ -8,8 +8,8 @@ import torch
 
 import numscope
 from numscope.schema.fingerprint import merge
-from numscope.store.jobs import next_attempt
-from numscope.store.merging import MicroBatchMerger
+from numscope.store.write.jobs import next_attempt
+from numscope.store.write.micro_batches import MicroBatchMerger
 from tests.kernels.engines import heavy_tailed
 from tests.records import record_of, rows, writer_for
 

@@ -12,10 +12,11 @@ import torch
 
 import numscope
 from numscope.schema.records import Scalar
-from numscope.store import catalog, packs, parts, sandboxed
-from numscope.store.compaction import compact
-from numscope.store.sandbox import Limits
-from numscope.store.snapshot import take_snapshot
+from numscope.store import catalog, packs, parts
+from numscope.store.maintenance.compaction import compact
+from numscope.store.sql import sandboxed
+from numscope.store.sql.sandbox import Limits
+from numscope.store.sql.snapshot import take_snapshot
 from tests.records import record_of, rows, writer_for
 
 VALUES = [2.0, 2.0, math.nan, 2.0, 3.0]

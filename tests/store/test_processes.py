@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import numscope
-from numscope.store import compaction
-from numscope.store.verification import verify
+from numscope.store.maintenance import compaction
+from numscope.store.maintenance.verification import verify
 from tests.processes import ROOT
 from tests.records import rows, writer_for
 from tests.store.writing_process import BATCH, words_of

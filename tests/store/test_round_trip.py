@@ -13,9 +13,8 @@ from numscope.errors import InputError, NotFoundError, StoreError
 from numscope.schema.fingerprint import Encoding, Fingerprint
 from numscope.schema.records import Event, Scalar
 from numscope.schema.tables import TABLES
-from numscope.store import reader
-from numscope.store.jobs import next_attempt
-from numscope.store.sandbox import Limits, run_untrusted
+from numscope.store.sql.sandbox import Limits, run_untrusted
+from numscope.store.write.jobs import next_attempt
 from tests.kernels.engines import heavy_tailed, with_specials
 from tests.records import record_of, rows, writer_for
 
@@ -184,7 +183,7 @@ def test_sql_over_http_reads_the_store_wherever_it_lies(place):
 
 
 def test_a_query_that_cannot_spill_is_not_held_to_the_memory_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "SPILL_AT", "20MB")
+    monkeypatch.setattr("numscope.store.sql.query.SPILL_AT", "20MB")
     writer_for(tmp_path)
     query = "select len(list(range)), current_setting('memory_limit') from range(10000000)"
     [(count, limit)] = rows(numscope.open(tmp_path), query)

@@ -8,11 +8,13 @@ import numscope
 from numscope.errors import NotFoundError, StoreError
 from numscope.schema.records import Event, Scalar
 from numscope.schema.tables import TABLES
-from numscope.store import compaction, layout, maintenance
-from numscope.store.compaction import compact, compacting
-from numscope.store.files import LocalFiles
-from numscope.store.jobs import next_attempt
-from numscope.store.verification import verify
+from numscope.store import layout
+from numscope.store.filesystem.files import LocalFiles
+from numscope.store.maintenance import compaction
+from numscope.store.maintenance import removal as maintenance
+from numscope.store.maintenance.compaction import compact, compacting
+from numscope.store.maintenance.verification import verify
+from numscope.store.write.jobs import next_attempt
 from tests.records import record_of, rows, writer_for
 
 on_disk = pytest.mark.parametrize("place", ["disk"], indirect=True)

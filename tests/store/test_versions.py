@@ -11,10 +11,10 @@ from numscope import analysis
 from numscope.api.app import create_app
 from numscope.schema.records import Event, Scalar
 from numscope.store import catalog, layout, parts
-from numscope.store.compaction import compact
-from numscope.store.maintenance import delete_run, prune_raw
+from numscope.store.maintenance.compaction import compact
+from numscope.store.maintenance.removal import delete_run, prune_raw
 from numscope.store.processes import Details, Process, Registration
-from numscope.store.versions import run_version
+from numscope.store.read.versions import run_version
 from tests.records import record_of, writer_for
 
 

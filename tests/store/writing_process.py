@@ -16,7 +16,7 @@ import numpy as np
 from numscope.errors import StoreError
 from numscope.schema.fingerprint import Encoding, Fingerprint
 from numscope.schema.records import Run, Scalar, Site, Summary, TensorRecord
-from numscope.store.writer import RunWriter
+from numscope.store.write.writer import RunWriter
 
 BATCH = 3
 

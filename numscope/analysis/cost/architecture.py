@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from numscope.formats import RECIPES, Gemm, Recipe
-from numscope.formats.gemms import OPERAND_AXES, OPERAND_ROLES
+from numscope.formats.roles import ROLES
 
 BF16 = RECIPES["bf16"]
 FP32 = Recipe("fp32", replace(BF16.element, name="fp32", bits=32))
@@ -57,9 +57,9 @@ class Matrix:
     def uses(self, role: str) -> Iterator[tuple[Gemm, Recipe, int]]:
         """Each GEMM that takes this operand, with its recipe and axis there."""
         for gemm, pair in zip(Gemm, self.pairs, strict=True):
-            for operand, recipe in zip(OPERAND_ROLES[gemm], pair, strict=True):
+            for operand, recipe in zip(gemm.operands, pair, strict=True):
                 if operand == role:
-                    yield gemm, recipe, OPERAND_AXES[role][gemm]
+                    yield gemm, recipe, ROLES[role].axes[gemm]
 
 
 @dataclass(frozen=True)

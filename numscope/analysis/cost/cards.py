@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from numscope.config.validation import Reader
+from numscope.config.values import whole_number
+from numscope.config.yaml_file import YamlFile
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import Recipe, Scaling, parse_recipe
-from numscope.schema.validation import Reader
-from numscope.schema.values import whole_number
-from numscope.schema.yaml_file import YamlFile
 
 
 @dataclass(frozen=True)

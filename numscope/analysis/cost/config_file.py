@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from numscope.config.user_files import expanded
+from numscope.config.validation import Reader
+from numscope.config.values import switch_of, whole_number
+from numscope.config.yaml_file import YamlFile
 from numscope.errors import InputError
-from numscope.schema.user_files import expanded
-from numscope.schema.validation import Reader
-from numscope.schema.values import switch_of, whole_number
-from numscope.schema.yaml_file import YamlFile
 
 MAX_SIZE = 2**24
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]

@@ -17,7 +17,7 @@ from numscope.analysis.cost.stages import Pipeline
 from numscope.errors import InputError
 
 if TYPE_CHECKING:
-    from numscope.store.reader import Store
+    from numscope.store.read.store import Store
 
 
 def estimate_cost(

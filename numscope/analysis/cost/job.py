@@ -12,13 +12,13 @@ from numscope.analysis.cost.config_file import ConfigSource
 from numscope.analysis.cost.families import read_config
 from numscope.analysis.cost.precision import held_as, planned
 from numscope.analysis.cost.roofline import native_tflops
+from numscope.config.plan_file import load_plan
+from numscope.config.values import whole_number
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import Recipe, parse_recipe
-from numscope.schema.plan_file import load_plan
-from numscope.schema.values import whole_number
 
 if TYPE_CHECKING:
-    from numscope.store.reader import Store
+    from numscope.store.read.store import Store
 
 DEFAULT_SEQUENCE = 4096
 MAX_GPUS, MAX_COUNT = 2**20, 2**24
@@ -88,7 +88,7 @@ def counted(name: str, value: Any, least: int = 1, most: int = MAX_COUNT) -> int
 
 def _model_of(source: "ConfigSource | Store", run: str | None) -> Architecture:
     from numscope.analysis.cost.run_structure import read_run
-    from numscope.store.reader import Store
+    from numscope.store.read.store import Store
 
     if isinstance(source, Store):
         return read_run(source, run)

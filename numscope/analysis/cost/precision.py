@@ -5,10 +5,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from numscope.analysis.cost.architecture import BF16, Architecture, Block, Matrix, Pairs
+from numscope.config.plan import Plan, Product, scheme_on_step
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import Gemm, Recipe
-from numscope.formats.uses import operand_recipes
-from numscope.schema.plan import Plan, Product
 
 
 def planned(model: Architecture, plan: Plan, step: int | None) -> Architecture:
@@ -47,11 +46,11 @@ def held_as(recipe: Recipe | None) -> Recipe:
 
 
 def _pairs(plan: Plan, name: str, product: Product, step: int) -> Pairs:
-    rules = plan.rules_for(name, product)
-    schemes = next((dict(r.schemes) for r in rules if r.steps is None or step in r.steps), {})
-
-    has_weight = product is Product.LINEAR
-    pairs = (operand_recipes(schemes.get(gemm) or BF16, gemm, has_weight) for gemm in Gemm)
+    scheme, has_weight = (
+        scheme_on_step(plan.rules_for(name, product), step),
+        product is Product.LINEAR,
+    )
+    pairs = (own.operands(has_weight) if own else (BF16, BF16) for own in map(scheme.get, Gemm))
     return tuple((held_as(left), held_as(right)) for left, right in pairs)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from numscope.errors import InputError
 from numscope.schema.naming import describe
 from numscope.schema.records import Run
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 
 Row = dict[str, Any]
 _OR_A_CONFIG = "or give the model's config.json."

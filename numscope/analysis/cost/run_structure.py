@@ -18,7 +18,7 @@ from numscope.analysis.cost.architecture import (
 from numscope.analysis.cost.run_records import Records, Row, layer_of, records_of, refusal
 from numscope.schema.naming import describe
 from numscope.schema.records import Run
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 
 _FIRST, _LAST = "<first>", "<last>"
 _OWN_MODEL = "Capture a model of linear layers, experts, embeddings, norms and self-attention"

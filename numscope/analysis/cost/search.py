@@ -23,7 +23,7 @@ from numscope.analysis.cost.stages import Pipeline
 from numscope.errors import InputError
 
 if TYPE_CHECKING:
-    from numscope.store.reader import Store
+    from numscope.store.read.store import Store
 
 MICRO_BATCHES = (1, 2, 4, 8, 16, 32)
 MAX_LAYOUTS = 50_000

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from numscope.analysis.engine.grouping import Grouping
+from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.kernels import totals
 from numscope.kernels.casts import Cast
 from numscope.schema.fingerprint import PATTERNS, Encoding
-from numscope.store.arrays import fault
-from numscope.store.reader import Segment
+from numscope.store.read.arrays import fault
+from numscope.store.read.segments import Segment
 
 COLUMNS = [f"fingerprint_{name}" for name in ("encoding", "array", "offset", "length")] + ["numel"]
 
@@ -115,7 +115,7 @@ def _runs(
     segment: Segment, rows: pa.Table
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray, np.ndarray]]:
     """The caller fills in how many values each fingerprint counts, which is then checked."""
-    from numscope.store.shards import fingerprint_runs
+    from numscope.store.read.shards import fingerprint_runs
 
     if not len(rows):
         return

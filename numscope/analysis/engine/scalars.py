@@ -2,10 +2,10 @@
 
 import pyarrow as pa
 
-from numscope.analysis.engine import cache
+from numscope.analysis.engine.tasks import cache
 from numscope.schema.records import Run
 from numscope.store import layout
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 
 
 def cached_query(store: Store, run: Run, query: str) -> pa.Table | None:

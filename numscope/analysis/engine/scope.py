@@ -16,16 +16,18 @@ from importlib import resources
 import numpy as np
 import pyarrow as pa
 
-from numscope.analysis.completeness import Completeness, completeness
-from numscope.analysis.engine import cache
-from numscope.analysis.engine.piece import Piece
-from numscope.analysis.filters import Filter, any_of, bounds, conditions, items
-from numscope.analysis.skipped_steps import discarded_sql, skipped_steps
+from numscope.analysis.engine.completeness import Completeness, completeness
+from numscope.analysis.engine.filters import Filter, any_of, bounds, conditions, items
+from numscope.analysis.engine.skipped_steps import discarded_sql, skipped_steps
+from numscope.analysis.engine.tasks import cache
+from numscope.analysis.engine.tasks.segment_task import SegmentTask
 from numscope.errors import InputError, NotFoundError, did_you_mean
-from numscope.store import layout, snapshot
+from numscope.store import layout
 from numscope.store.attempts import CURRENT, repeats_of
 from numscope.store.catalog import RunFolder
-from numscope.store.reader import Segment, Store
+from numscope.store.read.segments import Segment
+from numscope.store.read.store import Store
+from numscope.store.sql import snapshot
 
 _KNOWN = pa.schema(
     {
@@ -84,7 +86,7 @@ class Scope:
             if known["steps"]
         ]
         self.pieces = [
-            Piece(s, known["chosen"], self.raw_arrays(s), discarded=known["discarded"])
+            SegmentTask(s, known["chosen"], self.raw_arrays(s), discarded=known["discarded"])
             for s, known in found
         ]
         self.steps = tuple(sorted({step for _, known in found for step in known["steps"]}))
@@ -118,7 +120,7 @@ class Scope:
         chosen = f"FROM current WHERE {' AND '.join(f'({test})' for test in tests)}"
         if not self._copies:
             # Copies are dropped after the filter, or rank 1 would have no weights.
-            distinct = resources.files("numscope.store").joinpath("distinct_tensors.sql")
+            distinct = resources.files("numscope.store.sql").joinpath("distinct_tensors.sql")
             chosen = f"WITH tensors AS NOT MATERIALIZED ({chosen}) FROM ({distinct.read_text()})"
         views = f"current AS NOT MATERIALIZED ({current}), chosen AS NOT MATERIALIZED ({chosen})"
         return self._sql(f"WITH {views} FROM ({select})", segments)
@@ -128,7 +130,7 @@ class Scope:
             self.store, self.run.run, self.where, f"({self._only}) AND {only}", self._copies
         )
 
-    def with_given(self, rows: pa.Table) -> list[Piece]:
+    def with_given(self, rows: pa.Table) -> list[SegmentTask]:
         """The pieces that hold a `tensor_id` of these rows, each with its own of them."""
         rows = rows.sort_by("tensor_id")
         ids, pieces = rows["tensor_id"].to_numpy(), []

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from numscope.analysis.cost.cards import load_card
 from numscope.analysis.cost.roofline import cast_read_bytes, gemm_seconds, gemm_shape
 from numscope.analysis.planning.scores import NONE, Unit
+from numscope.config.values import bytes_in, quantity_of
 from numscope.errors import InputError
 from numscope.formats import Gemm, Recipe, parse_scheme
-from numscope.formats.gemms import OPERAND_ROLES
-from numscope.formats.uses import operand_recipes
-from numscope.schema.values import bytes_in, quantity_of
 
 _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 
@@ -27,7 +25,7 @@ class Budget:
 
 
 def _operands(name: str, gemm: str) -> tuple[Recipe | None, Recipe | None]:
-    return (None, None) if name == NONE else operand_recipes(parse_scheme(name), Gemm(gemm))
+    return (None, None) if name == NONE else parse_scheme(name).of(Gemm(gemm)).operands()
 
 
 def bits_of(name: str, gemm: str = "fprop") -> float:
@@ -75,7 +73,7 @@ def budget_from(
             # A weight is cast once a step.
             values = {"input": tokens * inputs, "grad_output": tokens * outputs}
             values["weight"] = inputs * outputs * (1 if unit.key.product == "linear" else calls)
-            casts = zip(OPERAND_ROLES[Gemm(unit.key.gemm)], recipes, strict=True)
+            casts = zip(Gemm(unit.key.gemm).operands, recipes, strict=True)
             moved = sum(values[operand] * _cast_bytes(cast) for operand, cast in casts)
             total += moved / (loaded.memory_gb_per_s * 1e9)
         return total

@@ -12,11 +12,11 @@ from numscope.analysis.planning import files, te_config
 from numscope.analysis.planning.scores import NONE, Unit
 from numscope.analysis.planning.targets import Target, is_megatrons, target_named
 from numscope.analysis.planning.unscored import load_all_units
+from numscope.config.plan import PRODUCT_NAMES, Plan, matches_any
+from numscope.config.plan_file import load_plan
 from numscope.errors import InputError
-from numscope.schema.plan import PRODUCT_NAMES, Plan, matches_any
-from numscope.schema.plan_file import load_plan
 from numscope.schema.records import Run
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 
 # For each of the tool's modules that is quantized, its recipe by GEMM.
 Layers = dict[str, dict[str, str]]

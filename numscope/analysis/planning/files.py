@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from numscope.analysis.planning.scores import GEMMS, NONE, Assignment, Unit
+from numscope.config.plan import Plan, Product
 from numscope.errors import InputError
 from numscope.formats import Gemm
-from numscope.schema.plan import Plan, Product
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
@@ -43,6 +43,6 @@ def assignment_of(plan: Plan, units: Sequence[Unit]) -> Assignment:
     assignment = {}
     for unit in units:
         rules = plan.rules_for(unit.key.module, Product(unit.key.product))
-        scheme = dict(rules[0].schemes).get(Gemm(unit.key.gemm)) if rules else None
+        scheme = rules[0].scheme.get(Gemm(unit.key.gemm)) if rules else None
         assignment[unit.key] = scheme.name if scheme else NONE
     return assignment

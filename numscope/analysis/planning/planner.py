@@ -24,12 +24,12 @@ from numscope.analysis.planning.scores import (
 from numscope.analysis.planning.solver import Option
 from numscope.analysis.planning.targets import Target, target_named
 from numscope.analysis.planning.unscored import load_all_units
+from numscope.config.settings import Numbers
+from numscope.config.validation import Reader
+from numscope.config.values import span_of
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import parse_scheme
-from numscope.schema.settings import Numbers
-from numscope.schema.validation import Reader
-from numscope.schema.values import span_of
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 
 Names = str | Sequence[str]
 

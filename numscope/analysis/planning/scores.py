@@ -8,14 +8,14 @@ from fnmatch import fnmatchcase
 from importlib import resources
 from typing import NamedTuple
 
-from numscope.analysis.skipped_steps import skipped_steps
+from numscope.analysis.engine.skipped_steps import skipped_steps
+from numscope.config.settings import Numbers
+from numscope.config.values import span_of
 from numscope.errors import InputError
 from numscope.schema.naming import natural_order
 from numscope.schema.records import Run
-from numscope.schema.settings import Numbers
-from numscope.schema.values import span_of
 from numscope.store.attempts import CURRENT
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 
 NONE = "none"
 GEMMS = ("fprop", "dgrad", "wgrad")

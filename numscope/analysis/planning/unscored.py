@@ -11,10 +11,10 @@ from numscope.analysis.planning.scores import (
     in_model_order,
     load_scores,
 )
+from numscope.config.settings import Numbers
 from numscope.schema.naming import describe
 from numscope.schema.records import Run
-from numscope.schema.settings import Numbers
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 
 
 def load_all_units(store: Store, run: Run, steps: Numbers | None = None) -> list[Unit]:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from numscope.capture.faults import log
 from numscope.capture.identity import Identity
 from numscope.capture.outbox import Outbox
+from numscope.config.settings import Settings
 from numscope.schema.live import earliness
 from numscope.schema.records import Event
-from numscope.schema.settings import Settings
 
 if TYPE_CHECKING:
-    from numscope.store.board import Board
+    from numscope.store.live_status import LiveStatus
 
 # How long ranks have to report the same trouble, before the earliest of them sends it.
 GATHER_SECONDS = 2.0
@@ -24,7 +24,7 @@ class Alarm:
     def __init__(self, settings: Settings, identity: Identity, outbox: Outbox) -> None:
         self._identity, self._outbox = identity, outbox
         # Where the ranks of a job agree on which of them sends an alert.
-        self.board: Board | None = None
+        self.board: LiveStatus | None = None
         self._cooldown = settings.alerts.cooldown
         self._last: dict[tuple[int, str], int] = {}
         self._lock = threading.Lock()

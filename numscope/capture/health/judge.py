@@ -19,8 +19,8 @@ from numscope.capture.health.rules import Peaks, Spikes
 from numscope.capture.health.triggers import Trigger, Triggers, blocks_around
 from numscope.capture.identity import Identity
 from numscope.capture.outbox import Outbox
+from numscope.config.settings import Settings
 from numscope.schema.records import Event, GradientPiece, Record, Scalar, Watched
-from numscope.schema.settings import Settings
 
 # An alert that names no layer captures those of so many tensors, which grew the most.
 SUSPECTS = 3

@@ -29,11 +29,11 @@ from numscope.capture.optimizers import last_updated, own_count, parameters_of
 from numscope.capture.outbox import Outbox
 from numscope.capture.views import scalar_copy
 from numscope.capture.visits import MicroBatch
+from numscope.config.settings import Settings
 from numscope.schema.records import Event
-from numscope.schema.settings import Settings
 
 if TYPE_CHECKING:
-    from numscope.store.board import Board
+    from numscope.store.live_status import LiveStatus
 
 SAMPLED_VALUES = 4096
 # After these notices, some products go uncounted.
@@ -66,7 +66,7 @@ class Monitor:
         if settings.watch:
             CLIPPING.join(self._clipping)
 
-    def go_live(self, board: "Board") -> None:
+    def go_live(self, board: "LiveStatus") -> None:
         """Begin to give heartbeats, take requests and share alerts."""
         self.alarm.board = board
         self.pulse.start(board)

@@ -10,11 +10,11 @@ from numscope.capture.health.triggers import Trigger, Triggers
 from numscope.capture.identity import Identity
 from numscope.capture.layers import matches
 from numscope.capture.outbox import Outbox
+from numscope.config.settings import Settings
 from numscope.schema.live import Heartbeat
-from numscope.schema.settings import Settings
 
 if TYPE_CHECKING:
-    from numscope.store.board import Board
+    from numscope.store.live_status import LiveStatus
 
 POLL_SECONDS = 2.0
 # A large job asks the store no more often than this, all ranks together.
@@ -36,7 +36,7 @@ class Pulse:
         self._state: Any = "running"
         self._beating = threading.Lock()
 
-    def start(self, board: "Board") -> None:
+    def start(self, board: "LiveStatus") -> None:
         self._board = board
         # Older requests were for an earlier attempt.
         self._known = set(board.requests())

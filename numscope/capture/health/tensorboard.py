@@ -13,9 +13,9 @@ import google_crc32c
 import numpy as np
 
 from numscope.capture.identity import Identity
+from numscope.config.user_files import expanded
 from numscope.errors import InputError
 from numscope.schema.records import Event, GradientPiece, Record, Scalar, TensorRecord
-from numscope.schema.user_files import expanded
 from numscope.store.layout import run_folder
 
 try:

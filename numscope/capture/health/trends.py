@@ -5,9 +5,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from numscope.capture.health.alarm import Alarm
+from numscope.config.settings import Settings
 from numscope.errors import InputError
 from numscope.schema.records import Event, Record, Site, TensorRecord
-from numscope.schema.settings import Settings
 
 # The share of a smaller tensor is mostly noise.
 MIN_VALUES = 1000

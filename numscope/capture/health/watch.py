@@ -27,7 +27,7 @@ from numscope.capture.health.plans import Plan, weight_place
 from numscope.capture.layers import Layer, Layers, matches
 from numscope.capture.taps import gradients
 from numscope.capture.visits import MicroBatch
-from numscope.schema.settings import Settings
+from numscope.config.settings import Settings
 
 Leave = Callable[[Any], None]
 

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 import typer
 
 from numscope import analysis as analyses
+from numscope.analysis.precision.verdicts import verdicts
 from numscope.analysis.registry import ANALYSES, Analysis
-from numscope.analysis.verdicts import verdicts
 from numscope.cli.analyses.signatures import with_options, working
 from numscope.cli.analyses.tables import print_result
 from numscope.cli.options import JsonOption, SchedulerOption, StoreOption
 from numscope.cli.printing import print_json, print_table, print_text, visible
 from numscope.cli.report import print_report
 from numscope.exchange.output import replacing
-from numscope.store.reader import open_store
+from numscope.store.read.store import open_store
 
 UNKNOWNS_SHOWN = 20
 _VERDICT = ANALYSES["verdict"]
@@ -129,7 +129,7 @@ def report(
     files: dict[Path, bytes] = {}
     with working(scheduler):
         if output or figures:
-            from numscope.web.report import report_files
+            from numscope.reports import report_files
 
             result, files = report_files(opened, output or [], figures, figure_format, **arguments)
         else:

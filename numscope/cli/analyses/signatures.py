@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from numscope.analysis.engine.execution import running
-from numscope.analysis.options import Option
+from numscope.analysis.engine.tasks.execution import running
 from numscope.analysis.registry import Analysis
 from numscope.cli.progress import reporting
+from numscope.config.options import Option
 
 # An analysis that is over by then shows no progress.
 QUIET_SECONDS = 2

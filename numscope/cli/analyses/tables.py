@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from numscope.analysis.groups import Group, label
+from numscope.analysis.engine.groups import Group, label
 from numscope.cli.printing import print_table, print_text, visible
 
 MAX_ROWS = 2000

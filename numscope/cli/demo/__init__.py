@@ -44,7 +44,7 @@ def demo(
     from numscope.analysis import verdicts
     from numscope.api import server
     from numscope.cli.demo import comparison, training
-    from numscope.store.reader import open_store
+    from numscope.store.read.store import open_store
 
     def task_of(seed: int) -> training.Task:
         return training.pretrained_task(model, seed) if model else training.own_task(seed)

@@ -13,9 +13,9 @@ import torch
 from numscope import capture
 from numscope.cli.demo.training import LENGTH, Task, fit, loss_of
 from numscope.cli.printing import print_table, print_text
+from numscope.config.plan import Plan
+from numscope.config.plan_file import load_plan
 from numscope.errors import InputError
-from numscope.schema.plan import Plan
-from numscope.schema.plan_file import load_plan
 from numscope.simulation import simulate
 
 HELD_OUT_BATCHES = 8

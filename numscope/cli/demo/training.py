@@ -12,9 +12,9 @@ from torch import nn
 
 from numscope import capture
 from numscope.cli.demo.model import ByteLlama
+from numscope.config.schedule import is_due
 from numscope.errors import InputError
 from numscope.schema.naming import describe
-from numscope.schema.schedule import is_due
 
 TEXT = "\n".join(topics.values())
 LENGTH = 128

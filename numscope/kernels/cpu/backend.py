@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from numscope.kernels import totals
-from numscope.kernels.backend import ENCODINGS, Survey
+from numscope.kernels.backend import ENCODINGS, TensorStats
 from numscope.kernels.casts import Cast
 from numscope.kernels.cpu import hadamard, matrices
 from numscope.kernels.cpu.strips import DTYPE_CODES, own_scratch
@@ -20,12 +20,16 @@ _NO_EXTENT = np.array(totals.NO_MOMENTS)
 class NumbaBackend:
     name = "numba"
 
-    def survey(self, matrix: torch.Tensor) -> Survey:
+    def survey(self, matrix: torch.Tensor) -> TensorStats:
         moments, entries = survey(_words(matrix), ENCODINGS[matrix.dtype], torch.get_num_threads())
-        return Survey(torch.from_numpy(moments), torch.from_numpy(entries))
+        return TensorStats(torch.from_numpy(moments), torch.from_numpy(entries))
 
     def errors(
-        self, matrix: torch.Tensor, survey: Survey, casts: tuple[Cast, ...], extent: torch.Tensor
+        self,
+        matrix: torch.Tensor,
+        survey: TensorStats,
+        casts: tuple[Cast, ...],
+        extent: torch.Tensor,
     ) -> torch.Tensor:
         rows, cols = matrix.shape
         errors = matrices.errors_of(

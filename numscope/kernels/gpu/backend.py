@@ -9,7 +9,7 @@ import torch
 import triton
 
 from numscope.kernels import totals
-from numscope.kernels.backend import Survey, merge_totals
+from numscope.kernels.backend import TensorStats, merge_totals
 from numscope.kernels.casts import STOCHASTIC, Cast
 from numscope.kernels.gpu import hadamard, survey, sweep
 from numscope.schema.fingerprint import PATTERNS
@@ -56,7 +56,7 @@ class TritonBackend:
         self.launch(survey.compact, 1, tables.sum(0), entries, BLOCK=8192, num_warps=16)
         return entries
 
-    def survey(self, matrix: torch.Tensor) -> Survey:
+    def survey(self, matrix: torch.Tensor) -> TensorStats:
         entries = self.fingerprint(matrix)
         packed = matrix.dtype != torch.float32
         source = entries if packed else matrix
@@ -69,10 +69,14 @@ class TritonBackend:
             survey.add_central_moments, programs, source, partials, size,
             **constants, PROGRAMS=triton.next_power_of_2(PROGRAMS), num_warps=8,
         )  # fmt: skip
-        return Survey(merge_totals(partials, totals.MOMENT_SUMS), entries)
+        return TensorStats(merge_totals(partials, totals.MOMENT_SUMS), entries)
 
     def errors(
-        self, matrix: torch.Tensor, survey: Survey, casts: tuple[Cast, ...], extent: torch.Tensor
+        self,
+        matrix: torch.Tensor,
+        survey: TensorStats,
+        casts: tuple[Cast, ...],
+        extent: torch.Tensor,
     ) -> torch.Tensor:
         partials = matrix.new_zeros((len(casts), PROGRAMS, totals.ERROR_SLOTS), dtype=torch.float64)
         partials[..., totals.ERROR_SUMS :].fill_(-torch.inf)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from numscope.kernels import totals
-from numscope.kernels.backend import Survey, merge_totals, pieces
+from numscope.kernels.backend import TensorStats, merge_totals, pieces
 from numscope.kernels.casts import Cast
 from numscope.kernels.constants import HADAMARD_SIGNS
 from numscope.kernels.reference.scaling import Quantized, fake_quantize
@@ -18,17 +18,21 @@ PIECE = 2**21
 class ReferenceBackend:
     name = "torch"
 
-    def survey(self, matrix: torch.Tensor) -> Survey:
+    def survey(self, matrix: torch.Tensor) -> TensorStats:
         table = torch.zeros(PATTERNS, dtype=torch.int64, device=matrix.device)
         for piece in matrix.reshape(-1).split(PIECE):
             patterns = _patterns(piece)
             table.index_add_(0, patterns, torch.ones_like(patterns))
         order = torch.argsort((table == 0).byte(), stable=True)
         entries = torch.where(table[order] > 0, (table[order] << 16) + order, 0)
-        return Survey(moments_of(matrix), entries)
+        return TensorStats(moments_of(matrix), entries)
 
     def errors(
-        self, matrix: torch.Tensor, survey: Survey, casts: tuple[Cast, ...], extent: torch.Tensor
+        self,
+        matrix: torch.Tensor,
+        survey: TensorStats,
+        casts: tuple[Cast, ...],
+        extent: torch.Tensor,
     ) -> torch.Tensor:
         rows = []
         for cast in casts:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer
 
 from numscope.errors import InputError, NumscopeError
-from numscope.formats import RECIPES
+from numscope.formats import parse_scheme
 from numscope.simulation.adaptive.losses import LossWatch
 from numscope.simulation.adaptive.options import Options
 from numscope.simulation.adaptive.ranks import Ranks
@@ -76,7 +76,7 @@ class Controller:
         self._snapshots = Snapshots(shelf, options.keep, optimizers)
         self._worst = WorstLayers(simulation._passes.ledger, self._ranks, bool(options.worst))
         self._was_by_hand, simulation._clock.by_hand = simulation._clock.by_hand, True
-        simulation._choices.fallback = RECIPES[options.fallback]
+        simulation._choices.fallback = parse_scheme(options.fallback)
         self._closed = False
         try:
             self._begin()

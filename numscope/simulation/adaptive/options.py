@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal
 
 import pydantic
 
+from numscope.config.settings import setting
+from numscope.config.validation import Reader
 from numscope.errors import InputError
-from numscope.schema.settings import setting
-from numscope.schema.validation import Reader
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Protocol
 
 import torch
 
+from numscope.config.user_files import expanded
 from numscope.errors import InputError, StoreError
-from numscope.schema.user_files import expanded
 from numscope.simulation.adaptive.state import Tree
 
 

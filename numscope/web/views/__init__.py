@@ -4,15 +4,15 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from numscope.analysis.engine.cache import key_of
-from numscope.analysis.filters import Filter
-from numscope.analysis.non_finite import bad_losses
-from numscope.analysis.options import Option, options_of
+from numscope.analysis.engine.filters import Filter
+from numscope.analysis.engine.non_finite import bad_losses
+from numscope.analysis.engine.skipped_steps import skipped_steps
+from numscope.analysis.engine.tasks.cache import key_of
 from numscope.analysis.registry import Analysis
-from numscope.analysis.skipped_steps import skipped_steps
+from numscope.config.options import Option, options_of
 from numscope.schema.records import Run
 from numscope.store.processes import Processes
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.compare import compare
 from numscope.web.views.experts import experts
 from numscope.web.views.formats import formats

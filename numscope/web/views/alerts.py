@@ -6,12 +6,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from numscope.analysis import non_finite
-from numscope.analysis.filters import Filter
+from numscope.analysis.engine import non_finite
+from numscope.analysis.engine.filters import Filter
 from numscope.errors import InputError, NotFoundError
 from numscope.schema.records import Event, Run
 from numscope.store.attempts import CURRENT
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.selection import condition, kept_sql, outline_of
 from numscope.web.views.versions import remembered
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from numscope.analysis.completeness import completeness
+from numscope.analysis.comparison.outcomes import Outcome, concluded
+from numscope.analysis.engine.completeness import completeness
+from numscope.analysis.engine.filters import Filter, items
+from numscope.analysis.engine.non_finite import first_reported
 from numscope.analysis.engine.scope import Scope
-from numscope.analysis.filters import Filter, items
-from numscope.analysis.non_finite import first_reported
-from numscope.analysis.options import Count, Option, RunName
-from numscope.analysis.outcomes import Outcome, concluded
+from numscope.config.options import Count, Option, RunName
 from numscope.errors import NotFoundError
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.grids import block_of
 from numscope.web.views.selection import Selection, by_depth
 from numscope.web.views.timeline import RowsBy

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numscope.analysis.engine.grouping import Grouping
-from numscope.analysis.filters import Filter
+from numscope.analysis.engine.filters import Filter
+from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.schema.records import Run
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.selection import condition, of_attempt
 
 Series = tuple[np.ndarray, np.ndarray]

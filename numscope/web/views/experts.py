@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from numscope.analysis.filters import Filter
-from numscope.analysis.options import RunName
+from numscope.analysis.engine.filters import Filter
+from numscope.config.options import RunName
 from numscope.errors import NotFoundError
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.grids import Grid, grid_of
 from numscope.web.views.metrics import (
     Metric,

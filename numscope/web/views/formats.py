@@ -5,16 +5,15 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from numscope.analysis.filters import Filter
-from numscope.analysis.options import RunName
-from numscope.analysis.overflow import Overflow
-from numscope.analysis.schemes import Recipes, Scheme, scheme_of
-from numscope.analysis.verdicts import gemms_of
+from numscope.analysis.engine.filters import Filter
+from numscope.analysis.engine.schemes import Recipes, scheme_of
+from numscope.analysis.precision.overflow import Overflow
+from numscope.analysis.precision.verdicts import gemms_of
+from numscope.config.options import RunName
 from numscope.errors import NotFoundError
-from numscope.formats import Gemm
-from numscope.formats.gemms import OPERAND_ROLES, PARAMETER_ROLES, RESULT_OF
-from numscope.formats.uses import operand_recipe
-from numscope.store.reader import Store
+from numscope.formats import Gemm, Scheme
+from numscope.formats.roles import RoleKind, role_named
+from numscope.store.read.store import Store
 from numscope.web.views.summaries import errors_of
 
 # For tensors of `record` and of imports, which belong to no GEMM.
@@ -61,7 +60,7 @@ def formats(
     groups: dict[tuple[str, str], list[Overflow]] = collections.defaultdict(list)
     for row in found.rows:
         # Only 16-bit casts are measured on these, which would set them a harder test.
-        if row.role not in (*RESULT_OF, *PARAMETER_ROLES) and row.signal_energy > 0:
+        if role_named(row.role).kind is RoleKind.OPERAND and row.signal_energy > 0:
             for gemm in gemms_of(row) or [OTHER]:
                 groups[row.recipe, gemm].append(row)
     if not groups:
@@ -73,7 +72,7 @@ def formats(
     unknown = {
         (row.recipe, gemm)
         for row in found.rows
-        if row.unmeasured and not row.tensors and row.role not in RESULT_OF
+        if row.unmeasured and not row.tensors and not role_named(row.role).result_of
         for gemm in gemms_of(row)
     }
     notes = [*missing.notes, *found.notes]
@@ -97,7 +96,7 @@ def _standing(scheme: Scheme, gemm: str, rows: list[Overflow]) -> Standing:
     ]
     noise, worst = sum(noises), min(rows, key=_sqnr)
     product = Gemm.FPROP if gemm == OTHER else Gemm(gemm)
-    operands = (operand_recipe(scheme, role, product) for role in OPERAND_ROLES[product])
+    operands = scheme.of(product).operands()
     overflow, underflow, rounding = (100 * own / noise if noise else 0.0 for own in noises)
     return Standing(
         recipe=scheme.name,

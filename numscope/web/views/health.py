@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from numscope.analysis.completeness import completeness
-from numscope.analysis.filters import Filter
-from numscope.analysis.options import RunName
+from numscope.analysis.engine.completeness import completeness
+from numscope.analysis.engine.filters import Filter
+from numscope.config.options import RunName
 from numscope.schema.live import Heartbeat
 from numscope.schema.records import Run
-from numscope.store.board import Board
-from numscope.store.reader import Store
-from numscope.store.views import query_rows
+from numscope.store.live_status import LiveStatus
+from numscope.store.read.store import Store
+from numscope.store.sql.views import query_rows
 from numscope.web.views.alerts import Mark, marks_of
 from numscope.web.views.curves import MAX_NAMES, Curve, curve_of, series_of
 from numscope.web.views.grids import Grid, grid_of, shortened
@@ -75,7 +75,7 @@ def health(store: Store, run: RunName = None, *, where: Filter | None = None) ->
     gradients = dataclasses.replace(where, roles=["param_grad"])
     metric = metric_named(store, found, "zeros_pct")
     zeros, _ = steps_grid(store, found, gradients, metric, None, not where.modules, CELLS)
-    beats = Board(store._files, found.run).heartbeats()
+    beats = LiveStatus(store._files, found.run).heartbeats()
     beats.sort(key=lambda beat: (beat.state != "failed", beat.state != "running", beat.time))
     return HealthPage(
         run=found.run,

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import numpy as np
 
-from numscope.analysis.filters import Filter
-from numscope.analysis.options import Option, RunName
-from numscope.store.reader import Store
+from numscope.analysis.engine.filters import Filter
+from numscope.config.options import Option, RunName
+from numscope.store.read.store import Store
 from numscope.web.views.curves import Curve, curve_of, series_of
 from numscope.web.views.versions import MAX_OTHER_RUNS
 

@@ -4,13 +4,12 @@ import statistics
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from numscope.analysis.options import Option
-from numscope.analysis.schemes import Scheme, captured_recipes, scheme_of
+from numscope.analysis.engine.schemes import captured_recipes, scheme_of
+from numscope.config.options import Option
 from numscope.errors import InputError, did_you_mean
-from numscope.formats import Gemm
-from numscope.formats.uses import operand_recipes
+from numscope.formats import Scheme
 from numscope.schema.records import Run
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.versions import remembered
 
 
@@ -82,7 +81,7 @@ def recipe_named(run: Run, typed: str | None) -> str | None:
 
 def _bits(scheme: Scheme) -> float:
     """Bits per value, as the mean over the six operands of a layer's GEMMs."""
-    operands = [recipe for gemm in Gemm for recipe in operand_recipes(scheme, gemm)]
+    operands = [recipe for gemm in scheme.gemms for recipe in gemm.operands()]
     return statistics.fmean(recipe.bits_per_value for recipe in operands)
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from numscope import analysis
-from numscope.analysis import raw
-from numscope.analysis.block_loss import BlockLoss
-from numscope.analysis.filters import Filter, items
-from numscope.analysis.options import RunName
-from numscope.analysis.outliers import PIECE, Outliers, Profile, as_matrix
+from numscope.analysis.distributions.outliers import PIECE, Outliers, Profile, as_matrix
+from numscope.analysis.engine import raw
+from numscope.analysis.engine.filters import Filter, items
+from numscope.analysis.precision.block_loss import BlockLoss
+from numscope.config.options import RunName
 from numscope.errors import InputError, NotFoundError
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.grids import shortened
 from numscope.web.views.metrics import RecipeName, recipe_named
 from numscope.web.views.selection import Selection, by_depth

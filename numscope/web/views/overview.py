@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass
 
-from numscope.analysis.options import RunName
-from numscope.analysis.schemes import captured_recipes
+from numscope.analysis.engine.schemes import captured_recipes
+from numscope.config.options import RunName
 from numscope.store import layout
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.alerts import Origin, origin_of
 from numscope.web.views.selection import outline_of
 

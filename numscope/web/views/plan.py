@@ -8,16 +8,16 @@ from typing import Annotated, Any, Literal
 
 from numscope import analysis
 from numscope.analysis.cost.cards import CARDS
-from numscope.analysis.filters import Filter
-from numscope.analysis.options import Option, Real, RunName
+from numscope.analysis.engine.filters import Filter
 from numscope.analysis.planning import files
 from numscope.analysis.planning.budgets import lowest_of
 from numscope.analysis.planning.planner import Planned, unscored_note
 from numscope.analysis.planning.scores import NONE, Key
 from numscope.analysis.planning.targets import TARGETS
+from numscope.config.options import Option, Real, RunName
 from numscope.errors import InputError, NotFoundError
 from numscope.schema.records import Run
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.selection import by_depth
 from numscope.web.views.summaries import is_named
 from numscope.web.views.versions import remembered

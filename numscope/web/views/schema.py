@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from numscope.analysis.options import RunName
+from numscope.config.options import RunName
 from numscope.schema.tables import TABLES
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.metrics import recipe_named
 
 _TYPES = {int: "BIGINT", float: "DOUBLE", str: "VARCHAR", bool: "BOOLEAN"}

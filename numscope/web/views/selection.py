@@ -6,14 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from numscope.analysis.filters import Filter, any_of, bounds, conditions, items
-from numscope.analysis.skipped_steps import discarded_sql, skipped_steps
+from numscope.analysis.engine.filters import Filter, any_of, bounds, conditions, items
+from numscope.analysis.engine.skipped_steps import discarded_sql, skipped_steps
 from numscope.errors import NotFoundError
-from numscope.formats.gemms import PARAMETER_ROLES, ROLES
+from numscope.formats.roles import ROLES, RoleKind, role_names
 from numscope.schema.naming import describe, natural_order
 from numscope.schema.records import Run
 from numscope.store.attempts import CURRENT
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.versions import remembered
 
 
@@ -97,7 +97,7 @@ class Selection:
     @property
     def without_parameters(self) -> str:
         """No GEMM reads them, so they count only if the filter names them."""
-        return "true" if self.where.roles else f"role NOT IN {PARAMETER_ROLES}"
+        return "true" if self.where.roles else f"role NOT IN {role_names(RoleKind.PARAMETER)}"
 
     def table(self, select: str, parameters: Sequence[Any] | None = None) -> pa.Table:
         """SQL that may read `chosen`, the rows of `tensors` that are covered."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from numscope.analysis.options import Count, Option
-from numscope.analysis.raw import OPERANDS
+from numscope.analysis.engine.raw import OPERANDS
+from numscope.config.options import Count, Option
 from numscope.errors import NotFoundError
 from numscope.store.attempts import CURRENT
 from numscope.web.views.selection import Selection, by_depth

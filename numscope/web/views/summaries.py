@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
-from numscope.analysis.completeness import Completeness, completeness
+from numscope.analysis.engine.completeness import Completeness, completeness
+from numscope.analysis.engine.filters import Filter, covers_module, items
 from numscope.analysis.engine.scope import Scope
-from numscope.analysis.filters import Filter, covers_module, items
-from numscope.analysis.overflow import OverflowResult, errors_by_layer
-from numscope.analysis.schemes import Scheme
-from numscope.analysis.skipped_steps import Skipped, skipped_steps
+from numscope.analysis.engine.skipped_steps import Skipped, skipped_steps
+from numscope.analysis.precision.overflow import OverflowResult, errors_by_layer
 from numscope.errors import NotFoundError
-from numscope.formats.gemms import PARAMETER_ROLES
+from numscope.formats import Scheme
+from numscope.formats.roles import RoleKind, role_names
 from numscope.schema.records import Run
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.selection import Selection
 from numscope.web.views.versions import remembered
 
@@ -27,7 +27,7 @@ def errors_of(
         where,
         modules=None,
         exclude=None,
-        roles=roles if set(roles) & set(PARAMETER_ROLES) else None,
+        roles=roles if set(roles) & set(role_names(RoleKind.PARAMETER)) else None,
     )
     found = _overflow(
         store, run, tuple(recipes) if recipes else None, wide, skipped_steps(store, run)

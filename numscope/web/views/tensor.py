@@ -4,19 +4,25 @@ import bisect
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from numscope.analysis.distributions.tensor_view import (
+    Histogram,
+    Range,
+    TensorView,
+    histogram_of,
+    tensor_view,
+)
 from numscope.analysis.engine import fingerprints
-from numscope.analysis.filters import Filter
-from numscope.analysis.health import lead_up_to
-from numscope.analysis.options import Option, RunName
-from numscope.analysis.overflow import Overflow, overflow
-from numscope.analysis.scaling import Sweep, scaling
-from numscope.analysis.schemes import MAX_MANTISSA_BITS, scheme_of
-from numscope.analysis.tensor_view import Histogram, Range, TensorView, histogram_of, tensor_view
+from numscope.analysis.engine.filters import Filter
+from numscope.analysis.engine.schemes import MAX_MANTISSA_BITS, scheme_of
+from numscope.analysis.monitoring.health import lead_up_to
+from numscope.analysis.precision.overflow import Overflow, overflow
+from numscope.analysis.precision.scaling import Sweep, scaling
+from numscope.config.options import Option, RunName
 from numscope.errors import InputError
-from numscope.formats import uses_of
+from numscope.formats import casts_for_role
 from numscope.formats.elements import FLOAT_FORMATS
 from numscope.schema.records import Event, Run, Watched
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views import alerts
 from numscope.web.views.metrics import RecipeName, recipe_named
 from numscope.web.views.selection import Selection, condition
@@ -106,7 +112,7 @@ def tensor(
 
 
 def _element_of(run: Run, view: TensorView, recipe: str | None) -> str:
-    for use in uses_of(view.tensor["role"], (scheme_of(run, recipe),)) if recipe else ():
+    for use in casts_for_role(view.tensor["role"], (scheme_of(run, recipe),)) if recipe else ():
         grid = use.recipe.grid
         coarse = grid.mantissa_bits > MAX_MANTISSA_BITS and "16" not in view.tensor["dtype"]
         if grid.name in ELEMENTS and not coarse:

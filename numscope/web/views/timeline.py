@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from numscope.analysis.filters import Filter
-from numscope.analysis.options import Option, RunName
+from numscope.analysis.engine.filters import Filter
+from numscope.config.options import Option, RunName
 from numscope.errors import InputError
 from numscope.schema.records import Run
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.alerts import Mark, marks_of
 from numscope.web.views.curves import Curve, curve_of, series_of
 from numscope.web.views.grids import MAX_CELLS, Grid, grid_of

@@ -4,13 +4,13 @@ import collections
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from numscope.analysis.filters import Filter
-from numscope.analysis.non_finite import NonFinite, first_reported
-from numscope.analysis.options import Count, Option, RunName
-from numscope.analysis.schemes import Recipes
-from numscope.analysis.verdicts import Grade, Thresholds, Verdict, judge, severity
+from numscope.analysis.engine.filters import Filter
+from numscope.analysis.engine.non_finite import NonFinite, first_reported
+from numscope.analysis.engine.schemes import Recipes
+from numscope.analysis.precision.verdicts import Grade, Thresholds, Verdict, judge, severity
+from numscope.config.options import Count, Option, RunName
 from numscope.errors import InputError, NotFoundError
-from numscope.store.reader import Store
+from numscope.store.read.store import Store
 from numscope.web.views.selection import by_depth
 from numscope.web.views.summaries import errors_of
 

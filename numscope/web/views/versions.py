@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from numscope.analysis.engine.cache import key_of
+from numscope.analysis.engine.tasks.cache import key_of
 from numscope.schema.records import Run
-from numscope.store.board import Board
 from numscope.store.catalog import RunFolder
-from numscope.store.reader import Store
-from numscope.store.versions import run_version
+from numscope.store.live_status import LiveStatus
+from numscope.store.read.store import Store
+from numscope.store.read.versions import run_version
 
 # What a view may read, beside the run's tables.
 HEARTBEATS, OTHER_RUNS = "heartbeats", "other runs"
@@ -24,7 +24,7 @@ def version_of(store: Store, run: Run, reads: Collection[str]) -> str:
     files = store._files
     found: list[object] = [run_version(files, RunFolder.of(run), _GROWING.difference(reads))]
     if HEARTBEATS in reads:
-        found.append(Board(files, run.run).heartbeats())
+        found.append(LiveStatus(files, run.run).heartbeats())
     if OTHER_RUNS in reads:
         latest = store._runs()[-MAX_OTHER_RUNS:]
         found += [version_of(store, other, ["scalars"]) for other in latest]

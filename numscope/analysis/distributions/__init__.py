@@ -1,0 +1,1 @@
+"""What the values of tensors look like, and how that changes."""

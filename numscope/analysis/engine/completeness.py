@@ -1,0 +1,225 @@
+"""What capture was asked to record of the covered part of a run, and the store does not hold.
+
+It comes from the `missed` table, from processes that did not store all that they captured, and,
+where a run is older than both, from its events.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from numscope.analysis.engine.filters import Filter, any_of, conditions, covers, items, reaches
+from numscope.schema.naming import describe, natural_order
+from numscope.schema.records import Run
+from numscope.store import layout
+from numscope.store.attempts import CURRENT, repeats_of
+from numscope.store.processes import Process, Processes, Unstored
+from numscope.store.read.store import Store
+
+# Of a result's misses, so many are listed. Its notes count them all.
+MAX_LISTED = 100
+_NOTED = 3
+
+_MISSED = """
+    SELECT cause, module, role, left(arg_min(message, step), 400) AS message,
+        min(step) AS first_step, max(step) AS last_step, count(DISTINCT step) AS steps,
+        list(DISTINCT step) FILTER (module IS NULL) AS lost
+    FROM missed WHERE {} GROUP BY ALL
+"""
+_EVENTS = """
+    SELECT attempt, step, kind, module, role, left(min(message), 400) AS message FROM events
+    WHERE (kind IN ('capture_error', 'records_lost', 'step_dropped', 'no_records', 'no_step_end')
+        OR ends_with(kind, '_not_captured')) AND {}
+    GROUP BY ALL ORDER BY ALL
+"""
+_EVENT_CAUSES = {"capture_error": "failed", "records_lost": "dropped", "step_dropped": "dropped"}
+_ENDINGS = {
+    "failing": "The store refused the writes of {ranks}",
+    "killed": "The process of {ranks} ended without closing capture",
+}
+
+
+@dataclass(frozen=True)
+class Miss:
+    """Records that the store lacks, for one cause."""
+
+    # As in the `missed` table; or `failing` or `killed`, for a process that could not store them.
+    cause: str
+    message: str
+    # None if it may concern any.
+    module: str | None
+    role: str | None
+    first_step: int
+    # None if it may have gone on to the end.
+    last_step: int | None
+    # How many steps are known to be concerned.
+    steps: int
+
+    def __str__(self) -> str:
+        if self.last_step is None:
+            when = f"from step {self.first_step} on"
+        elif self.steps == 1:
+            when = f"on step {self.first_step}"
+        else:
+            when = f"on {self.steps:,} steps from {self.first_step} to {self.last_step}"
+        what = f"its {self.role} is" if self.role and self.module is not None else "records are"
+        return f"{what} missing {when}. {self.message.rstrip('.')}"
+
+
+@dataclass(frozen=True)
+class Completeness:
+    misses: tuple[Miss, ...] = ()
+    # The steps on which any layer may lack records.
+    lost_steps: frozenset[int] = frozenset()
+    # The first step from which anything may be lacking, where no end is known.
+    unsure_from: int | None = None
+    # Why the answer may be wrong: a sentence on the misses, and on each job that ended badly.
+    doubts: tuple[str, ...] = ()
+    # The sentence on a job that is still running, which is no reason for doubt.
+    progress: tuple[str, ...] = ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return *self.doubts, *self.progress
+
+
+def completeness(store: Store, run: Run, where: Filter) -> Completeness:
+    """A run that lacks nothing costs a few listings of folders, and no query."""
+    if where.tensor_ids:
+        return Completeness()
+    processes = Processes(store._files, run.run)
+    found = [*_from_table(store, run, where), *_from_events(store, run, where, processes.all)]
+    # A rank that was not to record has lost nothing.
+    recording = Filter(ranks=json.loads(run.config).get("ranks") or None)
+    unstored = [
+        own
+        for own in processes.unstored()
+        if covers(where, "ranks", own.rank)
+        and covers(recording, "ranks", own.rank)
+        and where.attempt in (None, own.attempt)
+    ]
+    ended = [own for own in unstored if own.cause != "running"]
+    found += _from_processes(store, run, where, ended)
+    misses = sorted(
+        (miss for miss, _ in found),
+        key=lambda m: (m.module is not None, natural_order(m.module or ""), m.first_step, str(m)),
+    )
+    unended = [own for own in ended if own.open_ended and reaches(where, own.first_step)]
+    starts = [own.first_step for own in unended]
+    starts += [m.first_step for m in misses if m.module is None and m.last_step is None]
+    doubts = _notes_on(misses)
+    for cause, words in _ENDINGS.items():
+        own = [process for process in unended if process.cause == cause]
+        if own and not any(miss.cause == cause for miss in misses):
+            doubts.append(
+                f"{words.format(ranks=_ranks(own))}, so what happened from step "
+                f"{min(process.first_step for process in own)} on may not be stored."
+            )
+    running = [own.first_step for own in unstored if own.cause == "running"]
+    progress = [
+        f"The run is still going. This covers what it has stored: all before step {step}, at least."
+        for step in sorted(running)[:1]
+        if reaches(where, step)
+    ]
+    lost = frozenset(step for _, steps in found for step in steps)
+    return Completeness(
+        tuple(misses), lost, min(starts, default=None), tuple(doubts), tuple(progress)
+    )
+
+
+def of_steps(where: Filter) -> str:
+    """The filter as SQL for any table with an attempt, a step and a rank."""
+    return " AND ".join([_of_attempt(where), *_tests(where, "steps", "ranks")])
+
+
+def _of_attempt(where: Filter) -> str:
+    return CURRENT if where.attempt is None else f"attempt = {where.attempt}"
+
+
+def _tests(where: Filter, *fields: str) -> list[str]:
+    found = conditions(where)
+    return [any_of(list(found[name].values())) for name in fields if name in found]
+
+
+def _of_place(where: Filter, *fields: str) -> list[str]:
+    """A row without a module or a role may concern any, so no filter on those rules it out."""
+    tests = [f"(module IS NULL OR {test})" for test in _tests(where, *fields)]
+    return tests + [f"(role IS NULL OR {test})" for test in _tests(where, "roles")]
+
+
+def _from_table(store: Store, run: Run, where: Filter) -> Iterator[tuple[Miss, list[int]]]:
+    if layout.committed(store._files, layout.run_folder(run.run), "missed"):
+        tests = [of_steps(where), *_of_place(where, "modules", "exclude", "layers", "components")]
+        for row in store._sql(_MISSED.format(" AND ".join(tests)), None, [run]).to_pylist():
+            lost = row.pop("lost") or []
+            yield Miss(**row), lost
+
+
+def _from_events(
+    store: Store, run: Run, where: Filter, processes: list[Process]
+) -> Iterator[tuple[Miss, list[int]]]:
+    """For the part of a run that was stored before there was a `missed` table."""
+    since = min(((own.attempt, own.start_step) for own in processes), default=None)
+    parts = layout.parts_of(store._files, layout.run_folder(run.run), "events")
+    if not any(since is None or (part.attempt, part.first_step) < since for part in parts):
+        return
+    tests = [_of_attempt(where), *_tests(where, "ranks"), *_of_place(where, "modules", "exclude")]
+    dropped = set()
+    for row in store._sql(_EVENTS.format(" AND ".join(tests)), None, [run]).to_pylist():
+        step, module = row["step"], row["module"]
+        if (since and (row["attempt"], step) >= since) or not _is_in_part(where, module):
+            continue
+        if row["kind"] == "step_dropped":
+            dropped |= {step} if covers(where, "steps", step) else set()
+        elif reaches(where, step):
+            # These were told only the first time, so they may hold for every later step.
+            cause = _EVENT_CAUSES.get(row["kind"], "unsupported")
+            yield Miss(cause, row["message"], module, row["role"], step, None, 1), []
+    if dropped:
+        yield _of_any_layer("dropped", "The store was behind.", dropped)
+
+
+def _is_in_part(where: Filter, module: str | None) -> bool:
+    """Events have no layer or component, so the module's name has to tell."""
+    if module is None:
+        return True
+    place, components = describe(module), items(where, "components")
+    in_layers = not where.layers if place.layer is None else covers(where, "layers", place.layer)
+    return in_layers and (not components or place.component in components)
+
+
+def _from_processes(
+    store: Store, run: Run, where: Filter, ended: list[Unstored]
+) -> Iterator[tuple[Miss, list[int]]]:
+    latest = ended and where.attempt is None
+    repeats = repeats_of(store._files, layout.run_folder(run.run)) if latest else ()
+    for cause, words in _ENDINGS.items():
+        lost = [
+            (process, step)
+            for process in ended
+            for step in process.scheduled
+            if process.cause == cause
+            and covers(where, "steps", step)
+            and not any(n > process.attempt and low <= step <= high for n, low, high in repeats)
+        ]
+        if lost:
+            message = words.format(ranks=_ranks(process for process, _ in lost))
+            yield _of_any_layer(cause, f"{message}.", {step for _, step in lost})
+
+
+def _of_any_layer(cause: str, message: str, steps: set[int]) -> tuple[Miss, list[int]]:
+    return Miss(cause, message, None, None, min(steps), max(steps), len(steps)), sorted(steps)
+
+
+def _ranks(processes: Iterable[Unstored]) -> str:
+    first, *others = sorted({process.rank for process in processes})
+    return f"rank {first}" + (f" and {len(others):,} more" if others else "")
+
+
+def _notes_on(misses: list[Miss]) -> list[str]:
+    notes = [f"In any layer, {miss}." for miss in misses if miss.module is None][:_NOTED]
+    if named := [miss for miss in misses if miss.module is not None]:
+        first, others = named[0], len({miss.module for miss in named}) - 1
+        more = f" Capture also missed records of {others:,} more layer{'s' * (others > 1)}."
+        notes.append(f"In {first.module or 'the model itself'}, {first}.{more * bool(others)}")
+    return notes

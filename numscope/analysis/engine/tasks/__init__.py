@@ -1,0 +1,1 @@
+"""Cached map-reduce jobs over the segments of a run, on Dask."""

@@ -1,0 +1,1 @@
+"""How a run is doing: its first NaN, its alerts, its curves and its heartbeats."""

@@ -1,0 +1,188 @@
+"""How a run is doing: its first NaN, its alerts, its latest scalars and its ranks' heartbeats."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from numscope.analysis.engine import non_finite
+from numscope.analysis.engine.completeness import MAX_LISTED, Miss, completeness
+from numscope.analysis.engine.filters import Filter
+from numscope.analysis.engine.non_finite import NonFinite
+from numscope.analysis.engine.skipped_steps import discarded_sql, skipped_steps
+from numscope.schema.live import Heartbeat
+from numscope.schema.records import Event, Run, Scalar, Watched, percent
+from numscope.store.attempts import CURRENT
+from numscope.store.live_status import LiveStatus
+from numscope.store.read.store import Store
+
+MAX_ALERTS = 100
+
+
+@dataclass(frozen=True)
+class OverflowOrigin:
+    """The tensor in which the overflow of a skipped step most often began."""
+
+    module: str
+    role: str
+    # The skipped steps on which it began there, and those for which a beginning is known.
+    steps: int
+    known_steps: int
+    # False if it is only the first among the captured tensors.
+    watched: bool
+
+
+@dataclass(frozen=True)
+class Health:
+    run: str
+    # Whether a NaN or an inf was found; and if none was, how far the run was looked at.
+    summary: str
+    # What was lost, or not watched.
+    notes: tuple[str, ...]
+    # What capture missed or lost: the first hundred.
+    misses: tuple[Miss, ...]
+    # The first in the loss, the watched or the captured tensors, of each step's latest attempt.
+    non_finite: NonFinite | None
+    # Whether it was attached with `watch`.
+    watched: bool
+    # For each attempt that had one, the earliest of all ranks.
+    first_nonfinite: tuple[Event, ...]
+    # The tensor of the last of those, on the steps up to it.
+    lead_up: tuple[Watched, ...]
+    # The latest, oldest first. Where several ranks raised one, the lowest rank's.
+    alerts: tuple[Event, ...]
+    # Of each step's latest attempt: the steps that left a scalar or an event, and those of them
+    # whose update was skipped for an overflow.
+    steps: int
+    skipped_steps: int
+    skipped_pct: float
+    overflow_origin: OverflowOrigin | None
+    # Each name's latest value, on the lowest rank that has it.
+    scalars: tuple[Scalar, ...]
+    heartbeats: tuple[Heartbeat, ...]
+
+
+def health(store: Store, run: str | None = None) -> Health:
+    found = store._run(run)
+
+    def rows(query: str, *parameters: object) -> list[dict]:
+        return store._sql(query, parameters, [found]).to_pylist()
+
+    firsts = [
+        Event(**row) for row in rows("SELECT * EXCLUDE (run) FROM first_nonfinite ORDER BY attempt")
+    ]
+    [steps] = rows(_STEPS)
+    watch, missing = json.loads(found.config).get("watch"), completeness(store, found, Filter())
+    discarded = discarded_sql(skipped_steps(store, found))
+    first = non_finite.first_reported(store, found, Filter())
+    row = non_finite.first_captured(store, found, f"{CURRENT} AND NOT {discarded}")
+    if row and (first is None or row["step"] < first.step):
+        first = NonFinite(row["attempt"], row["step"], non_finite.described(row))
+    unwatched = _unwatched(watch, steps)
+    origins = rows(_ORIGIN.format("true", _WATCHED_ORIGINS)) or rows(
+        _ORIGIN.format("false", _CAPTURED_ORIGINS.format(discarded))
+    )
+    return Health(
+        run=found.run,
+        summary=_summary(first, bool(watch), steps, [*unwatched, *missing.doubts]),
+        notes=(*unwatched, *missing.notes),
+        misses=missing.misses[:MAX_LISTED],
+        non_finite=first,
+        watched=bool(watch),
+        first_nonfinite=tuple(firsts),
+        lead_up=lead_up_to(store, found, firsts[-1]) if firsts else (),
+        alerts=tuple(Event(**row) for row in reversed(rows(_ALERTS, MAX_ALERTS))),
+        steps=steps["steps"],
+        skipped_steps=steps["skipped"],
+        skipped_pct=percent(steps["skipped"], steps["steps"]),
+        overflow_origin=OverflowOrigin(**origins[0]) if origins else None,
+        scalars=tuple(Scalar(**row) for row in rows(_SCALARS)),
+        heartbeats=tuple(LiveStatus(store._files, found.run).heartbeats()),
+    )
+
+
+def _unwatched(watch: bool | list[str] | None, steps: dict[str, Any]) -> list[str]:
+    if not watch:
+        return ["Between captured steps, NaN and inf are looked for only with watch=True."]
+    notes = [] if watch is True else [f"Only the modules {', '.join(watch)} were watched."]
+    # Some optimizers hide their gradients, so a run without any norm says nothing here.
+    if 0 < steps["watched"] < steps["timed"]:
+        notes.append(
+            f"{steps['timed'] - steps['watched']:,} of {steps['timed']:,} steps have no watched "
+            "gradients, as after a resume without `watch`."
+        )
+    return notes
+
+
+def _summary(
+    first: NonFinite | None, watched: bool, steps: dict[str, Any], doubts: list[str]
+) -> str:
+    if first:
+        return f"The run met NaN or inf. {first.message}"
+    if watched and not steps["steps"]:
+        return " ".join(
+            ["No step is stored, so there is no telling how the run is doing.", *doubts]
+        )
+    if doubts:
+        return " ".join(["A NaN or inf cannot be ruled out, though none is stored.", *doubts])
+    return f"No NaN or inf was found. That covers steps {steps['first']} to {steps['last']}."
+
+
+def lead_up_to(store: Store, run: Run, event: Event) -> tuple[Watched, ...]:
+    """What the flight recorder has of the event's tensor, on the steps up to it."""
+    place = event.attempt, event.rank, event.step, event.execution_order
+    rows = store._sql(_LEAD_UP, place, [run]).to_pylist()
+    return tuple(Watched(**row) for row in reversed(rows))
+
+
+_STEPS = f"""
+    SELECT count(DISTINCT step) AS steps, min(step) AS "first", max(step) AS "last",
+        count(DISTINCT step) FILTER (what = 'skipped') AS skipped,
+        count(DISTINCT step) FILTER (what = 'timed') AS timed,
+        count(DISTINCT step) FILTER (what = 'watched') AS watched
+    FROM (
+        SELECT step, CASE WHEN name = 'skipped' AND value = 1 THEN 'skipped'
+            WHEN name = 'step_time' THEN 'timed'
+            WHEN name IN ('grad_norm', 'local_grad_norm') THEN 'watched' END AS what
+        FROM scalars WHERE {CURRENT}
+        UNION ALL
+        SELECT step, 'skipped' FROM events WHERE kind = 'skipped_step' AND {CURRENT}
+    )
+"""
+_ORIGIN = """
+    SELECT module, role, count(*) AS steps, sum(count(*)) OVER ()::BIGINT AS known_steps,
+        {} AS watched
+    FROM ({}) GROUP BY module, role ORDER BY steps DESC, max(step) DESC LIMIT 1
+"""
+_WATCHED_ORIGINS = f"""
+    FROM events WHERE kind = 'skipped_step' AND module IS NOT NULL AND {CURRENT}
+    QUALIFY 1 = row_number() OVER (
+        PARTITION BY step ORDER BY micro_batch NULLS LAST, inherited, execution_order, rank
+    )
+"""
+_CAPTURED_ORIGINS = f"""
+    FROM tensors WHERE nans + infs > 0 AND {{}} AND {CURRENT}
+    QUALIFY 1 = row_number() OVER (
+        PARTITION BY step ORDER BY role = 'param_grad', {non_finite.IN_MODEL_ORDER}
+    )
+"""
+_LEAD_UP = """
+    WITH own AS (FROM watched WHERE attempt = $1 AND rank = $2 AND step <= $3)
+    SELECT own.* EXCLUDE (run) FROM own
+    JOIN (FROM own WHERE step = $3 AND execution_order = $4) AS bad
+        ON (own.module, own.role, own.name) IS NOT DISTINCT FROM (bad.module, bad.role, bad.name)
+    ORDER BY own.step DESC LIMIT 20
+"""
+_ALERTS = """
+    SELECT * EXCLUDE (run) FROM events WHERE alert AND kind <> 'first_nonfinite'
+    QUALIFY 1 = row_number() OVER (
+        PARTITION BY attempt, step, kind, CASE WHEN kind = 'heartbeat_stopped' THEN rank END
+        ORDER BY rank
+    )
+    ORDER BY attempt DESC, step DESC, time DESC LIMIT ?
+"""
+_SCALARS = """
+    SELECT unnest(arg_max(
+        {'attempt': attempt, 'step': step, 'rank': rank, 'name': name, 'value': value},
+        (attempt, step, -rank)
+    )) FROM scalars GROUP BY scalars.name ORDER BY scalars.name
+"""

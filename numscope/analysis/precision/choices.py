@@ -1,0 +1,189 @@
+"""Settings of one recipe side by side: MX rules and block sizes, and delayed scaling's history."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from numscope.analysis.engine import raw
+from numscope.analysis.engine.filters import Filter
+from numscope.analysis.engine.groups import DEFAULT_BY, FIELDS, By, Group, Result
+from numscope.analysis.engine.schemes import recipe_of, recipe_option, scheme_of
+from numscope.analysis.engine.scope import Scope
+from numscope.analysis.precision.measuring.totals import ErrorTotals
+from numscope.analysis.precision.overflow import Exact, Overflow, overflow_of
+from numscope.config.options import Option, RunName, checked
+from numscope.errors import InputError
+from numscope.formats import RECIPES, Gemm, Recipe, Scaling, Scheme, parse_scheme
+from numscope.formats.options import MAX_BLOCK, with_options
+from numscope.store.read.store import Store
+
+_Rule = Literal["floor", "ceil", "even", "rceil", "max_minus_1"]
+_Block = Annotated[int, Field(ge=1, le=MAX_BLOCK)]
+_History = Annotated[int, Field(ge=1, le=65536)]
+_Margin = Annotated[int, Field(ge=0, le=32)]
+
+
+@dataclass(frozen=True)
+class Choice:
+    recipe: str
+    bits_per_value: float
+    sqnr_db: float | None
+    # Of the worst single tensor.
+    lowest_sqnr_db: float
+    underflow_pct: float
+    overflow_pct: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices(Group):
+    gemm: str | None
+    tensors: int
+    # The highest SQNR. Among equals, the fewest bits, and then the first asked for.
+    best: Choice
+    choices: tuple[Choice, ...]
+    exact: bool
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One choice over all groups. Each counts alike, however large its values."""
+
+    recipe: str
+    bits_per_value: float
+    # From the mean of the groups' ratios of noise to signal.
+    sqnr_db: float
+    lowest_sqnr_db: float
+    underflow_pct: float
+    overflow_pct: float
+    # Groups for which it is the best.
+    wins: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChoicesResult(Result):
+    # The best comes first.
+    standings: tuple[Standing, ...]
+    rows: tuple[Choices, ...]
+
+
+@checked
+def mx_scaling(
+    store: Store,
+    run: RunName = None,
+    *,
+    recipe: Annotated[str | Recipe, recipe_option("The MX recipe to vary")] = "mxfp4",
+    rules: Annotated[Sequence[str], Option("Scale rules", _Rule, 5)] = (
+        *("rceil", "floor", "ceil", "even"),
+    ),
+    blocks: Annotated[Sequence[int], Option("Block sizes", _Block, 12)] = (16, 32, 64, 128),
+    where: Filter | None = None,
+    by: By = DEFAULT_BY,
+) -> ChoicesResult:
+    """Compare MX scale rules and block sizes, on raw tensors."""
+    scope = raw.operand_scope(store, run, where)
+    base = recipe_of(scope.run, recipe)
+    if base.scaling is not Scaling.MX:
+        raise InputError(f"{base.name} is no MX recipe. Use one such as mxfp8, mxfp6 or mxfp4.")
+    pairs = itertools.product(blocks, rules)
+    schemes = [parse_scheme(_varied(base, {"block": block, "rule": rule})) for block, rule in pairs]
+    return _compare(raw.raw_scope(scope), by, schemes, exact=False)
+
+
+@checked
+def delayed_scaling(
+    store: Store,
+    run: RunName = None,
+    *,
+    recipe: Annotated[
+        str | Scheme, recipe_option("te_delayed, or fp8_delayed with any options")
+    ] = "te_delayed",
+    histories: Annotated[Sequence[int], Option("History lengths", _History, 8)] = (1, 16, 1024),
+    margins: Annotated[Sequence[int], Option("Binades of headroom", _Margin, 8)] = (0, 1, 2),
+    where: Filter | None = None,
+    by: By = DEFAULT_BY,
+    exact: Exact = False,
+) -> ChoicesResult:
+    """Replay delayed scaling over the recorded maxima, for several histories and margins."""
+    scope = raw.operand_scope(store, run, where)
+    base = scheme_of(scope.run, recipe)
+    if base.of(Gemm.FPROP).left.scaling is not Scaling.DELAYED:
+        raise InputError(f"{base.name} has no history. Use te_delayed or fp8_delayed.")
+    schemes: list[Scheme] = []
+    for margin, history in itertools.product(margins, histories):
+        change = functools.partial(_varied, changes={"history": history, "margin": margin})
+        schemes.append(base.varied(f"{base.name} history={history} margin={margin}", change))
+    return _compare(scope, by, schemes, exact)
+
+
+def _varied(recipe: Recipe, changes: Mapping[str, object]) -> Recipe:
+    """Under the name that it would be typed by."""
+    name, *pairs = recipe.name.split(":")
+    typed = dict(pair.split("=") for pair in pairs) | {k: str(v) for k, v in changes.items()}
+    return with_options(RECIPES.get(name, dataclasses.replace(recipe, name=name)), typed)
+
+
+def _compare(
+    scope: Scope, by: Sequence[str], schemes: Sequence[Scheme], exact: bool
+) -> ChoicesResult:
+    distinct = {scheme.name: scheme for scheme in schemes}
+    work = ErrorTotals(tuple(by), tuple(distinct.values()), exact=exact, use_captured=False)
+    found = overflow_of(scope, work)
+    inputs = {name: s.of(Gemm.FPROP).left for name, s in distinct.items()}
+    bits = {name: float(recipe.bits_per_value) for name, recipe in inputs.items()}
+    groups, by_recipe = collections.defaultdict(list), collections.defaultdict(list)
+    # Without a signal every choice is as good as any other.
+    judged = [row for row in found.rows if row.sqnr_db is not None]
+    notes = found.notes
+    if len(judged) < len(found.rows):
+        notes += ("Groups with no finite value but zero are left out.",)
+    for row in judged:
+        groups[(*(getattr(row, name) for name in FIELDS), row.gemm)].append(row)
+        by_recipe[row.recipe].append(row)
+    rows = tuple(_choices(own, bits) for own in groups.values())
+    wins = collections.Counter(row.best.recipe for row in rows)
+    standings = [_standing(own, bits[name], wins[name]) for name, own in by_recipe.items()]
+    standings.sort(key=lambda standing: (-standing.sqnr_db, standing.bits_per_value))
+    return ChoicesResult(
+        run=found.run, steps=found.steps, notes=notes, standings=tuple(standings), rows=rows
+    )
+
+
+def _choices(rows: list[Overflow], bits: dict[str, float]) -> Choices:
+    choices = tuple(
+        Choice(
+            row.recipe,
+            bits[row.recipe],
+            row.sqnr_db,
+            row.lowest_sqnr_db.value,
+            row.underflow_pct,
+            row.overflow_pct,
+        )
+        for row in rows
+    )
+    return Choices(
+        **{name: getattr(rows[0], name) for name in (*FIELDS, "gemm", "tensors")},
+        best=min(choices, key=lambda choice: (-(choice.sqnr_db or 0), choice.bits_per_value)),
+        choices=choices,
+        exact=all(row.exact for row in rows),
+    )
+
+
+def _standing(rows: list[Overflow], bits: float, wins: int) -> Standing:
+    noises = [10 ** (-row.sqnr_db / 10) for row in rows if row.sqnr_db is not None]
+    nonzero = max(1, sum(row.nonzero for row in rows))
+    return Standing(
+        recipe=rows[0].recipe,
+        bits_per_value=bits,
+        sqnr_db=-10 * math.log10(sum(noises) / len(noises)) if any(noises) else math.inf,
+        lowest_sqnr_db=min(row.lowest_sqnr_db.value for row in rows),
+        underflow_pct=100 * sum(row.underflows for row in rows) / nonzero,
+        overflow_pct=100 * sum(row.overflows for row in rows) / nonzero,
+        wins=wins,
+    )

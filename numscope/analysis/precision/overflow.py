@@ -1,0 +1,251 @@
+"""Overflow, underflow and noise of any recipe, whether or not capture measured it."""
+
+import collections
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from numscope.analysis.engine.filters import Filter, items
+from numscope.analysis.engine.groups import (
+    DEFAULT_BY,
+    By,
+    Group,
+    Result,
+    group_of,
+    in_order,
+    non_finite_notes,
+)
+from numscope.analysis.engine.schemes import Recipes, captured_recipes, recipe_schedule, schemes_of
+from numscope.analysis.engine.scope import Scope
+from numscope.analysis.precision.measuring.caveats import APPROXIMATE, MISSING, spelt
+from numscope.analysis.precision.measuring.sources import FIGURES
+from numscope.analysis.precision.measuring.totals import WORST, ErrorTotals
+from numscope.config.options import Option, RunName, checked
+from numscope.errors import InputError
+from numscope.formats import Gemm, casts_for_role
+from numscope.formats.roles import RoleKind, role_names
+from numscope.schema.naming import natural_order
+from numscope.schema.records import error_energy, percent, sqnr_db
+from numscope.store.read.store import Store
+
+Exact = Annotated[
+    bool, Option("Leave out what is approximate; read raw tensors where that helps", bool)
+]
+
+_GEMMS = [None, *Gemm]
+
+
+@dataclass(frozen=True)
+class Worst:
+    """The single tensor on which a figure was worst."""
+
+    value: float
+    tensor_id: int
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overflow(Group):
+    """One recipe on one group. Totals add up the counts and energies of its tensors."""
+
+    recipe: str
+    # None if the recipe gives the same result in every GEMM.
+    gemm: str | None
+    tensors: int
+    # Further tensors, for which the store has no answer.
+    unmeasured: int
+    # Further gradients, which the GradScaler threw away.
+    discarded: int
+    nonzero: int
+    underflows: int
+    overflows: int
+    subnormals: int
+    underflow_pct: float
+    overflow_pct: float
+    subnormal_pct: float
+    sqnr_db: float | None
+    signal_energy: float
+    underflow_energy: float
+    overflow_energy: float
+    rounding_energy: float
+    exact: bool
+    most_underflow_pct: Worst
+    most_overflow_pct: Worst
+    # Infinite where no tensor had an error, and NaN where they hold nothing but NaN, inf and zero.
+    lowest_sqnr_db: Worst
+    # NaNs and infs in the tensor as it was captured, and values that they took with them.
+    most_non_finite: Worst
+    # The earliest tensor that had any. Its value is 1, or 0 if none had.
+    first_non_finite: Worst
+
+
+# The measured figures that a row shows, with their types.
+_TOTALS: dict[str, Any] = {
+    f.name: f.type for f in dataclasses.fields(Overflow) if f.name in FIGURES
+}
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Tensors on which a recipe could not be measured."""
+
+    recipe: str
+    tensors: int
+    # Modules with a role that was not measured on any step.
+    modules: tuple[str, ...]
+    # Those, and modules with any tensor that was not measured.
+    incomplete: tuple[str, ...]
+    # Why the tensors could not be measured; empty if they were only passed over.
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverflowResult(Result):
+    recipes: tuple[str, ...]
+    gaps: tuple[Gap, ...]
+    rows: tuple[Overflow, ...]
+
+
+@checked
+def overflow(
+    store: Store,
+    run: RunName = None,
+    *,
+    recipes: Recipes = None,
+    where: Filter | None = None,
+    by: By = DEFAULT_BY,
+    exact: Exact = False,
+) -> OverflowResult:
+    """Overflow, underflow, subnormal share and SQNR of any recipe or preset."""
+    scope = Scope(store, run, where)
+    return overflow_of(scope, _work(scope, recipes, by, exact))
+
+
+def errors_by_layer(scope: Scope, recipes: Recipes, exact: bool) -> OverflowResult:
+    """What verdicts are made from: `overflow`, with the rows on which nothing was measured.
+
+    It is refused only if no recipe can be measured, and no miss explains that. Its notes leave out
+    what capture missed.
+    """
+    found, refusals = _measured(scope, _work(scope, recipes, DEFAULT_BY, exact))
+    if refusals and len(refusals) == len(found.recipes) and not scope.completeness.misses:
+        raise InputError(refusals[0])
+    return dataclasses.replace(found, notes=(*found.notes, *refusals))
+
+
+def overflow_of(scope: Scope, work: ErrorTotals) -> OverflowResult:
+    found, refusals = _measured(scope, work)
+    if refusals:
+        raise InputError(refusals[0])
+    notes = dict.fromkeys([*scope.notes, *found.notes])
+    rows = tuple(row for row in found.rows if row.tensors)
+    return dataclasses.replace(found, notes=tuple(notes), rows=rows)
+
+
+def _work(scope: Scope, recipes: Recipes, by: Sequence[str], exact: bool) -> ErrorTotals:
+    schemes = None if recipes is None else schemes_of(scope.run, recipes)
+    if exact and schemes is None:
+        schemes = schemes_of(scope.run, captured_recipes(scope.run)) or None
+    parameters = bool(set(role_names(RoleKind.PARAMETER)) & set(items(scope.where, "roles")))
+    return ErrorTotals(tuple(by), schemes, parameters, exact, schedule=recipe_schedule(scope.run))
+
+
+def _measured(scope: Scope, work: ErrorTotals) -> tuple[OverflowResult, list[str]]:
+    """Every row; and for each named recipe that cannot be measured at all, why not."""
+    found = work.run(scope)
+    refusals: list[str] = []
+    asked = [scheme.name for scheme in work.schemes or ()] or captured_recipes(scope.run)
+    by_recipe: dict[str, list[dict[str, Any]]] = {name: [] for name in asked}
+    for row in sorted(found, key=lambda row: (_GEMMS.index(row["gemm"]), row["recipe"])):
+        by_recipe.setdefault(row["recipe"], []).append(row)
+    notes, gaps = [*scope.filter_notes, *_passed_over(found)], []
+    notes += non_finite_notes(row["non_finite"] for row in found)
+    doubts = collections.defaultdict(list)
+    for name, rows in by_recipe.items():
+        caveats = functools.reduce(operator.or_, (row["caveats"] for row in rows), 0)
+        if words := spelt(caveats, APPROXIMATE):
+            doubts[words].append(name)
+        reason = spelt(caveats, MISSING)
+        if missing := sum(row["unmeasured"] for row in rows):
+            measured = sum(row["tensors"] for row in rows)
+            refused = work.schemes and not measured
+            (refusals if refused else notes).append(_missing(name, missing, measured, reason))
+        # Also where every gradient was of a step that the GradScaler skipped.
+        if lacking := [row for row in rows if row["unmeasured"] or not row["tensors"]]:
+            blind = _modules([row for row in lacking if not row["tensors"]])
+            gaps.append(Gap(name, missing, blind, _modules(lacking), reason))
+        elif not rows and scope.pieces and work.schemes:
+            refusals.append(
+                f"{name} applies to the operands of GEMMs, and none is covered. Choose roles "
+                "such as input, weight and grad_output, or use the scaling analysis."
+            )
+        elif not rows and scope.pieces:
+            notes.append(f"{name} was not measured at capture on anything that is covered.")
+    for words, names in doubts.items():
+        which = ", ".join(names) if len(names) < 5 else f"{names[0]} and {len(names) - 1} more"
+        notes.append(f"Figures for {which} are approximate: {words}.")
+    notes += _roles_passed_over(scope, work)
+    result = OverflowResult(
+        run=scope.run.run,
+        steps=scope.steps,
+        notes=tuple(notes),
+        recipes=tuple(by_recipe),
+        gaps=tuple(gaps),
+        rows=in_order(_finished(row) for rows in by_recipe.values() for row in rows),
+    )
+    return result, refusals
+
+
+def _modules(rows: Sequence[dict[str, Any]]) -> tuple[str, ...]:
+    return tuple(sorted({row["module"] for row in rows if "module" in row}, key=natural_order))
+
+
+def _missing(recipe: str, missing: int, measured: int, reason: str) -> str:
+    advice = f"Capture with {recipe!r} in `recipes`, or with raw=True and no raw_recipe."
+    if not measured:
+        return f"{recipe} cannot be measured on what is stored: {reason}. {advice}"
+    return f"{recipe} leaves out {missing:,} of {missing + measured:,} cases: {reason}. {advice}"
+
+
+def _passed_over(rows: Sequence[dict[str, Any]]) -> list[str]:
+    notes = {
+        "discarded": "The gradients of steps that the GradScaler skipped are left out.",
+        "cold": "The first step of delayed scaling is left out, as it has no history yet.",
+    }
+    return [note for name, note in notes.items() if any(row[name] for row in rows)]
+
+
+def _roles_passed_over(scope: Scope, work: ErrorTotals) -> list[str]:
+    notes = []
+    for role in items(scope.where, "roles"):
+        if names := [s.name for s in work.schemes or () if not casts_for_role(role, (s,))]:
+            notes.append(f"No GEMM reads {role}, so it is left out for {', '.join(names)}.")
+    return notes
+
+
+def _finished(row: dict[str, Any]) -> Overflow:
+    if not row["tensors"]:
+        row = row | dict.fromkeys(["noise", "underflow", "overflow"], math.nan)
+    noise = row["noise"]
+    flawless = math.nan if row["non_finite"] and not row["signal_energy"] else math.inf
+    row = row | {"noise": -10 * math.log10(noise) + 0.0 if noise else flawless}
+    worst = {name: Worst(row[name], row[f"{name}_id"], row[f"{name}_step"]) for name in WORST}
+    return Overflow(
+        **group_of(row),
+        **{name: row[name] for name in ("recipe", "gemm", "tensors", "unmeasured", "discarded")},
+        **{name: kind(row[name]) for name, kind in _TOTALS.items()},
+        underflow_pct=percent(row["underflows"], row["nonzero"]),
+        overflow_pct=percent(row["overflows"], row["nonzero"]),
+        subnormal_pct=percent(row["subnormals"], row["nonzero"]),
+        sqnr_db=sqnr_db(row["signal_energy"], error_energy(row)),
+        exact=not row["caveats"] & sum(APPROXIMATE),
+        most_underflow_pct=worst["underflow"],
+        most_overflow_pct=worst["overflow"],
+        lowest_sqnr_db=worst["noise"],
+        most_non_finite=worst["non_finite"],
+        first_non_finite=worst["any_non_finite"],
+    )

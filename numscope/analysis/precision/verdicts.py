@@ -1,0 +1,358 @@
+"""Safe, marginal, unsafe or unknown: each layer's verdict for each recipe, by its worst tensor."""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from numscope.analysis.engine.completeness import MAX_LISTED, Completeness, Miss
+from numscope.analysis.engine.filters import Filter
+from numscope.analysis.engine.groups import Result
+from numscope.analysis.engine.non_finite import NonFinite, first_reported
+from numscope.analysis.engine.schemes import Recipes, recipe_schedule
+from numscope.analysis.engine.scope import Scope
+from numscope.analysis.precision.overflow import (
+    Exact,
+    Gap,
+    Overflow,
+    OverflowResult,
+    Worst,
+    errors_by_layer,
+)
+from numscope.config.options import Option, Real, RunName, check_fields, checked
+from numscope.errors import InputError
+from numscope.formats import RECIPES, Gemm, Scaling
+from numscope.formats.roles import role_named
+from numscope.schema.naming import natural_order
+from numscope.schema.records import Run
+from numscope.store.read.store import Store
+
+Grade = Literal["safe", "marginal", "unsafe", "unknown"]
+# The first three are in the order of a finding's level.
+GRADES: tuple[Grade, ...] = ("safe", "marginal", "unsafe", "unknown")
+# An unknown layer may be unsafe, so it is worse than a marginal one.
+BADNESS: dict[Grade, int] = {"safe": 0, "marginal": 1, "unknown": 2, "unsafe": 3}
+NON_FINITE = "NaN/inf"
+CAVEAT = (
+    "A safe verdict means small rounding errors on the captured steps, not that training converges."
+)
+
+
+def _limits(what: str) -> Option:
+    return Option(f"{what} is marginal, and then unsafe. One number is both", Real, 2)
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Past the first of each pair a tensor is marginal, past the second unsafe.
+
+    docs/verdicts.md explains the defaults.
+    """
+
+    sqnr_db: Annotated[Sequence[float], _limits("Under this SQNR a tensor")] = (18.0, 12.0)
+    underflow_pct: Annotated[Sequence[float], _limits("More underflow")] = (25.0, 75.0)
+    overflow_pct: Annotated[Sequence[float], _limits("More overflow")] = (0.1, 5.0)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        for name, worse in {"sqnr_db": -1, "underflow_pct": 1, "overflow_pct": 1}.items():
+            marginal, unsafe = (getattr(self, name) * 2)[:2]
+            if worse * marginal > worse * unsafe:
+                raise InputError(
+                    f"Bad {name}: the marginal limit comes first. Write {unsafe:g},{marginal:g}."
+                )
+            if worse > 0 and not 0 <= marginal <= unsafe <= 100:
+                raise InputError(f"Bad {name}: a percentage is from 0 to 100.")
+            object.__setattr__(self, name, (marginal, unsafe))
+
+
+@dataclass(frozen=True)
+class GemmVerdict:
+    gemm: str
+    verdict: Grade
+    reason: str
+    # None if none of its tensors was measured.
+    tensor_id: int | None
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    module: str
+    recipe: str
+    verdict: Grade
+    reason: str
+    # The figure that decided it, in a word or two, such as "31% under".
+    figure: str
+    # The verdict on the tensors that were measured, which differs only if `verdict` is unknown.
+    # It and the tensor that decided it are None if there are none.
+    seen: Grade | None
+    tensor_id: int | None
+    step: int | None
+    role: str | None
+    gemm: str | None
+    # The worst of each over the tensors that were measured. NaN if none of them has one.
+    sqnr_db: float
+    underflow_pct: float
+    overflow_pct: float
+    exact: bool
+    # False if something of the layer was missed, or could not be measured.
+    complete: bool
+    gemms: tuple[GemmVerdict, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerdictResult(Result):
+    recipes: tuple[str, ...]
+    thresholds: Thresholds
+    caveat: str
+    # The counts in a sentence, after one on any NaN or inf.
+    summary: str
+    # For each recipe, how many layers have each verdict.
+    counts: dict[str, dict[Grade, int]]
+    # The first covered step, captured or not, on which the loss or `watch` showed a NaN or an inf.
+    non_finite: NonFinite | None
+    # What capture missed or lost: the first hundred.
+    misses: tuple[Miss, ...]
+    gaps: tuple[Gap, ...]
+    verdicts: tuple[Verdict, ...]
+
+
+@dataclass(frozen=True)
+class _Finding:
+    level: int
+    # Among findings of one level, the larger is the better reason.
+    weight: tuple[float, ...]
+    figure: str
+    words: str
+    row: Overflow
+    worst: Worst
+
+
+@dataclass(frozen=True)
+class _Doubt:
+    """Something of a layer that was not seen."""
+
+    gemms: Sequence[str]
+    figure: str
+    words: str
+
+
+@checked
+def verdicts(
+    store: Store,
+    run: RunName = None,
+    thresholds: Thresholds | None = None,
+    *,
+    recipes: Recipes = None,
+    where: Filter | None = None,
+    exact: Exact = False,
+) -> VerdictResult:
+    """Safe, marginal, unsafe or unknown, for each layer, GEMM and recipe, with the reason."""
+    return verdicts_of(Scope(store, run, where), thresholds or Thresholds(), recipes, exact)
+
+
+def verdicts_of(
+    scope: Scope, thresholds: Thresholds, recipes: Recipes = None, exact: bool = False
+) -> VerdictResult:
+    errors = errors_by_layer(scope, recipes, exact)
+    non_finite = first_reported(scope.store, scope.run, scope.where)
+    return judge(scope.run, errors, scope.completeness, non_finite, thresholds)
+
+
+def judge(
+    run: Run,
+    errors: OverflowResult,
+    missing: Completeness,
+    non_finite: NonFinite | None,
+    thresholds: Thresholds,
+) -> VerdictResult:
+    """`errors` are those of `errors_by_layer`."""
+    measured: dict[tuple[str, str], list[Overflow]] = collections.defaultdict(list)
+    for row in errors.rows:
+        measured[str(row.module), row.recipe].append(row)
+    missed: dict[str | None, list[_Doubt]] = collections.defaultdict(list)
+    for miss in missing.misses:
+        gemms = list(Gemm) if miss.role is None else _gemms_of_role(miss.role)
+        missed[miss.module].append(_Doubt(gemms, "not captured", str(miss)))
+    anywhere, schedule = missed.pop(None, []), recipe_schedule(run)
+    reasons = {gap.recipe: gap.reason for gap in errors.gaps}
+    counts = {recipe: dict.fromkeys(GRADES, 0) for recipe in errors.recipes}
+    decided = []
+    for module in sorted({*(name for name, _ in measured), *map(str, missed)}, key=natural_order):
+        for recipe in errors.recipes:
+            rows, doubts = measured.get((module, recipe), []), missed.get(module, [])
+            own = [*doubts, *_unmeasured(rows, reasons.get(recipe, ""))]
+            if not rows and not own:
+                continue
+            verdict = _decide(module, recipe, rows, [*own, *anywhere], thresholds)
+            if own and verdict.verdict == "unknown" and schedule.leaves_out(module, recipe):
+                continue
+            decided.append(verdict)
+            counts[recipe][verdict.verdict] += 1
+    return VerdictResult(
+        run=errors.run,
+        steps=errors.steps,
+        notes=(*missing.notes, *errors.notes),
+        recipes=errors.recipes,
+        thresholds=thresholds,
+        caveat=CAVEAT,
+        summary=_summary(decided, missing, non_finite),
+        counts=counts,
+        non_finite=non_finite,
+        misses=missing.misses[:MAX_LISTED],
+        gaps=errors.gaps,
+        verdicts=tuple(decided),
+    )
+
+
+def _summary(decided: list[Verdict], missing: Completeness, non_finite: NonFinite | None) -> str:
+    counts = collections.Counter(verdict.verdict for verdict in decided)
+    listed = ", ".join(f"{counts[grade]:,} {grade}" for grade in GRADES if counts[grade])
+    sentences = [f"The run met NaN or inf. {non_finite.message}"] if non_finite else []
+    sentences.append(f"Verdicts: {listed or 'none'}.")
+    if counts["unknown"]:
+        sentences.append("An unknown layer was not seen in full, and may be unsafe.")
+    elif missing.doubts:
+        sentences.append("Part of the run may not be stored.")
+    return " ".join(sentences)
+
+
+def _unmeasured(rows: list[Overflow], reason: str) -> Iterator[_Doubt]:
+    for row in rows:
+        if row.unmeasured:
+            of = f"{row.unmeasured:,} of {row.unmeasured + row.tensors:,} tensors"
+            why = f"{of} could not be measured: {reason}"
+        elif row.tensors:
+            continue
+        elif row.discarded:
+            why = "the GradScaler skipped every step that could be judged"
+        else:
+            why = "it was captured only on the first step of delayed scaling"
+        yield _Doubt(gemms_of(row), "not measured", f"{_operand(row)}: {why}")
+
+
+def _decide(
+    module: str, recipe: str, rows: list[Overflow], doubts: list[_Doubt], thresholds: Thresholds
+) -> Verdict:
+    findings = [finding for row in rows for finding in _findings(row, thresholds)]
+    findings.sort(key=lambda finding: (finding.level, finding.weight), reverse=True)
+    gemms = []
+    for gemm in Gemm:
+        own = next((finding for finding in findings if gemm in gemms_of(finding.row)), None)
+        doubt = next((doubt for doubt in doubts if gemm in doubt.gemms), None)
+        if own or doubt:
+            grade, _, reason = _graded(own, doubt)
+            place = (own.worst.tensor_id, own.worst.step) if own else (None, None)
+            gemms.append(GemmVerdict(gemm.value, grade, reason, *place))
+    first = next(iter(findings), None)
+    grade, figure, reason = _graded(first, next(iter(doubts), None))
+    counted = [row for row in rows if row.tensors]
+    return Verdict(
+        module=module,
+        recipe=recipe,
+        verdict=grade,
+        reason=reason,
+        figure=figure,
+        seen=GRADES[first.level] if first else None,
+        tensor_id=first.worst.tensor_id if first else None,
+        step=first.worst.step if first else None,
+        role=first.row.role if first else None,
+        gemm=first.row.gemm if first else None,
+        sqnr_db=lowest(row.lowest_sqnr_db.value for row in counted),
+        underflow_pct=max((row.most_underflow_pct.value for row in counted), default=math.nan),
+        overflow_pct=max((row.most_overflow_pct.value for row in counted), default=math.nan),
+        exact=all(row.exact for row in rows),
+        complete=not doubts,
+        gemms=tuple(gemms),
+    )
+
+
+def _graded(finding: _Finding | None, doubt: _Doubt | None) -> tuple[Grade, str, str]:
+    """The verdict, its figure and its reason. What was not seen cannot make an unsafe better."""
+    if finding and (doubt is None or GRADES[finding.level] == "unsafe"):
+        return GRADES[finding.level], finding.figure, _reason(finding)
+    doubt = doubt or _Doubt((), "not measured", "none of its tensors has a figure")
+    return "unknown", doubt.figure, doubt.words
+
+
+def severity(verdict: Verdict) -> tuple[float, ...]:
+    """The larger is the worse: by grade, and then by the figure that decided it."""
+    grade = BADNESS[verdict.verdict]
+    if verdict.figure == NON_FINITE:
+        return grade, 3, -(verdict.step or 0)
+    if verdict.figure.endswith("under"):
+        return grade, 0, verdict.underflow_pct
+    if verdict.figure.endswith("over"):
+        return grade, 1, verdict.overflow_pct
+    # NaN, where no tensor has an SQNR, is the worst, and would else leave the order undefined.
+    return grade, 2, math.inf if math.isnan(verdict.sqnr_db) else -verdict.sqnr_db
+
+
+def lowest(figures: Iterable[float]) -> float:
+    """With a NaN among them, `min` would depend on their order."""
+    return min((figure for figure in figures if not math.isnan(figure)), default=math.nan)
+
+
+def gemms_of(row: Overflow) -> list[str]:
+    """One scale for the whole tensor serves both GEMMs that read it."""
+    return [row.gemm] if row.gemm else _gemms_of_role(str(row.role))
+
+
+def _gemms_of_role(role: str) -> list[str]:
+    return list(role_named(role).gemms)
+
+
+def _operand(row: Overflow) -> str:
+    return f"{row.role} ({row.gemm})" if row.gemm else str(row.role)
+
+
+def _reason(finding: _Finding) -> str:
+    return (
+        f"{_operand(finding.row)} at step {finding.worst.step}: {finding.words}{_advice(finding)}"
+    )
+
+
+def _advice(finding: _Finding) -> str:
+    row = finding.row
+    recipe = RECIPES.get(row.recipe)
+    gradient = role_named(str(row.role)).is_backward
+    too_small = finding.level and row.underflows and not row.overflows and finding.weight[0] < 3
+    if too_small and gradient and recipe and recipe.scaling is Scaling.NONE:
+        return f"; {row.recipe} has no scale of its own, so these gradients need a loss scale"
+    return ""
+
+
+def _findings(row: Overflow, thresholds: Thresholds) -> Iterator[_Finding]:
+    sqnr = row.lowest_sqnr_db
+    level = sum(sqnr.value < limit for limit in thresholds.sqnr_db)
+    against = f"under {thresholds.sqnr_db[level - 1]:g}" if level else "the layer's lowest"
+    figure = f"{sqnr.value:z.1f} dB" if sqnr.value < math.inf else "no error"
+    words = f"SQNR {figure}, {against}" if sqnr.value < math.inf else "no error"
+    if not math.isnan(sqnr.value):
+        yield _Finding(level, (2, -sqnr.value), figure, words, row, sqnr)
+
+    shares = (
+        (row.most_underflow_pct, thresholds.underflow_pct, "underflow", 0),
+        (row.most_overflow_pct, thresholds.overflow_pct, "overflow", 1),
+    )
+    for worst, limits, verb, rank in shares:
+        if level := sum(worst.value > limit for limit in limits):
+            words = f"{worst.value:.3g}% of values {verb}, over {limits[level - 1]:g}%"
+            yield _Finding(level, (rank, worst.value), _share(worst, verb), words, row, worst)
+
+    worst = row.most_overflow_pct
+    if worst.value > 0 and row.recipe.partition(":")[0] in ("fp16", "bf16"):
+        words = f"{worst.value:.3g}% of values overflow, which hardware turns into inf"
+        yield _Finding(2, (3, worst.value), _share(worst, "overflow"), words, row, worst)
+    worst = row.first_non_finite
+    if worst.value > 0:
+        # The earliest is the nearest to the cause.
+        words = "it holds or gives NaN or inf"
+        yield _Finding(2, (4, -worst.step, -worst.tensor_id), NON_FINITE, words, row, worst)
+
+
+def _share(worst: Worst, verb: str) -> str:
+    digits = f"{worst.value:.0f}" if worst.value >= 10 else f"{worst.value:.2g}"
+    return f"{digits}% {verb.removesuffix('flow')}"

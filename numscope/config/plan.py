@@ -1,0 +1,166 @@
+"""A precision plan: which recipe each GEMM of each layer gets, and on which steps."""
+
+import functools
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from numscope.config.settings import Numbers, setting
+from numscope.formats import Gemm, Recipe, Scheme
+from numscope.formats.schemes import NO_ROUNDING
+
+
+class Product(StrEnum):
+    """A product with a weight, or one of attention's: query · keyᵀ, and probs · value."""
+
+    LINEAR = "linear"
+    QK = "qk"
+    PV = "pv"
+
+
+PRODUCT_NAMES = {
+    "linear": frozenset({Product.LINEAR}),
+    "attention": frozenset({Product.QK, Product.PV}),
+    "both": frozenset(Product),
+    "qk": frozenset({Product.QK}),
+    "pv": frozenset({Product.PV}),
+}
+
+# A GEMM that is None is left alone. One that is missing from a rule gets the plan's default.
+Schemes = tuple[tuple[Gemm, Scheme | None], ...]
+
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def matches_any(pattern: str, names: Collection[str]) -> bool:
+    """Whether the glob matches one of the names. In a set, a plain name is found at once."""
+    if _WILDCARD.search(pattern):
+        return any(fnmatchcase(name, pattern) for name in names)
+    return pattern in names
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: str
+    schemes: Schemes
+    steps: Numbers | None = None
+    products: frozenset[Product] | None = None
+
+
+@dataclass(frozen=True)
+class AppliedRule:
+    """A rule as it holds for one layer, with the plan's default filled in."""
+
+    pattern: str
+    scheme: Scheme
+    steps: Numbers | None
+
+
+def scheme_on_step(rules: Iterable[AppliedRule], step: int) -> Scheme:
+    """The scheme of the first rule that holds on this step."""
+    return next((r.scheme for r in rules if r.steps is None or step in r.steps), NO_ROUNDING)
+
+
+@dataclass(frozen=True)
+class WeightRule:
+    """Weights that are stored rounded. `axis` is of output × input features."""
+
+    pattern: str
+    recipe: Recipe | None
+    axis: int = -1
+    # DeepSpeed's patterns are parts of names, and select nn.Linear and nn.Embedding only.
+    dialect: Literal["glob", "post_init_quant", "quantized_initialization"] = "glob"
+
+    def matches(self, name: str) -> bool:
+        return fnmatchcase(name, self.pattern) if self.dialect == "glob" else self.pattern in name
+
+
+@dataclass(frozen=True)
+class Plan:
+    default: Schemes = setting(
+        (), "The recipe of whatever no rule matches: one for all three GEMMs, or one for each"
+    )
+    layers: tuple[Rule, ...] = setting(
+        (), "For each name or glob, a recipe, a rule or a list of rules. The first match wins"
+    )
+    exclude: tuple[str, ...] = setting((), "Globs on module names to leave alone")
+    products: frozenset[Product] = setting(
+        PRODUCT_NAMES["linear"],
+        "`linear` (default: all with a weight), `attention`, `both`, or only `qk` or `pv`",
+    )
+    steps: Numbers | None = setting(None, "Simulate only on these steps. Default: all")
+    weights: tuple[WeightRule, ...] = setting(
+        (), "For each name or glob, how its weight is stored. The first match wins"
+    )
+
+    def excludes(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.exclude)
+
+    def rules_for(self, name: str, product: Product) -> list[AppliedRule]:
+        """The rules that can win for this layer on some step."""
+        if self.excludes(name):
+            return []
+        default = dict(self.default) if product in self.products else {}
+        found = []
+        for rule in (*self._matching(name), Rule("*", ())):
+            if product in (rule.products or self.products):
+                scheme = Scheme.from_gemms(default | dict(rule.schemes))
+                found.append(AppliedRule(rule.pattern, scheme, rule.steps))
+                if rule.steps is None:
+                    break
+        return found
+
+    def _matching(self, name: str) -> list[Rule]:
+        globs = [i for i in self._positions[None] if fnmatchcase(name, self.layers[i].pattern)]
+        return [self.layers[i] for i in sorted(globs + self._positions.get(name, []))]
+
+    @functools.cached_property
+    def _positions(self) -> dict[str | None, list[int]]:
+        """Where each plain name's rules are, and under None the globs'. There may be 100,000."""
+        positions: dict[str | None, list[int]] = {None: []}
+        for position, rule in enumerate(self.layers):
+            name = None if _WILDCARD.search(rule.pattern) else rule.pattern
+            positions.setdefault(name, []).append(position)
+        return positions
+
+    def gemms_in(self, products: frozenset[Product] = frozenset(Product)) -> set[Gemm]:
+        """The GEMMs of these products to which some part of the plan gives a recipe."""
+        return {
+            gemm
+            for rule in (*self.layers, Rule("*", self.default))
+            for gemm, scheme in rule.schemes
+            if scheme and products & (rule.products or self.products)
+        }
+
+    @property
+    def has_step_ranges(self) -> bool:
+        return bool(self.steps) or any(rule.steps for rule in self.layers)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.gemms_in() and not any(rule.recipe for rule in self.weights)
+
+    def __str__(self) -> str:
+        def spell(schemes: Schemes) -> str:
+            names = {gemm: scheme.name if scheme else "none" for gemm, scheme in schemes}
+            if len(names) == len(Gemm) and len(set(names.values())) == 1:
+                return names[Gemm.FPROP]
+            return ", ".join(f"{gemm} {name}" for gemm, name in names.items()) or "none"
+
+        def scope(products: frozenset[Product] | None, steps: Numbers | None) -> str:
+            kinds = f" in {' and '.join(sorted(products))}" if products else ""
+            return kinds + (f" on steps {steps}" if steps else "")
+
+        parts = [f"default: {spell(self.default)}{scope(self.products, self.steps)}"]
+        parts += [f"{pattern}: excluded" for pattern in self.exclude]
+        parts += [
+            f"{r.pattern}: {spell(r.schemes)}{scope(r.products, r.steps)}" for r in self.layers
+        ]
+        parts += [
+            f"weights of {r.pattern or '*'}: {r.recipe.name if r.recipe else 'none'}, axis {r.axis}"
+            for r in self.weights
+        ]
+        return "; ".join(parts)

@@ -1,0 +1,52 @@
+"""Which measurements a tensor needs, given its role and the schemes asked for."""
+
+import functools
+from dataclasses import dataclass
+
+from numscope.formats.recipes import Recipe
+from numscope.formats.roles import ROLES, Gemm, Role, RoleKind, role_named
+from numscope.formats.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class OperandCast:
+    """One recipe applied to a tensor. `scheme` names the recipe or preset that was asked for.
+
+    `axis` and `gemm` are None if every GEMM that reads the tensor rounds it to the same values.
+    """
+
+    scheme: str
+    recipe: Recipe
+    axis: int | None = None
+    gemm: Gemm | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.scheme, self.recipe.name, self.axis))
+
+
+@functools.lru_cache(maxsize=1024)
+def casts_for_role(
+    role: str, schemes: tuple[Scheme, ...], multiplied: bool = True
+) -> tuple[OperandCast, ...]:
+    """`multiplied` is false for a module that multiplies no matrices, such as a norm."""
+    found = role_named(role)
+    if found.kind is RoleKind.OPERAND and multiplied:
+        return tuple(cast for scheme in schemes for cast in _operand_casts(found, scheme))
+    dtypes = [s.recipe for s in schemes if s.recipe and s.recipe.is_layer_dtype]
+    return tuple(OperandCast(recipe.name, recipe) for recipe in dtypes)
+
+
+def _operand_casts(role: Role, scheme: Scheme) -> list[OperandCast]:
+    # A tensor of no known GEMM is measured along both axes, as an input is.
+    axes = role.axes or ROLES["input"].axes
+    casts = [
+        OperandCast(
+            scheme.name, own.recipe_for(role.rounded_like), axis, gemm if role.axes else None
+        )
+        for gemm, axis in axes.items()
+        if (own := scheme.get(gemm))
+    ]
+    recipes = {cast.recipe for cast in casts}
+    if len(casts) == len(axes) and len(recipes) == 1 and not casts[0].recipe.depends_on_axis:
+        return [OperandCast(scheme.name, casts[0].recipe)]
+    return casts

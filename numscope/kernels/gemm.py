@@ -1,0 +1,95 @@
+"""A low-precision GEMM, emulated: round both operands along the summed dimension, and multiply.
+
+Simulation, sensitivity scores and `gemm_error` all use this. Operands are matrices, or stacks with
+one matrix for each head:
+
+    fprop    output      = input · weightᵀ
+    dgrad    grad_input  = grad_output · weight
+    wgrad    grad_weight = grad_outputᵀ · input
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as functional
+from torch import Tensor
+
+from numscope.formats import Gemm, Recipe
+from numscope.formats.recipes import HADAMARD_SIZE
+from numscope.formats.roles import ROLES
+from numscope.kernels.delayed import AmaxHistory, WarmHistory
+from numscope.kernels.reduction import rounded
+
+# Takes an operand, its role, its recipe and its summed dimension. A caller that keeps histories
+# or seeds passes its own, around `round_along`.
+Rounder = Callable[[Tensor, str, Recipe, int], Tensor]
+
+
+def emulated_gemm(
+    gemm: Gemm,
+    left: Tensor,
+    right: Tensor,
+    recipes: tuple[Recipe, Recipe] | None,
+    rounder: Rounder | None = None,
+    bias: Tensor | None = None,
+    transposed: bool = False,
+) -> Tensor:
+    """The GEMM's result, or with `transposed` its transpose. No recipes means no rounding."""
+    a, b = rounded_factors(gemm, left, right, recipes, rounder)
+    if transposed:
+        a, b = b.mT, a.mT
+    return a @ b if bias is None else torch.addmm(bias.to(a.dtype), a, b)
+
+
+def rounded_factors(
+    gemm: Gemm,
+    left: Tensor,
+    right: Tensor,
+    recipes: tuple[Recipe, Recipe] | None,
+    rounder: Rounder | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Both operands, rounded and turned so that `a @ b` is the GEMM's result."""
+    factors = []
+    for side, (x, role) in enumerate(zip((left, right), gemm.operands, strict=True)):
+        dim = -1 if ROLES[role].axes[gemm] == -1 else -2
+        if recipes:
+            recipe = recipes[side]
+            x = _padded_for_rotation(x, dim) if recipe.hadamard else x
+            x = rounder(x, role, recipe, dim) if rounder else round_along(x, recipe, dim)
+        factors.append(x if dim == (-1, -2)[side] else x.mT)
+    return factors[0], factors[1]
+
+
+def round_along(
+    x: Tensor, recipe: Recipe, dim: int, history: AmaxHistory | None = None, seed: int = 0
+) -> Tensor:
+    """Round `x` with blocks along `dim`, which is -1 or -2, and return it as float32.
+
+    No block crosses from one matrix of a stack to the next, but a scale of the whole tensor covers
+    them all. Without a `history`, delayed scaling takes earlier values to have been like this one.
+    """
+    history, axis = history or WarmHistory(), 0 if dim == -2 else -1
+    if x.dim() <= 2:
+        return rounded(x, recipe, axis, history, seed=seed)
+    if x.stride(-2) == 1 and x.stride(-1) != 1:
+        return round_along(x.mT, recipe, -3 - dim, history, seed).mT
+    rows, block = x.shape[-2], recipe.block
+    if block == "tensor" or (dim == -1 and not recipe.square):
+        return rounded(x, recipe, -1, history, seed=seed)
+    if block != "row" and rows % block == 0:
+        return rounded(x, recipe, axis, history, seed=seed)
+    if recipe.square:
+        padded = functional.pad(x, (0, 0, 0, -rows % int(block)))
+        return rounded(padded, recipe, axis, history, seed=seed)[..., :rows, :]
+    return rounded(x.mT.contiguous(), recipe, -1, history, seed=seed).mT
+
+
+def _padded_for_rotation(x: Tensor, dim: int) -> Tensor:
+    """Fill the last run of 16 with zeros, which stay in the product.
+
+    TransformerEngine multiplies the rotated operands, so the errors that land on those zeros count.
+    A DTensor must keep its shape.
+    """
+    if not (missing := -x.shape[dim] % HADAMARD_SIZE) or hasattr(x, "device_mesh"):
+        return x
+    return functional.pad(x, (0, missing) if dim == -1 else (0, 0, 0, missing))

@@ -1,0 +1,195 @@
+"""The figures of a report, drawn by Matplotlib without any display."""
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from numscope import analysis
+from numscope.analysis.precision.overflow import OverflowResult
+from numscope.analysis.precision.verdicts import BADNESS, GRADES, NON_FINITE, VerdictResult
+from numscope.formats.roles import RoleKind, role_names
+from numscope.store.read.store import Store
+
+SIGNS = {"safe": "✓", "marginal": "~", "unsafe": "✕", "unknown": "?"}
+PNG_DPI = 300
+SQNR_SHOWN = 50
+# With more layers than this, an axis has their numbers, and the matrix only the worst.
+NAMED_LAYERS, MATRIX_ROWS = 48, 64
+
+_STYLE: dict[Any, Any] = {
+    # A name with two dollar signs is no formula.
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "svg.hashsalt": "numscope",
+}
+# Okabe and Ito's colours, which colour-blind readers can tell apart. Markers differ too.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+_MARKERS = "osD^vP*X<"
+_GRADE_COLOURS = {
+    "safe": "#dcebfa",
+    "marginal": "#fcedbd",
+    "unsafe": "#f6b59a",
+    "unknown": "#d9d4e3",
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    caption: str
+    figure: Figure
+
+    def encoded(self, file_format: str) -> bytes:
+        data = io.BytesIO()
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            undated = {"Date": None} if file_format == "svg" else {}
+            self.figure.savefig(
+                data, format=str(file_format), dpi=PNG_DPI, metadata=undated, bbox_inches="tight"
+            )
+        return data.getvalue()
+
+
+def printable(value: Any) -> Any:
+    if type(value) is not str or value.isprintable():
+        return value
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in value)
+
+
+def layer_name(module: str) -> str:
+    return module or "(the model itself)"
+
+
+def of_run(
+    store: Store, where: analysis.Filter, errors: OverflowResult, result: VerdictResult
+) -> list[Chart]:
+    layers = list(dict.fromkeys(verdict.module for verdict in result.verdicts))
+    operands = (
+        where if where.roles else replace(where, roles=[*role_names(RoleKind.OPERAND), "custom"])
+    )
+    roles = {row.role for row in errors.rows if row.tensors} & set(operands.roles or ())
+    with matplotlib.rc_context(_STYLE):
+        charts = [
+            _matrix(result, layers),
+            _by_layer(result, layers, "sqnr_db", "sqnr", "Lowest SQNR, dB"),
+            _by_layer(result, layers, "underflow_pct", "underflow", "Most underflow, %"),
+            _by_layer(result, layers, "overflow_pct", "overflow", "Most overflow, %"),
+        ]
+        if roles:
+            pooled = analysis.distribution(store, result.run, where=operands, by=["role"])
+            charts.append(_magnitudes(pooled.rows))
+    return charts
+
+
+def _label(text: str) -> str:
+    text = printable(layer_name(text))
+    return text if len(text) <= 60 else f"…{text[-59:]}"
+
+
+def _matrix(result: VerdictResult, layers: list[str]) -> Chart:
+    cells = {(verdict.module, verdict.recipe): verdict for verdict in result.verdicts}
+    levels = np.full((len(layers), len(result.recipes)), np.nan)
+    for (row, column), _ in np.ndenumerate(levels):
+        if verdict := cells.get((layers[row], result.recipes[column])):
+            levels[row, column] = BADNESS[verdict.verdict]
+    # One unsafe cell outweighs any number of milder ones.
+    weights = np.nansum(np.power(len(result.recipes) + 1.0, levels) - 1, 1)
+    shown = np.sort(np.argsort(-weights, kind="stable")[:MATRIX_ROWS])
+    figure = Figure((0.95 * len(result.recipes), 0.19 * len(shown)))
+    axes = figure.add_axes((0, 0, 1, 1))
+    colours = ListedColormap([_GRADE_COLOURS[g] for g in sorted(GRADES, key=BADNESS.__getitem__)])
+    axes.pcolormesh(levels[shown], cmap=colours, vmin=0, vmax=3, edgecolors="white", linewidth=0.5)
+    for y, row in enumerate(shown):
+        for x, recipe in enumerate(result.recipes):
+            if verdict := cells.get((layers[row], recipe)):
+                text = f"{SIGNS[verdict.verdict]} {verdict.figure}"
+                axes.text(x + 0.5, y + 0.55, text, ha="center", va="center", fontsize=7)
+    slant: dict[str, Any] = {"rotation": 30, "ha": "left"}
+    slant = slant if max(map(len, result.recipes)) > 12 else {}
+    axes.xaxis.tick_top()
+    axes.set_xticks(np.arange(levels.shape[1]) + 0.5, list(map(_label, result.recipes)), **slant)
+    axes.set_yticks(np.arange(len(shown)) + 0.5, [_label(layers[row]) for row in shown])
+    axes.invert_yaxis()
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    which = "each layer" if len(shown) == len(layers) else f"the {len(shown)} worst layers"
+    if result.non_finite:
+        axes.set_xlabel(
+            f"The run met NaN or inf on step {result.non_finite.step}.", color="#b84000"
+        )
+    legend = ", ".join(f"{sign} {grade}" for grade, sign in SIGNS.items())
+    return Chart("verdicts", f"Verdicts of {which}: {legend}.", figure)
+
+
+def _by_layer(result: VerdictResult, layers: list[str], field: str, name: str, unit: str) -> Chart:
+    figure, axes = _plot()
+    # A 16-bit format's SQNR would squeeze all the others into a line.
+    top = max(SQNR_SHOWN, result.thresholds.sqnr_db[0] + 10) if name == "sqnr" else math.inf
+    places = {layer: place for place, layer in enumerate(layers)}
+    for index, recipe in enumerate(result.recipes):
+        own = [verdict for verdict in result.verdicts if verdict.recipe == recipe]
+        # The worst figure of an unknown layer is not known, so none is drawn.
+        own, unknown = [v for v in own if v.verdict != "unknown"], result.counts[recipe]["unknown"]
+        x, y = [places[v.module] for v in own], [min(getattr(v, field), top) for v in own]
+        label = _label(recipe) + f" ({unknown} unknown)" * bool(unknown)
+        axes.plot(x, y, linestyle="", markersize=4, fillstyle="none", label=label, **_look(index))
+    marginal, unsafe = getattr(result.thresholds, field)
+    axes.axhline(marginal, color="#777777", linewidth=0.8, linestyle=":", label="marginal")
+    axes.axhline(unsafe, color="#777777", linewidth=0.8, linestyle="--", label="unsafe")
+    if name != "sqnr":
+        axes.set_yscale("symlog", linthresh=0.01, linscale=0.4)
+        ticks = [0, 0.01, 0.1, 1, 10, 100]
+        axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.set_ylim(-0.002, 150)
+    if len(layers) <= NAMED_LAYERS:
+        axes.set_xticks(range(len(layers)), list(map(_label, layers)), rotation=90, fontsize=6)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set_xlabel("Layer, counted in the order of the table")
+    axes.set_ylabel(unit)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    capped = f" Any over {top:g} is drawn at {top:g}." if name == "sqnr" else ""
+    broken = " NaN and inf are not shown." * any(v.figure == NON_FINITE for v in result.verdicts)
+    return Chart(name, f"{unit}, of any one tensor of each layer.{capped}{broken}", figure)
+
+
+def _magnitudes(rows: Sequence[Any]) -> Chart:
+    figure, axes = _plot()
+    rows = [row for row in rows if row.histogram.counts and row.rank is None]
+    for index, row in enumerate(rows):
+        counts = np.array(row.histogram.counts, float)
+        shares = np.where(counts > 0, 100 * counts / counts.sum(), np.nan)
+        x = np.log2(row.histogram.edges[:-1]) + 0.5
+        axes.plot(x, shares, linewidth=1, markersize=2.5, label=_label(row.role), **_look(index))
+    axes.set_xlabel("log2 of magnitude")
+    axes.set_ylabel("Share of non-zero values, %")
+    if rows:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return Chart("magnitudes", "Magnitudes of each role, over all layers and steps.", figure)
+
+
+def _plot() -> tuple[Figure, Axes]:
+    figure = Figure((8, 3))
+    axes = figure.add_subplot()
+    axes.grid(axis="y", color="#e6e6e6", linewidth=0.5)
+    return figure, axes
+
+
+def _look(index: int) -> dict[str, Any]:
+    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}

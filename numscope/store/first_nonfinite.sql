@@ -1,8 +1,0 @@
-FROM events
-WHERE kind = 'first_nonfinite'
--- The order of `schema.live.earliness`.
-QUALIFY 1 = row_number() OVER (
-    PARTITION BY run, attempt
-    ORDER BY
-        step, micro_batch NULLS LAST, starts_with(role, 'grad_'), inherited, execution_order, rank
-)

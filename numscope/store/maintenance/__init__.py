@@ -1,0 +1,1 @@
+"""Compacting and verifying a store, and removing data from it."""

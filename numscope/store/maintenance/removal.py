@@ -1,0 +1,141 @@
+"""Sizes of runs, and the only operations that remove data."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from numscope.errors import InputError
+from numscope.store import catalog, layout, parts
+from numscope.store.filesystem.files import Entry, Files
+from numscope.store.processes import SILENT_SECONDS, Processes
+from numscope.store.read.store import Store
+from numscope.store.sql.snapshot import raw_arrays
+
+# No write takes this long, so arrays this old that have no part will never get one.
+LEFTOVER_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class RunSize:
+    run: str
+    created: float | None
+    world_size: int | None
+    attempts: int
+    first_step: int | None
+    last_step: int | None
+    tensors: int
+    files: int
+    bytes: int
+    fingerprint_bytes: int
+    raw_bytes: int
+    pack_bytes: int
+    fault: str | None
+
+
+def run_sizes(store: Store) -> list[RunSize]:
+    """From listings alone, so it is quick and works on damaged runs."""
+    return [_size(store._files, run) for run in catalog.run_folders(store._files)]
+
+
+def prune_raw(store: Store, run: str, before_step: int | None = None) -> int:
+    """Remove raw tensors and return the bytes freed. Rows and fingerprints stay.
+
+    Tensors that were flushed together go together: with `before_step`, only if all are older.
+    """
+    files = store._files
+    folder = catalog.find_run(files, run).folder
+    old = {
+        part.first_id
+        for part in layout.parts_of(files, folder, "tensors")
+        if before_step is None or part.last_step < before_step
+    }
+    sizes: Counter[str] = Counter()
+    for path, entry in files.walk(f"{folder}/raw").items():
+        sizes[f"raw/{path.partition('/')[0]}"] += entry.size
+    doomed = [array for array in {*sizes, *raw_arrays(files, folder)} if _commit_of(array) in old]
+    for array in doomed:
+        remove_array(files, folder, array)
+    return sum(sizes[array] for array in doomed)
+
+
+def remove_array(files: Files, folder: str, array: str) -> None:
+    files.create(layout.pruned_file(folder, array))
+    files.remove(f"{folder}/{array}")
+
+
+def prune_leftovers(store: Store, run: str) -> int:
+    """Remove what killed writers left over a day ago, and return the bytes freed."""
+    files = store._files
+    folder = catalog.find_run(files, run).folder
+    found = leftovers(files, folder)
+    old = [path for path, entry in found.items() if time.time() - entry.modified > LEFTOVER_SECONDS]
+    for path in old:
+        files.remove(f"{folder}/{path}")
+    return sum(found[path].size for path in old)
+
+
+def leftovers(files: Files, folder: str) -> dict[str, Entry]:
+    """Files that no commit points to: a killed writer's, or those of a write in progress."""
+    entries = files.walk(folder)
+    commits = {None, *(part.first_id for part in layout.parts_of(files, folder, "tensors"))}
+    return {
+        path: entry
+        for path, entry in entries.items()
+        if path.endswith(".tmp") or _commit_of(path) not in commits
+    }
+
+
+def delete_run(store: Store, run: str) -> int:
+    """Return the bytes freed. The run vanishes for readers at once; run it again if cut short."""
+    files = store._files
+    try:
+        folder = layout.run_folder(run)
+        begun = files.exists(f"{folder}/{layout.DELETING}")
+    except InputError:
+        begun = False
+    if not begun:
+        found = catalog.find_run(files, run)
+        folder = found.folder
+        if found.run and (running := Processes(files, found.run.run).running()):
+            raise InputError(
+                f"Run {run!r} is still being written, by rank {running[0].rank}. Stop its training "
+                f"first. A job on another machine counts as stopped {SILENT_SECONDS:.0f} s after "
+                "its last heartbeat."
+            )
+    size = sum(entry.size for entry in files.walk(folder).values())
+    files.create(f"{folder}/{layout.DELETING}")
+    # Receipts go last, so a query that had already begun fails instead of seeing half a run.
+    for name in [*set(files.names(folder)) - {layout.DELETING, "receipts"}, "receipts"]:
+        files.remove(f"{folder}/{name}")
+    files.remove(folder)
+    return size
+
+
+def _commit_of(path: str) -> int | None:
+    """The first id of the part that a path below an array belongs to."""
+    kind, _, name = path.partition("/")
+    return int(name[:15]) if kind in ("raw", "fingerprints") and name[:15].isdecimal() else None
+
+
+def _size(files: Files, found: catalog.RunFolder) -> RunSize:
+    entries = files.walk(found.folder)
+    sizes: Counter[str] = Counter()
+    for path, entry in entries.items():
+        sizes[path.partition("/")[0]] += entry.size
+    by_table = {table: layout.parts_of(files, found.folder, table) for table in parts.SCHEMAS}
+    every = [part for listed in by_table.values() for part in listed]
+    return RunSize(
+        run=found.name,
+        created=found.run.created if found.run else None,
+        world_size=found.run.world_size if found.run else None,
+        attempts=1 + max((part.attempt for part in every), default=-1),
+        first_step=min((part.first_step for part in every), default=None),
+        last_step=max((part.last_step for part in every), default=None),
+        tensors=sum(part.rows for part in by_table["tensors"]),
+        files=len(entries),
+        bytes=sizes.total(),
+        fingerprint_bytes=sizes["fingerprints"],
+        raw_bytes=sizes["raw"],
+        pack_bytes=sizes["packs"],
+        fault=found.fault,
+    )

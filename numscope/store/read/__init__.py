@@ -1,0 +1,1 @@
+"""Reading a store: its runs, their rows, their fingerprints and their raw tensors."""

@@ -1,0 +1,103 @@
+"""A store, opened to read."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from numscope.errors import NotFoundError, StoreError
+from numscope.schema.fingerprint import Fingerprint
+from numscope.schema.records import Run
+from numscope.store import catalog, layout
+from numscope.store.catalog import RunFolder
+from numscope.store.filesystem.files import files_at, location_of
+from numscope.store.read.run import RunReader
+from numscope.store.read.segments import Segment, find_tensor
+from numscope.store.sql.query import query_runs
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger("numscope")
+
+
+def open_store(store: str | os.PathLike[str] | None = None) -> "Store":
+    """Open a store to read. The default is NUMSCOPE_STORE, or else `numscope-data`."""
+    return Store(location_of(store))
+
+
+def create_store(store: str | os.PathLike[str] | None = None) -> "Store":
+    """Open a store, which is made empty first if there is none; on S3, with its bucket."""
+    files = files_at(location_of(store))
+    try:
+        files.make_root()
+        layout.mark(files)
+    except OSError as error:
+        raise StoreError(f"Cannot make a store at {files.locate()}: {error}") from error
+    return open_store(store)
+
+
+class Store:
+    """Every call sees what has been committed by then."""
+
+    def __init__(self, location: str) -> None:
+        self.files = self._files = files_at(location)
+        if not self.files.exists(layout.MARKER) and not self.files.names("writers"):
+            raise NotFoundError(
+                f"There is no store at {self.files.locate()}. Name the folder that "
+                "capture.attach(model) wrote to, or make one with `numscope demo`."
+            )
+        layout.check_version(self.files)
+
+    def sql(self, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
+        """Run DuckDB SQL on the store's tables. `parameters` fill its `?` marks."""
+        return query_runs(self.files, catalog.run_folders(self.files), query, parameters)
+
+    def tensor(self, tensor_id: int) -> "torch.Tensor":
+        """A raw tensor, bit for bit; or as float32, if it was kept under a `raw_recipe`."""
+        segment, row = find_tensor(self.files, tensor_id)
+        return segment.tensor(row)
+
+    def fingerprint(self, tensor_id: int) -> Fingerprint:
+        segment, row = find_tensor(self.files, tensor_id)
+        return segment.fingerprints([row])[0]
+
+    # TRANSITIONAL: to be deleted once every caller uses RunReader.
+
+    def _runs(self) -> list[Run]:
+        return [run.info for run in list_runs(self)]
+
+    def _run(self, name: str | None) -> Run:
+        return open_run(self, name).info
+
+    def _sql(self, query: str, parameters: Sequence[Any] | None, runs: list[Run]) -> pa.Table:
+        return query_runs(self.files, list(map(RunFolder.of, runs)), query, parameters)
+
+    def _query(self, query: str, parameters: Any, runs: list[RunFolder]) -> pa.Table:
+        return query_runs(self.files, runs, query, parameters)
+
+    def _segments(self, run: Run) -> list[Segment]:
+        return RunReader(self.files, run).segments()
+
+    def _find(self, tensor_id: int) -> tuple[Segment, dict[str, Any]]:
+        return find_tensor(self.files, tensor_id)
+
+
+def open_run(store: Store, name: str | None = None) -> RunReader:
+    """Open the run of that name, or else the latest."""
+    files = store.files
+    folder = catalog.latest_run(files) if name is None else catalog.find_run(files, name)
+    if folder.run is None:
+        raise StoreError(folder.fault)
+    return RunReader(files, folder.run)
+
+
+def list_runs(store: Store) -> list[RunReader]:
+    """Open every run, oldest first. One whose description is damaged is left out and logged."""
+    folders = catalog.run_folders(store.files)
+    for folder in folders:
+        if folder.fault:
+            log.warning("numscope: %s", folder.fault)
+    return [RunReader(store.files, folder.run) for folder in folders if folder.run]

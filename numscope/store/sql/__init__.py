@@ -1,0 +1,1 @@
+"""The store's tables as DuckDB views, and a sandbox for SQL from strangers."""

@@ -1,0 +1,144 @@
+"""A DuckDB connection on which the store's tables are views of a snapshot's files."""
+
+import dataclasses
+import re
+import string
+from collections.abc import Callable, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from numscope.errors import InputError, NumscopeError, StoreError
+from numscope.formats.roles import is_backward_sql
+from numscope.schema.columns import Column, merge_figures_sql
+from numscope.schema.records import QuantizationStats, Summary
+from numscope.schema.tables import TABLES
+from numscope.store import packs, parts
+from numscope.store.sql.snapshot import NEEDS, Snapshot, Source
+
+Connection = duckdb.DuckDBPyConnection
+# Gives the FROM clause that reads Parquet files with these columns.
+Scan = Callable[[Connection, list[str], pa.Schema], str]
+
+_FAULT = "Store fault: "
+_SETTINGS = {
+    "autoinstall_known_extensions": False,
+    "python_enable_replacements": False,
+    "enable_external_file_cache": False,
+}
+
+
+def view_sql(name: str) -> str:
+    """The query behind a derived table, with the parts that records and roles declare filled in."""
+    return string.Template(
+        resources.files(__package__).joinpath(f"{name}.sql").read_text()
+    ).substitute(
+        merged_errors=merge_figures_sql(QuantizationStats, "e"),
+        merged_summary=merge_figures_sql(Summary, "pieces"),
+        is_backward=is_backward_sql(),
+    )
+
+
+def read_parquet(connection: Connection, paths: list[str], schema: pa.Schema) -> str:
+    # DuckDB reads a path as a glob.
+    listed = ", ".join(_literal(re.sub(r"([*?\[])", r"[\1]", path)) for path in paths)
+    # Older parts and packs have statistics of floats, which leave NaN out.
+    return f"read_parquet([{listed}], hive_partitioning = false, can_have_nan = true)"
+
+
+def connect(snapshot: Snapshot, settings: Mapping[str, str], scan: Scan) -> Connection:
+    """It takes no lock."""
+    connection = duckdb.connect(config={**_SETTINGS, **settings})
+    connection.execute("SET enable_progress_bar = false; CREATE SCHEMA stored")
+    connection.execute(f"CREATE MACRO superseded(r, a, s) AS {_superseded(snapshot)}")
+    for name in snapshot.tables:
+        if name in NEEDS:
+            rows = view_sql(name)
+        elif name == "runs":
+            schema = pa.schema(parts.arrow_fields(TABLES[name].columns))
+            runs = pa.Table.from_pylist(list(map(dataclasses.asdict, snapshot.runs)), schema)
+            selects = [f"FROM {_loaded(connection, 'runs', runs)}"]
+            rows = _union(selects, snapshot.sources[name], schema)
+        else:
+            rows = _stored(connection, snapshot, name, scan)
+        columns = ", ".join(map(_selected, TABLES[name].columns))
+        connection.execute(f'CREATE VIEW "{name}" AS SELECT {columns} FROM ({rows})')
+    return connection
+
+
+def query_rows(rows: pa.Table, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
+    """SQL on a result that is already in memory, which it calls `result`."""
+    with duckdb.connect(config=dict(_SETTINGS)) as connection:
+        connection.execute("SET enable_progress_bar = false").register("result", rows)
+        return connection.sql(query, params=parameters).to_arrow_table()
+
+
+def explain(error: Exception) -> NumscopeError:
+    """Whether the store or the query is to blame."""
+    _, found, fault = str(error).partition(_FAULT)
+    return StoreError(fault) if found else InputError(str(error))
+
+
+def _superseded(snapshot: Snapshot) -> str:
+    tests = [
+        f"r = {_literal(run)} AND a < {attempt} AND s BETWEEN {first} AND {last}"
+        for run, repeats in snapshot.repeats.items()
+        for attempt, first, last in repeats
+    ]
+    return " OR ".join(tests) or "false"
+
+
+def _stored(connection: Connection, snapshot: Snapshot, name: str, scan: Scan) -> str:
+    table = "tensors" if name in packs.NESTED else name
+    source, schema = snapshot.sources[table], parts.SCHEMAS[table]
+    flat = packs.flat_schemas(table)[name]
+    selects = []
+    if source.packs[name]:
+        selects.append(f"FROM {scan(connection, source.packs[name], flat)}")
+    columns = "* EXCLUDE (errors, statistics)" if name == "tensors" else "*"
+    if nested := packs.NESTED.get(name):
+        columns = f'{", ".join(packs.NESTED_PLACE)}, unnest("{nested}", recursive := true)'
+    for paths in source.parts.values():
+        selects.append(f"SELECT {columns} FROM {scan(connection, paths, schema)}")
+    # The empty table gives every column its type, also one that no part has yet.
+    selects.append(f"FROM {_loaded(connection, f'no_{name}', flat.empty_table())} WHERE false")
+    rows = _union(selects, source, flat)
+    if name != "tensors":
+        return rows
+    if not snapshot.raw_arrays:
+        return f"SELECT *, false AS has_raw FROM ({rows})"
+    raw = _loaded(connection, "raw_arrays", pa.table({"name": snapshot.raw_arrays}))
+    return f"SELECT *, coalesce(raw_array IN (FROM {raw}), false) AS has_raw FROM ({rows})"
+
+
+def _union(selects: list[str], source: Source, schema: pa.Schema) -> str:
+    guards = [_guard(run, fault, schema) for run, fault in source.faults.items()]
+    return " UNION ALL BY NAME ".join(guards + selects)
+
+
+def _guard(run: str, fault: str, schema: pa.Schema) -> str:
+    """A damaged run is a row that fails when it is read. Only a filter on `run` prunes it unread.
+
+    Its other columns fail too: were they NULL, a filter on any of them would prune it.
+    """
+    fail = f"error({_literal(_FAULT + fault)})"
+    columns = ", ".join(f'{fail} AS "{name}"' for name in schema.names if name != "run")
+    return f"SELECT {_literal(run)} AS run, {columns} FROM range(1) WHERE {fail}"
+
+
+def _loaded(connection: Connection, name: str, rows: pa.Table) -> str:
+    """In a schema of its own, which `show tables` leaves out."""
+    connection.register("arrow_rows", rows)
+    connection.execute(f"CREATE TABLE stored.{name} AS FROM arrow_rows")
+    connection.unregister("arrow_rows")
+    return f"stored.{name}"
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _selected(column: Column) -> str:
+    return f'{column.sql} AS "{column.name}"' if column.sql else f'"{column.name}"'

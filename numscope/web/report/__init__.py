@@ -1,5 +1,0 @@
-"""A run's report as files: one HTML page, Markdown, and figures. It needs no browser or network."""
-
-from numscope.web.report.documents import report_files
-
-__all__ = ["report_files"]

@@ -1,0 +1,141 @@
+import pytest
+import torch
+from torch import nn
+from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx
+
+from numscope.analysis.planning.scores import load_units
+from tests.analysis.planning.scored import scored
+from tests.capture.loops import (
+    ARCHITECTURES,
+    captured,
+    captured_identically,
+    inputs,
+    language_loss,
+    tiny,
+    train,
+    value,
+)
+
+SETTINGS = {"sensitivity": True, "recipes": ["mxfp4"], "roles": ["output"]}
+
+
+def mxfp4(x):
+    """torchao's, along the last axis."""
+    kind = torch.float4_e2m1fn_x2
+    scale, data = to_mx(x.contiguous(), kind, 32, ScaleCalculationMode.RCEIL)
+    return to_dtype(data, scale, kind, 32, torch.float32).double()
+
+
+def expected_scores(x, weight, gradient):
+    def row_sizes(values):
+        return values.double().square().mean(1, keepdim=True).sqrt()
+
+    products = {
+        "fprop": (x, weight, gradient.double()),
+        "dgrad": (gradient, weight.T, row_sizes(x)),
+        "wgrad": (gradient.T, x.T, row_sizes(weight)),
+    }
+    return {
+        gemm: ((mxfp4(a) @ mxfp4(b).T - a.double() @ b.double().T) * by).square().sum().item()
+        for gemm, (a, b, by) in products.items()
+    }
+
+
+def by_place(sink):
+    return {
+        (s.step, s.micro_batch, s.module, s.name, s.expert, s.product, s.gemm): s.score
+        for s in sink.sensitivity
+    }
+
+
+@pytest.mark.parametrize("scale", [None, 1024.0])
+def test_scores_are_those_of_torchaos_operands(scale):
+    torch.manual_seed(0)
+    model, x, gradient = nn.Linear(64, 96), inputs(0, (2, 16, 64)), inputs(1, (32, 96)).detach()
+    scaler = torch.amp.GradScaler("cpu", scale or 1, enabled=bool(scale))
+    with captured(model, **SETTINGS) as sink:
+        scaler.scale((model(x).flatten(0, 1) * gradient).sum()).backward()
+    expected = expected_scores(x.detach().flatten(0, 1), model.weight.detach(), gradient)
+    assert {s.gemm: s.score for s in sink.sensitivity} == pytest.approx(expected, rel=1e-5)
+    assert {(s.tokens, s.in_features, s.out_features) for s in sink.sensitivity} == {(32, 64, 96)}
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_attentions_scores(fused):
+    class Attend(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv = nn.Parameter(inputs(0, (3, 1, 2, 64, 32)).detach())
+
+        def forward(self):
+            query, key, value = self.qkv * 0.5
+            if fused:
+                return nn.functional.scaled_dot_product_attention(query, key, value)
+            return (query @ key.mT * 32**-0.5).softmax(-1) @ value
+
+    with captured(model := Attend(), sensitivity="both", recipes=["mxfp4"], raw=True) as sink:
+        model().square().sum().backward()
+    roles = ("query", "key", "grad_scores", "probs", "value", "grad_output")
+    q, k, of_scores, p, v, of_output = (value(sink, "", role)[0] for role in roles)
+    for product, stacks in {"qk": (q, k, of_scores), "pv": (p, v.mT, of_output)}.items():
+        heads = [expected_scores(*head) for head in zip(*stacks, strict=True)]
+        found = {s.gemm: s.score for s in sink.sensitivity if s.product == product}
+        assert found == pytest.approx({g: heads[0][g] + heads[1][g] for g in heads[0]}, rel=1e-3)
+
+
+def test_a_gemm_that_never_runs_has_no_score():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False))
+    with captured(model, **SETTINGS) as sink:
+        model(torch.ones(4, 8)).sum().backward()
+    assert sorted((s.module, s.gemm) for s in sink.sensitivity) == [
+        ("0", "fprop"), ("0", "wgrad"), ("1", "dgrad"), ("1", "fprop"),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_scoring_changes_no_bit_and_does_not_depend_on_checkpoints(architecture):
+    def build(reentrant=None):
+        model = tiny(architecture)
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    def run(model):
+        torch.manual_seed(1)
+        train(model, steps=1)
+
+    settings = SETTINGS | {"sensitivity": "both"}
+    sink = captured_identically(build, run, **settings)
+    plain = by_place(sink)
+    assert len(plain) == len(sink.sensitivity)
+    assert {key[5] for key in plain} == {"linear", "qk", "pv"}
+    for reentrant in (True, False):
+        with captured(model := build(reentrant), **settings) as sink:
+            run(model)
+        assert by_place(sink) == pytest.approx(plain, rel=1e-3)
+
+
+def test_a_compiled_model_has_the_scores_of_an_eager_one():
+    found = []
+    for backend in (None, "aot_eager"):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8))
+        model = torch.compile(model, backend=backend) if backend else model
+        with captured(model, **SETTINGS) as sink:
+            model(inputs(0)).square().mean().backward()
+        found.append(by_place(sink))
+    assert len(found[0]) == 6
+    assert found[1] == pytest.approx(found[0], rel=1e-5)
+
+
+def test_damage_does_not_depend_on_how_a_layer_is_scaled(tmp_path):
+    def damages(factor):
+        model = tiny("llama")
+        mlp = model.model.layers[0].mlp
+        mlp.up_proj.weight.data *= factor
+        mlp.down_proj.weight.data /= factor
+        store = scored(model, tmp_path / str(factor), loss_of=language_loss, stop_after=1)
+        return {unit.key: unit.damage["mxfp4"] for unit in load_units(store, store._run(None))}
+
+    assert damages(64) == pytest.approx(damages(1), rel=1e-5)

@@ -1,0 +1,523 @@
+"""Each view in a real browser. What it shows is held to SQL on the same store."""
+
+import csv
+import http.server
+import io
+import math
+import os
+import re
+import shutil
+import threading
+
+import httpx
+import pytest
+import yaml
+from playwright.sync_api import expect, sync_playwright
+
+import numscope
+from numscope import analysis, capture
+from tests.capture.loops import mlp, tiny
+from tests.processes import serving
+from tests.records import rows
+from tests.web.driver import Dashboard
+from tests.web.runs import BAD_STEP, HOSTILE, fill, fit
+from tests.web.unknowns import ODD, fill_unknowns
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+VIEWS = [
+    "Verdicts",
+    "Tensor",
+    "Formats",
+    "Timeline",
+    "Outliers",
+    "Compare",
+    "Health",
+    "Plan",
+    "SQL",
+]
+DOWN = "model.layers.1.mlp.down_proj"
+
+pytestmark = pytest.mark.skipif(
+    not CHROMIUM and not os.environ.get("CI"),
+    reason="THE BROWSER TESTS WERE SKIPPED: they need chromium on PATH",
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("a store, é")
+
+
+@pytest.fixture(scope="module")
+def store(folder):
+    fill_unknowns(folder)
+    fill(folder)
+    return numscope.open(folder)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture(scope="module")
+def tab(browser, store, folder):
+    with serving(folder) as url:
+        yield Dashboard(browser, url)
+
+
+@pytest.fixture
+def board(tab):
+    yield tab
+    problems, tab.problems[:] = list(tab.problems), []
+    assert problems == []
+
+
+def one(store, query, *parameters):
+    [found] = rows(store, query, *parameters)
+    return found
+
+
+def shown(text):
+    """The first number in it."""
+    return float(re.search(r"-?[\d,]*\.?\d+(e[-+]?\d+)?", text)[0].replace(",", ""))
+
+
+def roughly(value):
+    """As three digits show it."""
+    return pytest.approx(value, rel=5.1e-3)
+
+
+def test_verdicts_come_first_and_each_cell_leads_to_its_tensor(board, store):
+    assert board.state == {"run": "llama"}
+    assert "not that training converges" in board.text("caveat")
+    matrix = {row[0]: row[1:] for row in board.table("matrix")}
+    assert len(matrix) == 2 * 8 + 1
+    assert list(matrix)[-1] == "lm_head"
+    query = """select sqnr_db, role, step, tensor_id from format_errors
+        where run = 'llama' and module = ? and recipe = 'fp8' order by 1 limit 1"""
+    sqnr, role, step, tensor_id = one(store, query, DOWN)
+    assert matrix[DOWN][0] == f"✓ {sqnr:.1f} dB@{step}"
+
+    board.page.locator(f'[data-focus="{DOWN} mxfp8"]').focus()
+    board.page.keyboard.press("ArrowLeft")
+    assert f"{DOWN} in fp8. {role} at step {step}: SQNR {sqnr:.1f} dB" in board.text("reason")
+    board.page.keyboard.press("Enter")
+    board.settle()
+    assert board.text("subject") == f"{DOWN} · {role} · step {step}"
+    assert board.state["tensor"] == str(tensor_id)
+    board.page.go_back()
+    expect(board.page.locator("#matrix")).to_be_visible()
+
+
+def test_one_click_says_which_layers_cannot_take_mxfp4_and_why(board, store):
+    board.open("verdicts", underflow_pct=100)
+    board.type('[aria-label="SQNR under: unsafe"]', "17")
+    assert board.state["sqnr_db"] == "18,17"
+    board.click("mxfp4")
+    query = """select module from format_errors where run = 'llama' and recipe = 'mxfp4'
+        group by module having min(sqnr_db) < 17 order by min(sqnr_db)"""
+    unsafe = [module for (module,) in rows(store, query)]
+    assert 0 < len(unsafe) < 17
+    assert board.text("answer").startswith(f"{len(unsafe)} of 17 layers cannot take mxfp4")
+    listed = board.table("matrix")[: len(unsafe)]
+    assert [module for module, *_ in listed] == unsafe
+    assert all("under 17" in why for *_, why in listed)
+
+
+def test_the_filter_bar_narrows_a_view_and_outlives_it(board, store):
+    board.open("verdicts")
+    board.page.keyboard.press("/")
+    board.page.keyboard.type("1.mlp")
+    expect(board.page.locator("#matrix tbody tr")).to_have_count(3)
+    board.type("[name=steps]", "1")
+    for name, value in {"roles": "input", "micro_batches": "1"}.items():
+        board.page.locator(f"[name={name}]").select_option(value)
+        board.settle()
+    query = """select sqnr_db from format_errors where run = 'llama' and module = ? and step = 1
+        and role = 'input' and micro_batch = 1 and recipe = 'fp8'"""
+    assert board.table("matrix")[0][1] == f"✓ {one(store, query, DOWN)[0]:.1f} dB@1"
+    board.click("Timeline")
+    assert board.traces("timeline")[0]["y"][0] == DOWN
+    board.click("Clear")
+    assert len(board.traces("timeline")[0]["y"]) == 17
+    assert board.page.locator("[name=modules]").input_value() == ""
+
+
+def test_the_tensor_view_counts_values_and_finds_the_scale(board, store):
+    query = """select tensor_id, numel, zeros, amax from tensors where run = 'llama' and step = 1
+        and module = 'model.layers.0.self_attn' and role = 'probs' and micro_batch = 0"""
+    tensor_id, numel, zeros, amax = one(store, query)
+    board.open("tensor", tensor=tensor_id, recipe="fp8")
+    bars, *bands = board.traces("histogram")
+    assert (sum(bars["y"]), shown(board.tile("Zeros"))) == (numel - zeros, zeros)
+    assert (board.tile("NaNs"), board.tile("Infs")) == ("0", "0")
+    assert shown(board.tile("Largest magnitude")) == roughly(amax)
+    starts = {band["name"]: band["base"][band["y"].index("fp8")] for band in bands}
+    assert starts["overflow"] == pytest.approx(math.log2(amax), abs=1e-6)
+    # That edge lies left of all the values and off the figure, so only its label has it.
+    [label] = (b["customdata"][b["y"].index("fp8")] for b in bands if b["name"] == "normal")
+    assert shown(label.split()[1]) == roughly(amax / 448 * 2**-6)
+    data = board.page.request.get(f"{board.url}api/views/tensor?run=llama&tensor={tensor_id}")
+    [edge] = (own["normal_from"] for own in data.json()["view"]["ranges"] if own["recipe"] == "fp8")
+    assert math.log2(edge) == pytest.approx(math.log2(amax / 448 * 2**-6))
+    assert len(board.traces("history")[0]["z"][0]) == 3
+    query = "select sqnr_db from format_errors where tensor_id = ? and recipe = 'fp8'"
+    assert board.table("errors")[0][:3] == [
+        "fp8",
+        "any",
+        f"{one(store, query, tensor_id)[0]:.1f} dB",
+    ]
+
+    [sweep] = analysis.scaling(store, where=analysis.Filter(tensor_ids=tensor_id)).rows
+    power = str(sweep.best.exponent).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
+    assert board.text("best-scale").startswith(f"In e4m3, divide it by 2{power} ")
+    board.page.get_by_label("Exponent of the scale").press("Home")
+    clipped = sweep.points[0]
+    assert board.state["scale"] == str(clipped.exponent)
+    assert shown(board.tile("Overflow")) == pytest.approx(clipped.overflow_pct, abs=0.051)
+    assert board.traces("histogram")[-1]["base"][0] == pytest.approx(
+        math.log2(448) + clipped.exponent
+    )
+
+    board.click("value")
+    board.click("Later ›")  # noqa: RUF001
+    board.choose("Module", "model.layers.1.self_attn")
+    assert board.text("subject") == "model.layers.1.self_attn · value · step 2"
+    board.type("[name=steps]", "0")
+    assert board.text("subject") == "model.layers.1.self_attn · value · step 0"
+
+
+def test_formats_give_sqnr_against_bits_and_split_the_error(board, store):
+    board.open("formats")
+    query = """select -10 * log10(avg(noise)), 100 * avg(lost) / avg(noise) from (
+        select sum(error_energy) / sum(signal_energy) as noise,
+            sum(underflow_energy) / sum(signal_energy) as lost
+        from merged_format_errors where run = 'llama' and recipe = 'mxfp4' and gemm = ?
+        group by module, role)"""
+    for gemm in ("fprop", "dgrad", "wgrad"):
+        sqnr, underflow = one(store, query, gemm)
+        points = board.traces(f"quality-{gemm}")[1]
+        assert (points["x"], points["y"][2]) == ([8, 8.25, 4.25], pytest.approx(sqnr))
+        parts = {trace["name"]: trace["x"][2] for trace in board.traces(f"split-{gemm}")}
+        assert (parts["underflow"], sum(parts.values())) == pytest.approx((underflow, 100))
+        assert [gemm, "mxfp4", "4.25", f"{sqnr:.1f} dB"] in [
+            r[:4] for r in board.table("standings")
+        ]
+
+
+def test_the_timeline_shows_the_worst_of_a_metric_and_a_cell_opens_its_tensor(board, store):
+    board.open("timeline")
+    board.choose("Metric", "sqnr_db")
+    cells, loss, *_ = board.traces("timeline")
+    query = """select min(sqnr_db), arg_min(tensor_id, sqnr_db) from format_errors
+        where run = 'llama' and recipe = 'mxfp4' and module = ? group by step order by step"""
+    worst = rows(store, query, DOWN)
+    at = cells["y"].index(DOWN)
+    assert cells["z"][at] == pytest.approx([value for value, _ in worst], rel=1e-5)
+    query = "select value from scalars where run = 'llama' and name = 'loss' order by step"
+    assert (loss["x"], loss["y"]) == ([0.5, 1.5, 2.5], [value for (value,) in rows(store, query)])
+    picture = board.page.locator("#figure-timeline .hm image")
+    board.page.mouse.click(*board.point_at(picture, 0.5, (at + 0.5) / 17))
+    expect(board.page.locator("#subject")).to_contain_text(DOWN)
+    assert board.state["tensor"] == str(worst[1][1])
+
+
+def test_the_first_page_says_where_the_first_nan_arose_and_its_alert_opens_it(board, store):
+    query = "select message, step, module, role from first_nonfinite where run = 'diverged'"
+    message, *place = one(store, query)
+    assert place == [BAD_STEP, "2", "weight"]
+    board.open("verdicts", "diverged")
+    assert message in board.text("origin")
+    board.click("Timeline")
+    alert = board.page.locator("#figure-timeline .subplot.xy3 .point").first
+    board.page.mouse.click(*board.point_at(alert))
+    # That step was not captured, and the page must not pass another off as it.
+    expect(board.page.locator("#subject")).to_have_text(f"2 · weight · step {BAD_STEP + 1}")
+    assert f"not captured on step {BAD_STEP}" in board.text("alert")
+    [nans] = one(store, "select nans from tensors where tensor_id = ?", int(board.state["tensor"]))
+    assert shown(board.tile("NaNs")) == nans > 0
+    assert board.traces("lead-up")[0]["x"] == [0, 1, 2, 3]
+
+    board.open("verdicts", "unwatched")
+    assert "watch=True" in board.text("origin")
+    board.click("Open the tensor")
+    assert (board.text("subject"), shown(board.tile("Infs"))) == (
+        f"2.weight · param · step {BAD_STEP}",
+        1,
+    )
+
+
+def test_a_nan_that_a_resume_has_left_behind_is_shown_only_with_its_attempt(board, store):
+    board.open("verdicts", "resumed")
+    assert board.text("origin").startswith("Attempt 0 met a NaN or inf, and was superseded.")
+    assert "NaN" not in board.text("matrix")
+    board.click("Show that attempt")
+    assert board.text("origin").startswith(f"▲ First NaN or inf. Step {BAD_STEP}:")
+    assert "NaN" in board.text("matrix")
+    board.page.locator("[name=attempt]").select_option("1")
+    board.settle()
+    expect(board.page.locator("#origin")).to_have_count(0)
+
+
+def test_outliers_by_channel_token_block_and_head(board, store):
+    board.open("outliers")
+    x = store.tensor(int(board.state["tensor"]))
+    x = x.reshape(-1, x.shape[-1]).abs()
+    for name, amax in {"channels": x.amax(0), "tokens": x.amax(1)}.items():
+        index, largest, *_ = board.table(f"largest-{name}")[0]
+        assert (int(index), shown(largest)) == (amax.argmax(), roughly(amax.max().item()))
+    cells = board.traces("magnitudes")[0]["z"]
+    assert max(map(max, cells)) == pytest.approx(x.max().log10().item(), abs=1e-5)
+    query = (
+        "select sqnr_db from format_errors where tensor_id = ? and recipe = 'mxfp4' and axis = -1"
+    )
+    [sqnr] = one(store, query, int(board.state["tensor"]))
+    expect(board.page.locator("figure:has(#figure-blocks-0)")).to_contain_text(f"{sqnr:.1f} dB")
+
+    board.click("Attention by head")
+    query = """select tensor_id from tensors where run = 'llama' and role = 'query' and step = 2
+        and micro_batch = 0 order by module"""
+    for (tensor_id,), drawn in zip(rows(store, query), board.traces("heads")[0]["z"], strict=True):
+        assert drawn == pytest.approx(
+            store.tensor(tensor_id).abs().amax((0, 2, 3)).log10().tolist()
+        )
+    written = board.page.locator("#figure-heads .heatmap-label text").all_text_contents()
+    cells = [10**value for row in board.traces("heads")[0]["z"] for value in row]
+    assert sorted(map(shown, written)) == roughly(sorted(cells))
+
+
+def test_experts_stand_side_by_side(board, store):
+    board.open("outliers", "moe")
+    assert "raw=" in board.text("view")
+    board.click("Experts")
+    name = "model.layers.1.mlp.experts.down_proj"
+    board.choose("Side by side", name)
+    query = """select sum(tokens)::bigint, max(amax) from tensors where run = 'moe'
+        and role = 'input' and name = ? group by expert order by expert"""
+    tokens, amax = zip(*rows(store, query, name), strict=True)
+    assert board.traces("token-bars")[0]["y"] == list(tokens)
+    assert board.traces("expert-bars")[0]["y"] == pytest.approx(amax, rel=1e-5)
+
+
+def test_compare_overlays_a_micro_batch_or_a_run_and_gives_the_gaps_in_loss(board, store):
+    board.open("compare")
+    board.choose("Overlay", "micro_batch:1")
+    largest, rms, other_largest, *_ = board.traces("range-input")
+    at, own = largest["x"].index(DOWN), "where run = 'llama' and step = 2 and module = ?"
+    merged = one(store, f"select amax, rms from merged_tensors {own} and role = 'input'", DOWN)
+    assert (largest["y"][at], rms["y"][at]) == pytest.approx(merged)
+    query = f"select amax from tensors {own} and role = 'input' and micro_batch = 1"
+    assert other_largest["y"][at] == one(store, query, DOWN)[0]
+
+    board.open("compare", "none", other="run:mxfp4")
+    assert board.traces("range-weight")[2]["name"] == "mxfp4, step 8"
+    board.click("Loss curves")
+    query = """select a.value - b.value from scalars a join scalars b using (step, name)
+        where name = 'loss' and a.run = 'mxfp4' and b.run = 'none' order by step"""
+    gaps = [gap for (gap,) in rows(store, query)]
+    assert board.traces("gap")[0]["y"] == gaps
+    run, plan, *_, final, _ = board.table("losses")[1]
+    assert (run, plan, shown(final)) == ("mxfp4", "mxfp4 in linear", roughly(gaps[-1]))
+
+
+def test_health_has_gradients_the_vocabulary_throughput_and_heartbeats(board, store):
+    board.open("health")
+
+    def values(query):
+        return [value for (value,) in rows(store, f"{query} and run = 'llama' order by step")]
+
+    norms = "select grad_norm from merged_gradients where level = "
+    assert board.traces("scalar-grad_norm")[0]["y"] == values(f"{norms} 'model'")
+    cells = board.traces("norms")[0]
+    drawn = [10**z for z in cells["z"][cells["y"].index("block.1")]]
+    assert drawn == pytest.approx(values(f"{norms} 'layer' and layer = 1"), rel=1e-5)
+    zeros = values(
+        "select 100 * zeros / numel from tensors where role = 'param_grad' and name like '%embed%'"
+    )
+    assert board.traces("zeros")[0]["z"][0] == pytest.approx(zeros, rel=1e-5)
+    query = (
+        "select grad_norm from vocabulary_gradients where run = 'llama' and step = 2 order by token"
+    )
+    drawn = board.traces("vocabulary-0")[0]["y"]
+    assert drawn == pytest.approx([norm for (norm,) in rows(store, query)], rel=1e-5)
+    speed = values("select value from scalars where name = 'tokens_per_second'")[-1]
+    assert shown(board.tile("Tokens/s")) == roughly(speed)
+    assert board.table("heartbeats")[0][:2] == ["0", "■ finished"]
+
+
+def test_moving_along_the_curve_changes_the_layers_and_the_file(board, store):
+    board.open("plan")
+    curve = analysis.plan(store, "llama", recipes="mxfp8,mxfp4", low_share=0).curve
+    line = board.traces("curve")[0]
+    assert line["y"] == pytest.approx([100 * math.sqrt(point.damage) for point in curve])
+    slider, counts = board.page.get_by_label("Point on the curve"), []
+    for key in ("End", "Home", "ArrowRight", "PageUp"):
+        slider.press(key)
+        counts.append(int(shown(board.tile("GEMMs in mxfp4"))))
+    assert counts[:3] == [45, 0, 1]
+
+    plan = yaml.safe_load(board.save("Download the config"))
+    low = {(m, g) for m, own in plan["layers"].items() for g, r in own.items() if r == "mxfp4"}
+    marks = board.traces("layers")[-1]["text"]
+    assert {tuple(text.partition(":")[0].split("<br>")) for text in marks} == low
+    assert len(low) == counts[-1] > 1
+    query = """select module, gemm, sum(tokens * in_features * out_features)::bigint
+        from sensitivity where run = 'llama' and recipe = 'mxfp4' group by all"""
+    flops = {(module, gemm): n for module, gemm, n in rows(store, query)}
+    share = 100 * sum(flops[key] for key in low) / sum(flops.values())
+    assert shown(board.tile("FLOPs in mxfp4")) == pytest.approx(share, abs=0.051)
+    numscope.simulate(tiny("llama"), plan).remove()
+
+    board.choose("For", "torchao")
+    slider.press("End")
+    assert b"def apply(" in board.save("Download the config")
+    board.choose("Budget", "memory")
+    assert board.tile("Modelled memory").endswith(" MB")
+
+
+def test_sql_runs_its_examples_and_downloads_csv(board, store):
+    board.open("sql", "diverged")
+    board.choose("Examples", "Tensors with a NaN or an inf")
+    expected = rows(store, board.page.locator("#editor").input_value())
+    assert board.table("result") == [list(map(str, row)) for row in expected] != []
+    board.page.locator("#result a").first.click()
+    expect(board.page.locator("#subject")).to_contain_text(expected[0][4])
+    assert board.state["run"] == "diverged"
+
+    board.open("sql")
+    board.page.locator("#editor").fill("select '=1+1' as text, 9007199254740993 as big, ")
+    board.page.locator("#schema").get_by_role("button", name="kurtosis").first.click()
+    board.page.keyboard.type(' is null as "#x" from tensors limit 1')
+    board.page.keyboard.press("Control+Enter")
+    board.settle()
+    assert board.table("result") == [["=1+1", "9007199254740993", "false"]]
+    saved = list(csv.reader(io.StringIO(board.save("Download CSV").decode())))
+    assert saved == [["text", "big", "#x"], ["'=1+1", "9007199254740993", "false"]]
+
+
+def test_figures_are_saved_in_either_theme_and_the_data_is_json(board):
+    board.open("formats")
+    assert board.save("as PNG").startswith(b"\x89PNG")
+    light = board.save("as SVG")
+    board.click("Dark", "button")
+    dark = board.save("as SVG")
+    board.click("Light", "button")
+    assert b"SQNR (dB)" in light
+    assert (b"rgb(24, 28, 34)" in dark, b"rgb(24, 28, 34)" in light) == (True, False)
+    link = board.page.locator("#json").get_attribute("href")
+    standings = httpx.get(board.url + link, trust_env=False).json()["standings"]
+    assert standings[0]["sqnr_db"] == board.traces("quality-fprop")[1]["y"][0]
+
+
+def test_names_stay_text_in_every_view(board):
+    board.open("verdicts", HOSTILE)
+    for view in VIEWS:
+        board.click(view)
+        assert board.page.title() == f"{view} · {HOSTILE} · numscope"
+        assert board.page.locator("main img, main [role=alert]:not(:empty)").count() == 0
+        if view == "Timeline":
+            labels = board.page.locator("#figure-timeline .ytick text").all_text_contents()
+            assert "…" + f"{HOSTILE}.0"[-37:] in labels
+            board.point_at(board.page.locator("#figure-timeline .hm image"), 0.2, 0.2)
+            assert f"{HOSTILE}.0" in board.page.locator(".hovertext").text_content()
+    board.click("Run", "button")
+    assert board.table("result")[0][0].startswith(HOSTILE)
+
+
+def test_errors_say_what_to_do(board):
+    board.open("timeline", steps=99)
+    assert "The captured steps are 0, 1, 2" in board.text("view")
+    board.click("Clear the filter")
+    assert board.traces("timeline")
+    board.open("verdicts", "lama")
+    assert "Did you mean 'llama'" in board.text("view")
+    board.open("plan", "moe")
+    assert "sensitivity=True" in board.text("view")
+    board.open("sql", query="select * from tensor")
+    assert "Did you mean 'tensors'" in board.text("view")
+    # The browser itself logs each refusal.
+    assert {re.search(r"status of (\d+)", said)[1] for said in board.problems} == {"400", "404"}
+    board.open("sql")
+    board.problems.clear()
+
+
+def test_a_live_run_refreshes_and_keeps_the_zoom(board, folder):
+    with capture.attach(model := mlp(), folder, "live", every=1, recipes=["fp8"]) as cap:
+        fit(model, cap, range(4))
+        cap.flush()
+        board.open("timeline", "live")
+        assert "Live" in board.text("live")
+        x, y = board.point_at(board.page.locator("#figure-timeline .hm image"), 0.3)
+        board.page.mouse.down()
+        board.page.mouse.move(x + 300, y, steps=4)
+        board.page.mouse.up()
+        expect(board.page.get_by_role("button", name="Filter to steps 1–2")).to_be_visible()  # noqa: RUF001
+        zoom = board.zoom("timeline")
+        fit(model, cap, range(4, 6))
+    columns = "document.getElementById('figure-timeline').data[0].z[0].length"
+    while board.page.evaluate(columns) < 6:
+        board.page.wait_for_event("response", lambda response: "views/timeline" in response.url)
+        board.page.wait_for_timeout(100)
+        board.settle()
+    assert board.zoom("timeline") == zoom
+    board.click("Reset zoom", "button")
+    assert board.zoom("timeline") == [0, 6]
+
+
+def test_it_works_under_a_proxys_prefix(browser, tab):
+    prefix = "/tools/numscope/"
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            inside = self.path.startswith(prefix)
+            found = client.get(self.path.removeprefix(prefix) if inside else "outside")
+            self.send_response(found.status_code)
+            self.send_header("Content-Type", found.headers["content-type"])
+            self.end_headers()
+            self.wfile.write(found.content)
+
+        def log_message(self, *arguments):
+            pass
+
+    with (
+        httpx.Client(base_url=tab.url, trust_env=False, timeout=120) as client,
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy,
+    ):
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        board = Dashboard(browser, f"http://127.0.0.1:{proxy.server_port}{prefix}")
+        board.click("Tensor")
+        subject = board.text("subject")
+        board.page.reload()
+        board.settle()
+        assert (board.text("subject"), board.problems) == (subject, [])
+        assert board.traces("histogram")
+        board.page.close()
+        proxy.shutdown()
+
+
+def test_a_missed_layer_is_unknown_until_it_is_excepted(board):
+    board.open("verdicts", "missed")
+    assert "12 safe, 1 unknown" in board.text("summary")
+    assert ["layers.3.conv", "? not captured"] in board.table("matrix")
+    board.click("fp8")
+    assert "1 is unknown" in board.text("answer")
+    board.type("#filters [name=except]", "conv")
+    assert len(board.table("matrix")) == 12
+
+
+def test_a_nan_loss_heads_the_verdicts(board):
+    board.open("verdicts", "NaN loss")
+    assert "Step 7, rank 0: the loss is nan" in board.text("summary")
+
+
+def test_a_layer_of_zeros_differs_the_most(board):
+    board.open("compare", "whole", other="run:zeros")
+    assert board.text("outcome").startswith("Different.")
+    assert board.table("differences")[0][0] == ODD
+
+
+def test_a_layer_with_a_nan_is_the_worst(board):
+    board.open("timeline", "one NaN")
+    assert board.table("worst")[0] == [ODD, "0", "NaN or inf"]
