@@ -1,11 +1,14 @@
 """Real processes, on loopback."""
 
 import contextlib
+import functools
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,6 +22,7 @@ def free_port():
 
 
 def python(*arguments, cwd, status=0, **environment):
+    """Run a fresh interpreter, and check its exit status."""
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
@@ -30,6 +34,35 @@ def python(*arguments, cwd, status=0, **environment):
     )
     assert done.returncode == status, done.stdout[-2000:] + done.stderr[-6000:]
     return done
+
+
+def warm_python(*arguments, cwd, status=0, **environment):
+    """`python`, seconds sooner: the process is forked from one that has torch and numba loaded.
+
+    It takes a script, `-m` or `-c`. Use `python` to see what a command imports, for the
+    interpreter's own options, and for variables that Python or torch read as they start.
+    """
+    arguments, server = list(map(str, arguments)), _fork_server()
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        command = {
+            "arguments": arguments,
+            "cwd": str(Path(cwd).absolute()),
+            "environment": {**os.environ, "PYTHONPATH": str(ROOT), **environment},
+            "stdout": stdout.name,
+            "stderr": stderr.name,
+        }
+        print(json.dumps(command, default=str), file=server.stdin, flush=True)
+        code = int(server.stdout.readline())
+        done = subprocess.CompletedProcess(arguments, code, stdout.read(), stderr.read())
+    assert done.returncode == status, done.stdout[-2000:] + done.stderr[-6000:]
+    return done
+
+
+@functools.cache
+def _fork_server():
+    command = [sys.executable, "-m", "tests.fork_server"]
+    environment, pipe = {**os.environ, "PYTHONPATH": str(ROOT)}, subprocess.PIPE
+    return subprocess.Popen(command, cwd=ROOT, env=environment, stdin=pipe, stdout=pipe, text=True)
 
 
 def torchrun(*arguments, cwd, ranks=2):

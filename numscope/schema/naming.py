@@ -1,4 +1,4 @@
-"""What a module's name says about its place in the model."""
+"""What a module's name says about the module, and what each library calls the same layer."""
 
 import functools
 import re
@@ -11,6 +11,44 @@ class ModulePlace:
     component: str | None
     expert: int | None
 
+
+@dataclass(frozen=True)
+class LayerNames:
+    """The names of one linear layer within a block. Megatron fuses layers that others split."""
+
+    megatron: tuple[str, ...]
+    hugging_face: tuple[str, ...]
+    # Its name in GPT-2, where it is a Conv1D.
+    gpt2: str | None = None
+
+
+# The first four are a dense block's, in the order in which they run.
+LINEAR_LAYERS = (
+    LayerNames(
+        ("self_attention.linear_qkv",),
+        ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.qkv_proj"),
+        "attn.c_attn",
+    ),
+    LayerNames(("self_attention.linear_proj",), ("self_attn.o_proj",), "attn.c_proj"),
+    LayerNames(
+        ("mlp.linear_fc1",), ("mlp.gate_proj", "mlp.up_proj", "mlp.gate_up_proj"), "mlp.c_fc"
+    ),
+    LayerNames(("mlp.linear_fc2",), ("mlp.down_proj",), "mlp.c_proj"),
+    LayerNames(
+        ("mlp.shared_experts.linear_fc1",),
+        tuple(f"mlp.shared_expert{s}.{name}_proj" for s in ("", "s") for name in ("gate", "up")),
+    ),
+    LayerNames(
+        ("mlp.shared_experts.linear_fc2",),
+        ("mlp.shared_expert.down_proj", "mlp.shared_experts.down_proj"),
+    ),
+    LayerNames(("mlp.experts.linear_fc1", "mlp.experts.linear_fc2"), ("mlp.experts",)),
+)
+MEGATRON_DENSE_LINEARS = tuple(layer.megatron[0] for layer in LINEAR_LAYERS[:4])
+_GPT2_LEAVES = {layer.gpt2.rpartition(".")[2] for layer in LINEAR_LAYERS if layer.gpt2}
+
+# The `model_type`s whose Conv1D layers keep their weights as input × output features.
+CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 
 # Tried in order on the whole name, with a dot added at each end.
 _COMPONENTS = (
@@ -25,9 +63,27 @@ _COMPONENTS = (
     ("head", r"head|classifier|output_layer|^\.(output|score)\.$"),
 )
 
+# A module that multiplies no matrices. DuckDB and Arrow can use this `pattern` too.
+NO_GEMM = re.compile(r"(norm|embedding)[^.]*$")
+# The norm of a block's queries or keys. Its first group says which.
+QUERY_KEY_NORM = re.compile(r"\.(q|query|k|key)_(layer)?norm$")
+# A layer of a block that has a `layer_number`: Megatron's, or one of `te.TransformerLayer`.
+TE_NUMBERED_LAYER = re.compile(
+    r"(?P<stack>(.*?\.)??)(?P<index>\d+)\.(?P<rest>(.*\.)?("
+    r"linear_(qkv|proj|fc[12]|\w+_proj)|layernorm_mlp"
+    r"|(self|inter)_attention\.(layernorm_qkv|qkv|layernorm_query|query_layer|key_value|proj)))"
+)
+# A chunk of Megatron's virtual pipeline, which counts its layers from 0.
+MEGATRON_CHUNK = re.compile(r"model\d+\.(decoder|language_model)\.")
+# Parameters that are vectors, and those that are a GEMM's matrices. Each has one more dimension
+# where experts or layers are stacked.
+VECTOR_PARAMETER = re.compile(r"bias$|norm\d*[._]weight$")
+MATRIX_PARAMETER = re.compile(r"^(?!.*conv).*(expert|moe|mlp|linear)")
+
 
 @functools.lru_cache(maxsize=2**16)
 def describe(module: str) -> ModulePlace:
+    """Read a module's layer number, component and expert number from its name."""
     parts = module.split(".")
     layer = expert = None
     for before, part in zip(["", *parts], parts, strict=False):
@@ -41,6 +97,37 @@ def describe(module: str) -> ModulePlace:
     return ModulePlace(layer, component, expert)
 
 
+def enclosing_block(module: str) -> str:
+    """Return the name as far as its first number, or the whole name if it has no number."""
+    found = re.match(r"(.*?\.)??\d+(?=\.|$)", module)
+    return found[0] if found else module
+
+
+def any_expert_glob(name: str) -> str:
+    """Return the name with `*` in place of its expert's number."""
+    return re.sub(r"(expert\w*\.)\d+\.", r"\1*.", name, flags=re.IGNORECASE)
+
+
+def megatron_names(module: str) -> list[str]:
+    """Return what Megatron calls a linear layer of a Hugging Face model, if it has that layer."""
+    if found := re.fullmatch(r".*\.(\d+)\.(.*)", module):
+        for layer in LINEAR_LAYERS:
+            if found[2] in (*layer.hugging_face, layer.gpt2):
+                return [f"decoder.layers.{found[1]}.{name}" for name in layer.megatron]
+    return []
+
+
+def is_conv1d(module: str) -> bool:
+    """Tell whether a module of one of the `CONV1D_MODELS` is a Conv1D."""
+    # Only cross-attention has `q_attn`.
+    return module.rpartition(".")[2] in {*_GPT2_LEAVES, "q_attn"}
+
+
+def may_not_be_linear(module: str) -> bool:
+    """Tell whether Hugging Face's models may hold this layer's matrix in no nn.Linear."""
+    return module.endswith(tuple(f".{leaf}" for leaf in ("experts", "gate", *_GPT2_LEAVES)))
+
+
 def natural_order(module: str) -> list[str | int]:
-    """A sort key that puts layer 2 before layer 10."""
+    """Return a sort key that puts layer 2 before layer 10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d{1,18})", module))]
