@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numscope import analysis
-from numscope.config.options import Option, options_of
+from numscope.config.options import Option, declared_options, options_with_defaults
 
 # Arguments that are records, whose fields become options of their own.
 _RECORDS: dict[str, Any] = {"thresholds": analysis.Thresholds, "where": analysis.Filter}
@@ -34,19 +34,13 @@ class Analysis:
 
     @functools.cached_property
     def options(self) -> dict[str, tuple[Option, Any]]:
-        """Each with its default."""
-        found: dict[str, tuple[Option, Any]] = {}
-        for owner in (self.function, *self._records.values()):
-            defaults = inspect.signature(owner).parameters
-            for name, option in options_of(owner).items():
-                # The function's own option goes before a record's field of the same name.
-                found.setdefault(name, (option, defaults[name].default))
-        return found
+        """Each option with its default. The function's own hides a record's of the same name."""
+        return options_with_defaults([self.function, *self._records.values()])
 
     def arguments(self, flat: Mapping[str, Any]) -> dict[str, Any]:
-        """The function's keywords, checked. None stands for a default."""
+        """Check flat options, and return the function's keywords. None stands for a default."""
         given = {name: value for name, value in flat.items() if value is not None}
-        own = options_of(self.function)
+        own = declared_options(self.function)
         found = {name: own[name].parse(name, given[name]) for name in own if name in given}
         for name, record in self._records.items():
             fields = [field.name for field in dataclasses.fields(record) if field.name not in own]

@@ -24,7 +24,7 @@ def formats(
     """
     recipes = dict(RECIPES)
     if config:
-        from numscope.config.settings_file import load_settings
+        from numscope.config.settings import load_settings
 
         schemes = load_settings(config, {}).schemes
         recipes |= {scheme.name: scheme.recipe for scheme in schemes if scheme.recipe}

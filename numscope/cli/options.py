@@ -1,8 +1,16 @@
-"""Options that several commands share."""
+"""The flags that several commands share, and those that are derived from declared options."""
 
-from typing import Annotated
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+from typer.main import get_command
+
+from numscope.config.options import Option, options_with_defaults, spell_default
 
 StoreOption = Annotated[
     str | None,
@@ -30,3 +38,78 @@ SchedulerOption = Annotated[
         show_default=False,
     ),
 ]
+
+
+def add_flags(
+    command: Callable[..., None], options: Mapping[str, tuple[Option, Any]], typed: bool = False
+) -> Callable[..., None]:
+    """Give a command a flag for each option. They arrive unchecked, as text in its `**options`.
+
+    A flag that is left out is None, or with `typed` its default as a user would type it.
+    """
+    kind = inspect.Parameter.KEYWORD_ONLY
+    parameters = [
+        inspect.Parameter(
+            name,
+            kind,
+            default=(typed and spell_default(default)) or None,
+            annotation=_flag(name, option, default),
+        )
+        for name, (option, default) in options.items()
+    ]
+    own = inspect.signature(command).parameters.values()
+    parameters += [p.replace(kind=kind) for p in own if p.kind is not p.VAR_KEYWORD]
+
+    def call(**arguments: Any) -> None:
+        command(**arguments)
+
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    call.__doc__ = command.__doc__
+    return call
+
+
+def _flag(name: str, option: Option, default: Any) -> Any:
+    flag = f"--{name.replace('_', '-')}"
+    about: dict[str, Any] = {"show_default": False, "help": f"{option.describe(default)}."}
+    if option.item is bool:
+        flag += f"/--no-{flag[2:]}" if default is None else ""
+        return Annotated[bool | None, typer.Option(flag, **about)]
+    if option.is_repeated:
+        return Annotated[
+            list[str] | None, typer.Option(flag, metavar=option.metavar or "LIST", **about)
+        ]
+    return Annotated[str | None, typer.Option(flag, metavar=option.metavar or "VALUE", **about)]
+
+
+def flags_from(*paths: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a `LazyCommand` the options of these functions, each named as `module:function`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        def complete() -> Callable[..., None]:
+            options = options_with_defaults(map(pkgutil.resolve_name, paths))
+            return add_flags(command, options, typed=True)
+
+        stand_in = add_flags(command, {})
+        vars(stand_in)["complete"], stand_in.__name__ = complete, command.__name__
+        return stand_in
+
+    return decorate
+
+
+class LazyCommand(TyperCommand):
+    """A command that gets its flags on first use, so that other commands load no analysis."""
+
+    @functools.cached_property
+    def _complete(self) -> Any:
+        app = typer.Typer(add_completion=False)
+        if not hasattr(self.callback, "complete"):  # TRANSITIONAL
+            app.command()(self.callback.__wrapped__)  # type: ignore[union-attr]
+            return get_command(app)
+        app.command()(vars(self.callback)["complete"]())
+        return get_command(app)
+
+    params = property(lambda self: self._complete.params, lambda self, stand_ins: None)
+
+    def invoke(self, context: Any) -> Any:
+        return context.invoke(self._complete.callback, **context.params)

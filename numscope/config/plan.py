@@ -8,7 +8,7 @@ from enum import StrEnum
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from numscope.config.settings import Numbers, setting
+from numscope.config.values import Numbers
 from numscope.formats import Gemm, Recipe, Scheme
 from numscope.formats.schemes import NO_ROUNDING
 
@@ -44,6 +44,8 @@ def matches_any(pattern: str, names: Collection[str]) -> bool:
 
 @dataclass(frozen=True)
 class Rule:
+    """The schemes of the layers that match a pattern, perhaps only on some steps or products."""
+
     pattern: str
     schemes: Schemes
     steps: Numbers | None = None
@@ -66,7 +68,7 @@ def scheme_on_step(rules: Iterable[AppliedRule], step: int) -> Scheme:
 
 @dataclass(frozen=True)
 class WeightRule:
-    """Weights that are stored rounded. `axis` is of output × input features."""
+    """How the matching weights are stored. `axis` counts in output × input features."""
 
     pattern: str
     recipe: Recipe | None
@@ -80,21 +82,14 @@ class WeightRule:
 
 @dataclass(frozen=True)
 class Plan:
-    default: Schemes = setting(
-        (), "The recipe of whatever no rule matches: one for all three GEMMs, or one for each"
-    )
-    layers: tuple[Rule, ...] = setting(
-        (), "For each name or glob, a recipe, a rule or a list of rules. The first match wins"
-    )
-    exclude: tuple[str, ...] = setting((), "Globs on module names to leave alone")
-    products: frozenset[Product] = setting(
-        PRODUCT_NAMES["linear"],
-        "`linear` (default: all with a weight), `attention`, `both`, or only `qk` or `pv`",
-    )
-    steps: Numbers | None = setting(None, "Simulate only on these steps. Default: all")
-    weights: tuple[WeightRule, ...] = setting(
-        (), "For each name or glob, how its weight is stored. The first match wins"
-    )
+    """`plan_file.OPTIONS` says what each field means."""
+
+    default: Schemes = ()
+    layers: tuple[Rule, ...] = ()
+    exclude: tuple[str, ...] = ()
+    products: frozenset[Product] = PRODUCT_NAMES["linear"]
+    steps: Numbers | None = None
+    weights: tuple[WeightRule, ...] = ()
 
     def excludes(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.exclude)
@@ -119,7 +114,7 @@ class Plan:
 
     @functools.cached_property
     def _positions(self) -> dict[str | None, list[int]]:
-        """Where each plain name's rules are, and under None the globs'. There may be 100,000."""
+        """The positions of the rules by name, with globs under None. There may be 100,000."""
         positions: dict[str | None, list[int]] = {None: []}
         for position, rule in enumerate(self.layers):
             name = None if _WILDCARD.search(rule.pattern) else rule.pattern

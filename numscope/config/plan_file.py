@@ -1,52 +1,56 @@
-"""From a recipe's name, a plan file, a dict or keywords to a `Plan`."""
+"""Builds a `Plan` from a recipe's name, a plan file, a dict or keywords."""
 
 import dataclasses
 import difflib
 import os
 from collections.abc import Mapping
-from pathlib import Path as FilePath
+from pathlib import Path
 from typing import Any
 
-from numscope.config.plan import PRODUCT_NAMES, Plan, Product, Rule, Schemes
-from numscope.config.settings import Numbers
-from numscope.config.validation import Path, Reader
-from numscope.config.values import pattern_of, span_of
-from numscope.config.weight_rules import deepspeed_rules, weight_rules
-from numscope.config.yaml_file import YamlFile
+from numscope.config.documents import Document
+from numscope.config.options import Option
+from numscope.config.plan import PRODUCT_NAMES, Plan, Product, Rule, Schemes, WeightRule
+from numscope.config.recipes import defining_recipes, read_scheme
+from numscope.config.shapes import GLOBS, NUMBERS, BadValueError, Keys, ListOf, MapOf, as_words
+from numscope.config.values import Numbers, Parser, is_none, parse_switch, parse_whole, quoted
 from numscope.errors import InputError
-from numscope.formats import Gemm, Recipe, Scheme, parse_scheme
+from numscope.formats import RECIPES, Gemm, Recipe, Scaling, Scheme, parse_recipe, parse_scheme
+from numscope.formats.elements import integer_format
+from numscope.formats.options import with_options
 
-_OWN_KEYS = tuple(field.name for field in dataclasses.fields(Plan))
-KEYS = (*_OWN_KEYS, "weight_quantization", "recipes")
-_GEMM_KEYS = ("recipe", *Gemm)
-RULE_KEYS = (*_GEMM_KEYS, "steps", "products")
 _SUFFIXES = (".yaml", ".yml", ".json")
+_NO_RECIPE = "It names no recipe. Give it one, or 'none'."
 
 
 def load_plan(source: Any, arguments: Mapping[str, Any] | None = None) -> Plan:
-    """Arguments that are not None win over the file's keys."""
+    """Read a plan in any of its forms. Arguments that are not None win over its keys."""
     given = {key: value for key, value in (arguments or {}).items() if value is not None}
     if isinstance(source, Plan) and not given:
         return source
     if _is_path(source):
-        file = YamlFile(source)
-        if not isinstance(file.values, dict):
-            raise InputError(f"{source} must hold keys with values, such as `default: mxfp8`.")
-        reader = Reader(lambda path: "" if path and path[0] in given else file.locate(path))
-        return _plan_from(_without_foreign(file.values, reader) | given, reader)
-    reader = Reader(lambda path: "")
-    if isinstance(source, Mapping):
-        return _plan_from(_without_foreign(source, reader) | given, reader)
-    if source is None:
-        return _plan_from(given, reader)
-    if not isinstance(source, str | Recipe | Scheme):
+        written = _without_foreign_keys(Document.load(source, "`default: mxfp8`"))
+    elif isinstance(source, Mapping | None):
+        written = _without_foreign_keys(Document(source or {}))
+    elif not isinstance(source, str | Recipe | Scheme):
         raise InputError(
             f"A plan is a recipe, a preset, a file or a dict, not {type(source).__name__}."
         )
-    if "default" in given:
+    elif "default" in given:
         raise InputError("The recipe is already the default. Drop it, or drop default=.")
-    default = None if _is_none(source) else parse_scheme(source)
-    return _plan_from({"default": default, **given}, reader)
+    else:
+        written = Document({"default": None if is_none(source) else parse_scheme(source)})
+    document = written.merged({}, given)
+    with defining_recipes():
+        values = document.read(_PLAN)
+    if not document.values.keys() & {"default", "layers", "weights", "weight_quantization"}:
+        raise InputError(
+            "Say what to simulate: a recipe such as 'mxfp8', or a plan with default, layers, "
+            "weights or weight_quantization."
+        )
+    values.pop("recipes", None)
+    values.setdefault("default", _schemes_by_gemm({"recipe": None}))
+    weights = values.pop("weights", ()) + values.pop("weight_quantization", ())
+    return Plan(**values, weights=weights)
 
 
 def _is_path(source: Any) -> bool:
@@ -55,108 +59,204 @@ def _is_path(source: Any) -> bool:
     if source.lower().endswith(_SUFFIXES) or os.sep in source:
         return True
     try:
-        return not _is_none(source) and not parse_scheme(source)
+        return not is_none(source) and not parse_scheme(source)
     except InputError:
-        return len(source) < 256 and FilePath(source).is_file()
+        return len(source) < 256 and Path(source).is_file()
 
 
-def _is_none(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and value.strip().lower() == "none")
-
-
-def _without_foreign(values: Mapping[str, Any], reader: Reader) -> dict[str, Any]:
-    """A whole DeepSpeed config has many keys, of which one is about weights."""
-    is_own = any(difflib.get_close_matches(str(key), _OWN_KEYS, cutoff=0.8) for key in values)
+def _without_foreign_keys(document: Document) -> Document:
+    """Of a whole DeepSpeed config, keep the one key that is about weights."""
+    values, own_keys = document.values, [field.name for field in dataclasses.fields(Plan)]
+    is_own = any(difflib.get_close_matches(str(key), own_keys, cutoff=0.8) for key in values)
     if "weight_quantization" in values and not is_own:
-        return {"weight_quantization": values["weight_quantization"]}
+        block = {"weight_quantization": values["weight_quantization"]}
+        return dataclasses.replace(document, values=block)
     if "compression_training" in values:
-        raise reader.refusal(
+        raise document.refusal(
             ("compression_training",),
             "DeepSpeed's compression schedule cannot be simulated. Give a top-level "
             "weight_quantization block, with post_init_quant or quantized_initialization.",
         )
-    return dict(values)
+    return document
 
 
-def _plan_from(values: Mapping[str, Any], reader: Reader) -> Plan:
-    reader.check_keys(values, KEYS, ())
-    given = {key: value for key, value in values.items() if value is not None}
-    if not values.keys() & {"default", "layers", "weights", "weight_quantization"}:
-        raise InputError(
-            "Say what to simulate: a recipe such as 'mxfp8', or a plan with default, layers, "
-            "weights or weight_quantization."
-        )
-    # First, so that the others can name what it defines.
-    reader.each(given.get("recipes", ()), reader.scheme, ("recipes",))
-    weights = weight_rules(given.get("weights", {}), reader)
-    if "weight_quantization" in values:
-        weights += deepspeed_rules(values["weight_quantization"], reader)
-    products, steps = _scope(given, reader, ())
-    return Plan(
-        default=_schemes(given.get("default"), _GEMM_KEYS, reader, ("default",)),
-        layers=_rules(given.get("layers", {}), reader),
-        exclude=reader.each(given.get("exclude", ()), pattern_of, ("exclude",)),
-        products=products or Plan.products,
-        steps=steps,
-        weights=weights,
-    )
+def _as_keys(value: Any) -> Mapping[str, Any]:
+    """Let a lone recipe stand for `{recipe: ...}`."""
+    return value if isinstance(value, Mapping) else {"recipe": value}
 
 
-def _rules(layers: Any, reader: Reader) -> tuple[Rule, ...]:
-    if not isinstance(layers, Mapping):
-        raise reader.refusal(("layers",), "Expected patterns with recipes, as in `lm_head: none`.")
-    rules: list[Rule] = []
-    for pattern, entry in layers.items():
-        several = isinstance(entry, list | tuple) and len(entry) > 0
-        for index, value in enumerate(entry if several else [entry]):
-            path: Path = ("layers", pattern, index) if several else ("layers", pattern)
-            # A bare key is more often a slip of indentation than a wish for `none`.
-            schemes = () if value in (None, [], ()) else _schemes(value, RULE_KEYS, reader, path)
-            if not schemes:
-                raise reader.refusal(path, "It names no recipe. Give it one, or 'none'.")
-            if index and not (rules[-1].steps or rules[-1].products):
-                raise reader.refusal(
-                    path,
-                    "A rule without steps or products always wins, so no later one can. For a "
-                    "recipe in each GEMM, write {fprop: ..., dgrad: ..., wgrad: ...}.",
-                )
-            products, steps = _scope(value if isinstance(value, Mapping) else {}, reader, path)
-            rules.append(Rule(reader.one(pattern, pattern_of, path), schemes, steps, products))
-    return tuple(rules)
+def _as_rules(entry: Any) -> list[Any]:
+    several = entry if isinstance(entry, list | tuple) and entry else [entry]
+    # A bare key is more often a slip of indentation than a wish for `none`.
+    return [{} if rule in (None, [], ()) else rule for rule in several]
 
 
-def _schemes(value: Any, keys: tuple[str, ...], reader: Reader, path: Path) -> Schemes:
-    def scheme(text: Any, where: Path) -> Scheme | None:
-        return None if _is_none(text) else reader.one(text, reader.scheme, where)
-
-    if not isinstance(value, Mapping):
-        return tuple(dict.fromkeys(Gemm, scheme(value, path)).items())
-    reader.check_keys(value, keys, path)
-    found: dict[Gemm, Scheme | None] = {}
-    if "recipe" in value:
-        found = dict.fromkeys(Gemm, scheme(value["recipe"], (*path, "recipe")))
-    found |= {gemm: scheme(value[gemm], (*path, gemm.value)) for gemm in Gemm if gemm in value}
-    return tuple(found.items())
-
-
-def _scope(
-    values: Mapping[str, Any], reader: Reader, path: Path
-) -> tuple[frozenset[Product] | None, Numbers | None]:
-    products = steps = None
-    for key, read in (("products", _products), ("steps", span_of)):
-        if values.get(key) is not None:
-            items = reader.each(values[key], read, (*path, key), split=True)
-            if not items:
-                raise reader.refusal((*path, key), "It is empty. Name some, or remove the key.")
-            if key == "products":
-                products = frozenset[Product]().union(*items)
-            else:
-                steps = Numbers(items)
-    return products, steps
+def _schemes_by_gemm(values: Mapping[str, Any]) -> Schemes:
+    usual = dict.fromkeys(Gemm, values["recipe"]) if "recipe" in values else {}
+    return tuple((usual | {gemm: values[gemm] for gemm in Gemm if gemm in values}).items())
 
 
 def _products(value: Any) -> frozenset[Product]:
-    name = str(value).strip().lower()
-    if name not in PRODUCT_NAMES:
-        raise InputError(f"Expected one of {', '.join(PRODUCT_NAMES)}, not {name[:80]!r}.")
+    if (name := str(value).strip().lower()) not in PRODUCT_NAMES:
+        raise InputError(f"Expected one of {', '.join(PRODUCT_NAMES)}, not {quoted(name)}.")
     return PRODUCT_NAMES[name]
+
+
+def _not_empty(items: list[Any]) -> tuple[Any, ...]:
+    if not items:
+        raise InputError("It is empty. Name some, or remove the key.")
+    return tuple(items)
+
+
+def _layer_rules(layers: Mapping[str, tuple[dict[str, Any], ...]]) -> tuple[Rule, ...]:
+    rules: list[Rule] = []
+    for pattern, entries in layers.items():
+        for index, entry in enumerate(entries):
+            if not (schemes := _schemes_by_gemm(entry)):
+                raise BadValueError(_NO_RECIPE, pattern, index)
+            if index and not (rules[-1].steps or rules[-1].products):
+                problem = (
+                    "A rule without steps or products always wins, so no later one can. For a "
+                    "recipe in each GEMM, write {fprop: ..., dgrad: ..., wgrad: ...}."
+                )
+                raise BadValueError(problem, pattern, index)
+            rules.append(Rule(pattern, schemes, entry.get("steps"), entry.get("products")))
+    return tuple(rules)
+
+
+def _one_of(*allowed: int) -> Parser:
+    def parse(value: Any) -> int:
+        if (number := parse_whole(value)) not in allowed:
+            raise InputError(f"Expected one of {', '.join(map(str, allowed))}, not {value}.")
+        return number
+
+    return parse
+
+
+def _storable_recipe(value: Any) -> Recipe | None:
+    if value is None:
+        raise InputError(_NO_RECIPE)
+    recipe = None if is_none(value) else parse_recipe(read_scheme(value))
+    if recipe and (recipe.scaling is Scaling.DELAYED or recipe.rounding == "stochastic"):
+        raise InputError(
+            f"{recipe.name} rounds differently on each call, so no weight can be stored in it. "
+            "Give it to the layer's GEMMs under layers instead."
+        )
+    return recipe
+
+
+def _weight_format(values: dict[str, Any]) -> tuple[Recipe | None, int]:
+    """The recipe and the axis of an entry of `weights`."""
+    axis = -1 if values.pop("axis", -1) else 0
+    if values.keys() == {"recipe"}:
+        return values["recipe"], axis
+    if "recipe" in values or "bits" not in values:
+        raise InputError("Give either bits, with its group, or a recipe.")
+    bits = values.pop("bits")
+    element = integer_format(f"uint{bits}", bits, 0, 2**bits - 1)
+    recipe = dataclasses.replace(RECIPES["int8"], name=f"int{bits}", element=element)
+    return with_options(recipe, {key: str(value).lower() for key, value in values.items()}), axis
+
+
+def _deepspeed_format(values: dict[str, Any]) -> tuple[Recipe, int]:
+    if missing := [key for key in ("num_bits", "group_size", "group_dim") if key not in values]:
+        raise InputError(f"DeepSpeed has no default for {missing[0]}. Add it.")
+    if values.get("symmetric"):
+        raise BadValueError(
+            "DeepSpeed's quantizer is asymmetric only. Set it to false, or use a plan's weights.",
+            "symmetric",
+        )
+    try:
+        recipe = parse_recipe(f"int{values['num_bits']}:group={values['group_size']}:compute=dtype")
+    except InputError as error:
+        raise BadValueError(str(error), "group_size") from None
+    return recipe, -1 if values["group_dim"] else 0
+
+
+def _deepspeed_rules(blocks: dict[str, Any]) -> tuple[WeightRule, ...]:
+    if not blocks:
+        raise InputError(f"It quantizes nothing. Fill in {' or '.join(_DEEPSPEED.shapes)}.")
+    keyed = blocks.get("post_init_quant", {})
+    rules = [
+        WeightRule(key, recipe, axis, "post_init_quant") for key, (recipe, axis) in keyed.items()
+    ]
+    if "quantized_initialization" in blocks:
+        recipe, axis = blocks["quantized_initialization"]
+        rules.append(WeightRule("", recipe, axis, "quantized_initialization"))
+    return tuple(rules)
+
+
+def _without_empty_blocks(value: Any) -> Any:
+    is_mapping = isinstance(value, Mapping)
+    return {key: block or None for key, block in value.items()} if is_mapping else value or {}
+
+
+_GEMMS = dict.fromkeys(
+    ("recipe", *map(str, Gemm)), lambda v: None if is_none(v) else read_scheme(v)
+)
+_STEPS = dataclasses.replace(NUMBERS, build=lambda spans: Numbers(_not_empty(spans)))
+_PRODUCTS = ListOf(_products, as_words, lambda found: frozenset().union(*_not_empty(found)))
+RULE = Keys(_GEMMS | {"steps": _STEPS, "products": _PRODUCTS}, _as_keys, nullable=_GEMMS)
+_LAYERS = MapOf(
+    ListOf(RULE, _as_rules),
+    "Expected patterns with recipes, as in `lm_head: none`.",
+    build=_layer_rules,
+)
+_WEIGHT_KEYS: dict[str, Parser] = {
+    "bits": _one_of(*range(2, 9)),
+    "group": str,
+    "symmetric": parse_switch,
+    "compute": str,
+    "axis": _one_of(-1, 0, 1),
+    "recipe": _storable_recipe,
+}
+WEIGHT_RULE = Keys(_WEIGHT_KEYS, _as_keys, _weight_format, nullable=_WEIGHT_KEYS)
+_WEIGHTS = MapOf(
+    WEIGHT_RULE,
+    "Expected patterns with formats, as in `'*': int4`.",
+    build=lambda found: tuple(WeightRule(pattern, *own) for pattern, own in found.items()),
+)
+_DEEPSPEED_FORMAT = Keys(
+    {
+        "num_bits": _one_of(4, 8),
+        "group_size": parse_whole,
+        "group_dim": _one_of(0, 1),
+        "symmetric": parse_switch,
+    },
+    build=_deepspeed_format,
+)
+_DEEPSPEED: Keys = Keys(
+    {
+        "post_init_quant": MapOf(_DEEPSPEED_FORMAT, "Expected parts of module names as keys."),
+        "quantized_initialization": _DEEPSPEED_FORMAT,
+    },
+    _without_empty_blocks,
+    _deepspeed_rules,
+)
+# `recipes` comes first, so that the other keys can name what it defines.
+OPTIONS = {
+    "recipes": Option(
+        "[Recipes of your own](formats.md#recipes-of-your-own), which the other keys can name",
+        read=ListOf(read_scheme),
+    ),
+    "default": Option(
+        "The recipe of whatever no rule matches: one for all three GEMMs, or one for each",
+        read=Keys(_GEMMS, _as_keys, _schemes_by_gemm, nullable=_GEMMS),
+    ),
+    "layers": Option(
+        "For each name or glob, a recipe, a rule or a list of rules. The first match wins",
+        read=_LAYERS,
+    ),
+    "exclude": Option("Globs on module names to leave alone", read=GLOBS),
+    "products": Option(
+        "`linear` (default: all with a weight), `attention`, `both`, or only `qk` or `pv`",
+        read=_PRODUCTS,
+    ),
+    "steps": Option("Simulate only on these steps. Default: all", read=_STEPS),
+    "weights": Option(
+        "For each name or glob, how its weight is stored. The first match wins", read=_WEIGHTS
+    ),
+    "weight_quantization": Option("[DeepSpeed's block](#weights-only)", read=_DEEPSPEED),
+}
+_PLAN = Keys({key: own.shape for key, own in OPTIONS.items()}, nullable=["weight_quantization"])
+KEYS = tuple(OPTIONS)

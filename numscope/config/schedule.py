@@ -1,6 +1,7 @@
 """Which steps are captured."""
 
-from numscope.config.settings import Numbers, Settings
+from numscope.config.settings import Settings
+from numscope.config.values import Numbers
 from numscope.errors import InputError
 
 _EARLY_STEPS, _DEFAULT_EVERY = (1, 2, 4, 8, 16, 32, 64), 100
@@ -21,7 +22,7 @@ def due_steps(first: int, last: int, every: int | None) -> list[int]:
 
 
 def check_step_ranges(settings: Settings) -> None:
-    """They choose among the captured steps, so one that holds none of them is a mistake."""
+    """Refuse a range of steps that holds no captured step, as it would record nothing."""
     ranges = {f"steps of {pattern!r}": s.steps for pattern, s in (settings.layers or {}).items()}
     for name, steps in (ranges | {"raw_steps": settings.raw_steps}).items():
         if steps and not _holds_due_step(steps, settings.every):

@@ -1,84 +1,154 @@
 """The settings of capture: the keywords of `attach`, and the keys of its YAML file."""
 
+# ruff: noqa: RUF009  # TRANSITIONAL: until pyproject.toml names config.options.setting.
+
+import contextlib
 import dataclasses
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
+from numscope.config.documents import Document
+from numscope.config.options import record_shape, setting
+from numscope.config.recipes import defining_recipes, read_scheme
+from numscope.config.shapes import GLOBS, NUMBERS, ListOf, MapOf, as_list, as_words, walk
+from numscope.config.values import (
+    SWITCHES,
+    Numbers,
+    parse_as,
+    parse_number,
+    parse_size,
+    parse_whole,
+    quoted,
+)
+from numscope.config.webhooks import Webhook, parse_webhook
+from numscope.errors import InputError, did_you_mean
 from numscope.formats import DEFAULT_RECIPES, RECIPES, Scheme, parse_scheme
+from numscope.formats.roles import ROLES
+from numscope.schema.sink import Sink
 
 
-@dataclass(frozen=True)
-class Numbers:
-    """Some whole numbers, such as steps: ranges with both ends included."""
-
-    spans: tuple[tuple[int, int | None], ...]
-
-    def __contains__(self, number: int) -> bool:
-        return any(low <= number and (high is None or number <= high) for low, high in self.spans)
-
-    def __str__(self) -> str:
-        return ", ".join(
-            str(low) if low == high else f"{low}-{'' if high is None else high}"
-            for low, high in self.spans
+def _role(value: Any) -> str:
+    role = str(value).strip().lower()
+    if role not in ROLES:
+        raise InputError(
+            f"Unknown role {role[:80]!r}.{did_you_mean(role, ROLES)} The roles: {', '.join(ROLES)}."
         )
+    return role
 
 
-def setting(default: Any, meaning: str, **limits: int) -> Any:
-    return dataclasses.field(default=default, metadata={"description": meaning, **limits})
+def _distinct(schemes: list[Scheme]) -> tuple[Scheme, ...]:
+    by_name: dict[str, Scheme] = {}
+    for scheme in schemes:
+        if by_name.setdefault(scheme.name, scheme) != scheme:
+            raise InputError(f"Two recipes are named {scheme.name!r}. Rename one.")
+    return tuple(by_name.values())
+
+
+def _threshold(value: Any) -> float:
+    text = str(value).strip().lower()
+    with contextlib.suppress(InputError):
+        if (number := 0.0 if SWITCHES.get(text) is False else parse_number(text)) >= 0:
+            return number
+    raise InputError(f"Expected a number such as 0.5, or `off`, not {quoted(value)}.")
+
+
+def _step_count(value: Any) -> int:
+    return parse_whole(_threshold(value))
+
+
+def _switch_or_globs(value: Any) -> bool | tuple[str, ...]:
+    word = str(value).lower()
+    return SWITCHES[word] if word in SWITCHES else walk(GLOBS, value)
+
+
+def _switch_or_both(value: Any) -> bool | str:
+    if (word := str(value).lower()) not in (*SWITCHES, "both"):
+        raise InputError(f"Expected true, false or both, not {quoted(word)}.")
+    return SWITCHES.get(word, word)
+
+
+def _folder(value: Any) -> str:
+    is_path = isinstance(value, str | os.PathLike) and "://" not in str(value)
+    if not is_path or str(value).lower() in ("", *SWITCHES):
+        raise InputError(f"Expected a folder on this machine, not {quoted(value)}.")
+    return os.fspath(value)
+
+
+def _store(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike | Sink):
+        raise InputError(f"Expected a folder or an s3:// URL, not {quoted(value)}.")
+    return value
+
+
+_ROLES, _SCHEMES = ListOf(_role, as_words), ListOf(read_scheme, as_words, _distinct)
+_WEBHOOKS = ListOf(parse_webhook, lambda v: v.split() if isinstance(v, str) else as_list(v))
+_WhenFull = Literal["wait", "drop"]
 
 
 @dataclass(frozen=True)
 class Section:
     """Overrides for the modules that match one pattern."""
 
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
-
-    roles: tuple[str, ...] | None = setting(None, "The roles to record")
-    recipes: tuple[Any, ...] | None = setting(None, "The recipes to measure")
+    roles: tuple[str, ...] | None = setting(None, "The roles to record", _ROLES)
+    recipes: tuple[Any, ...] | None = setting(None, "The recipes to measure", _SCHEMES)
     raw: bool | None = setting(None, "Whether to keep their values")
-    steps: Numbers | None = setting(None, "Record them only on those captured steps that lie here")
+    steps: Numbers | None = setting(
+        None, "Record them only on those captured steps that lie here", NUMBERS
+    )
 
 
 @dataclass(frozen=True)
 class AlertRules:
-    """Zero turns a rule off."""
+    """The thresholds of alerts. Zero turns a rule off."""
 
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
-
-    loss_spike: float = setting(0.2, "The loss is above its recent level by this share of it")
-    gradient_blowup: float = setting(5.0, "The gradient norm is so many times its recent level")
+    loss_spike: float = setting(
+        0.2, "The loss is above its recent level by this share of it", _threshold
+    )
+    gradient_blowup: float = setting(
+        5.0, "The gradient norm is so many times its recent level", _threshold
+    )
     amax_jump: float = setting(
-        16.0, "A weight's or an activation's largest magnitude is so many times its recent peak"
+        16.0,
+        "A weight's or an activation's largest magnitude is so many times its recent peak",
+        _threshold,
     )
     skipped_steps: int = setting(
-        10, "A `GradScaler` skips so many steps in a row, after a good one"
+        10, "A `GradScaler` skips so many steps in a row, after a good one", _step_count
     )
-    underflow: float = setting(20.0, "A tensor's underflows rise by so many percentage points")
-    overflow: float = setting(1.0, "A tensor's overflows rise by so many percentage points")
-    recipes: tuple[Any, ...] = setting((), "The recipes that those two look at. Default: none")
-    heartbeat: float = setting(120.0, "A rank gives no sign of life for so many seconds")
-    stall: float = setting(1800.0, "A live rank runs no forward pass for so many seconds")
-    cooldown: int = setting(100, "Steps after an alert in which none of its kind is raised")
+    underflow: float = setting(
+        20.0, "A tensor's underflows rise by so many percentage points", _threshold
+    )
+    overflow: float = setting(
+        1.0, "A tensor's overflows rise by so many percentage points", _threshold
+    )
+    recipes: tuple[Any, ...] = setting(
+        (), "The recipes that those two look at. Default: none", _SCHEMES
+    )
+    heartbeat: float = setting(
+        120.0, "A rank gives no sign of life for so many seconds", _threshold
+    )
+    stall: float = setting(
+        1800.0, "A live rank runs no forward pass for so many seconds", _threshold
+    )
+    cooldown: int = setting(
+        100, "Steps after an alert in which none of its kind is raised", _step_count
+    )
 
 
-@dataclass(frozen=True, repr=False)
-class Webhook:
-    """Its URL is a secret, so it has no repr."""
-
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
-
-    url: str
-    format: Literal["json", "slack", "feishu"] = "json"
-    # For a Feishu bot that checks signatures.
-    secret: str | None = None
+_SECTIONS = MapOf(
+    dataclasses.replace(record_shape(Section), expand=lambda keys: keys or {}),
+    "Expected globs with settings, as in `'*.mlp.*': {raw: true}`.",
+)
 
 
 @dataclass(frozen=True)
 class Settings:
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
+    """Keys are checked in this order, so `layers` can name the recipes that `recipes` defines."""
 
     store: Any = setting(
-        None, "A folder or an `s3://` URL. Default: NUMSCOPE_STORE, or numscope-data"
+        None, "A folder or an `s3://` URL. Default: NUMSCOPE_STORE, or numscope-data", _store
     )
     run: str | None = setting(None, "The run's name. Default: generated, the same on every rank")
     every: int | None = setting(
@@ -92,46 +162,62 @@ class Settings:
     start_step: int | None = setting(
         None, "The number of the first step. Default: 0, or on a resume the optimizer's count", ge=0
     )
-    include: tuple[str, ...] | None = setting(None, "Globs on module names. Default: every GEMM")
-    exclude: tuple[str, ...] = setting((), "Globs on module names to leave out")
-    ranks: Numbers | None = setting(None, "The ranks that record. Default: all")
-    roles: tuple[str, ...] | None = setting(None, "The roles to record. Default: all")
+    include: tuple[str, ...] | None = setting(
+        None, "Globs on module names. Default: every GEMM", GLOBS
+    )
+    exclude: tuple[str, ...] = setting((), "Globs on module names to leave out", GLOBS)
+    ranks: Numbers | None = setting(None, "The ranks that record. Default: all", NUMBERS)
+    roles: tuple[str, ...] | None = setting(None, "The roles to record. Default: all", _ROLES)
     recipes: tuple[Any, ...] = setting(
         tuple(map(parse_scheme, DEFAULT_RECIPES)),
         f"Recipes and presets to measure. Default: {' '.join(DEFAULT_RECIPES)}",
+        _SCHEMES,
     )
     layers: dict[str, Section] | None = setting(
-        None, "For each glob, its own `roles`, `recipes`, `raw` and `steps`. The first match wins"
+        None,
+        "For each glob, its own `roles`, `recipes`, `raw` and `steps`. The first match wins",
+        _SECTIONS,
     )
     raw: bool | tuple[str, ...] = setting(
-        False, "Keep tensors' values: true, or globs on module names"
+        False, "Keep tensors' values: true, or globs on module names", _switch_or_globs
     )
-    raw_steps: Numbers | None = setting(None, "Keep them only on these steps")
-    raw_micro_batches: Numbers | None = setting(None, "Keep them only for these micro-batches")
+    raw_steps: Numbers | None = setting(None, "Keep them only on these steps", NUMBERS)
+    raw_micro_batches: Numbers | None = setting(
+        None, "Keep them only for these micro-batches", NUMBERS
+    )
     raw_budget: int = setting(
         10**10,
         "Keep no more than this, for each rank: bytes, or such as `500MB`. Default: 10GB",
-        ge=0,
+        parse_size,
     )
-    raw_recipe: Any = setting(None, "Round them on the device by this 8- or 4-bit recipe")
+    raw_recipe: Any = setting(
+        None, "Round them on the device by this 8- or 4-bit recipe", read_scheme
+    )
     evaluation: bool = setting(False, "Also record evaluation passes, with `training` false")
     skip_padding: bool = setting(
         False, "Leave tokens that `attention_mask` hides out of statistics"
     )
     merge_micro_batches: bool = setting(False, "Store one row for all of a step's micro-batches")
     first_layer: tuple[int, ...] | None = setting(
-        None, "The global number of the first layer of each pipeline chunk that counts from 0"
+        None,
+        "The global number of the first layer of each pipeline chunk that counts from 0",
+        ListOf(parse_whole, as_words),
     )
-    when_full: Literal["wait", "drop"] = setting(
-        "wait", "If the store falls behind: `wait` for it, or `drop` whole steps, with an event"
+    when_full: _WhenFull = setting(
+        "wait",
+        "If the store falls behind: `wait` for it, or `drop` whole steps, with an event",
+        lambda value: parse_as(_WhenFull, str(value).lower()),
     )
     strict: bool = setting(False, "Raise failures of capture, instead of logging them")
     sensitivity: bool | Literal["both"] = setting(
         False,
         "Score the recipes in each GEMM with a weight, for `numscope plan`. `both` adds attention",
+        _switch_or_both,
     )
     watch: bool | tuple[str, ...] = setting(
-        False, "Look for the first NaN or inf on every step: true, or globs on module names"
+        False,
+        "Look for the first NaN or inf on every step: true, or globs on module names",
+        _switch_or_globs,
     )
     watch_history: int = setting(
         8, "Earlier steps whose watched figures are stored with an alert. Default: 8", ge=0, le=1000
@@ -140,16 +226,16 @@ class Settings:
         2, "Steps on which an alert's layers are captured. Default: 2", ge=0
     )
     trigger_budget: int = setting(
-        10**9, "Raw bytes that triggers may keep, for each rank. Default: 1GB", ge=0
+        10**9, "Raw bytes that triggers may keep, for each rank. Default: 1GB", parse_size
     )
     optimizer_state: bool = setting(
         False, "On captured steps, also record the optimizer's tensors, as role `param_state`"
     )
-    alerts: AlertRules = setting(AlertRules(), "The thresholds of alerts")
+    alerts: AlertRules = setting(AlertRules(), "The thresholds of alerts", record_shape(AlertRules))
     webhooks: tuple[Webhook, ...] = setting(
-        (), "URLs that alerts are posted to. Default: NUMSCOPE_WEBHOOKS"
+        (), "URLs that alerts are posted to. Default: NUMSCOPE_WEBHOOKS", _WEBHOOKS
     )
-    tensorboard: Any = setting(None, "A folder to write TensorBoard's files to")
+    tensorboard: Any = setting(None, "A folder to write TensorBoard's files to", _folder)
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -161,8 +247,19 @@ class Settings:
         ]
 
 
-def config_of(settings: Settings) -> dict[str, Any]:
-    """For the run's `config`: all but paths and secrets, which a store never holds."""
+def load_settings(config: str | os.PathLike[str] | None, arguments: Mapping[str, Any]) -> Settings:
+    """Read a file, by default NUMSCOPE_CONFIG, and the arguments. Those that are not None win."""
+    config = config or os.environ.get("NUMSCOPE_CONFIG")
+    if config and not isinstance(config, str | os.PathLike):
+        raise InputError("config is the path of a YAML file. Pass a dict as attach(model, **dict).")
+    written = Document.load(config, "`every: 100`", empty={}) if config else Document({})
+    defaults = {"webhooks": os.environ.get("NUMSCOPE_WEBHOOKS")}
+    with defining_recipes():
+        return written.merged(defaults, arguments).read(record_shape(Settings))
+
+
+def stored_config(settings: Settings) -> dict[str, Any]:
+    """The settings as a run's `config`, without paths and secrets, which a store never holds."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Scheme):
@@ -181,3 +278,6 @@ def config_of(settings: Settings) -> dict[str, Any]:
     plain_recipes = (scheme.recipe for scheme in settings.schemes if scheme.recipe)
     own = [recipe for recipe in plain_recipes if recipe.name.split(":")[0] not in RECIPES]
     return config | {"defined_recipes": {recipe.name: dataclasses.asdict(recipe) for recipe in own}}
+
+
+config_of = stored_config  # TRANSITIONAL

@@ -8,12 +8,12 @@ from numscope.errors import InputError
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """As in a shell, `~name` stays as it is if there is no such user. Path.expanduser raises."""
+    """Expand `~` as a shell does. Path.expanduser would raise for `~name` with no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def decoded(data: bytes, name: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)

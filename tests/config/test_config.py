@@ -3,8 +3,8 @@ import codecs
 import pytest
 
 import numscope
-from numscope.config.settings import Numbers
-from numscope.config.settings_file import load_settings
+from numscope.config.settings import load_settings
+from numscope.config.values import Numbers
 from numscope.errors import InputError
 
 CLEAN = """\

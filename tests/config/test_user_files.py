@@ -6,10 +6,10 @@ import time
 import pytest
 import torch
 
-from numscope.analysis.cost.cards import load_card
 from numscope.analysis.cost.families import read_config
+from numscope.config.cards import load_card
 from numscope.config.plan_file import load_plan
-from numscope.config.settings_file import load_settings
+from numscope.config.settings import load_settings
 from numscope.config.yaml_file import YamlFile
 from numscope.errors import InputError
 from tests.analysis.cost.configs import LLAMA_1B

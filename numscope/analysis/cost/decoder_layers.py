@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from numscope.analysis.cost.architecture import BF16, FP32, Attention, Block, Matrix, Norm
-from numscope.analysis.cost.config_file import ConfigFile
+from numscope.config.model_config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Family:
     head_dim: int | None = None
 
 
-def decoder_layer(config: ConfigFile, family: Family, index: int) -> Block:
+def decoder_layer(config: ModelConfig, family: Family, index: int) -> Block:
     prefix, hidden = f"model.layers.{index}", config.size("hidden_size")
     build = _latent_attention if family.latent else _attention
     attention = build(config, family, f"{prefix}.self_attn", hidden)
@@ -36,7 +36,7 @@ def decoder_layer(config: ConfigFile, family: Family, index: int) -> Block:
     return Block((*attention.matrices, *mlp), norms, attention.attention)
 
 
-def _attention(config: ConfigFile, family: Family, module: str, hidden: int) -> Block:
+def _attention(config: ModelConfig, family: Family, module: str, hidden: int) -> Block:
     heads = key_heads = config.size("num_attention_heads")
     # Only Llama's older files lack the key; other families would take an arbitrary default.
     if family.model_class != "LlamaForCausalLM" or config.optional_size("num_key_value_heads"):
@@ -60,7 +60,7 @@ def _attention(config: ConfigFile, family: Family, module: str, hidden: int) -> 
     return Block(tuple(matrices), norms, attention)
 
 
-def _latent_attention(config: ConfigFile, family: Family, module: str, hidden: int) -> Block:
+def _latent_attention(config: ModelConfig, family: Family, module: str, hidden: int) -> Block:
     keys = ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
     heads, rank, plain, rotary = map(config.size, keys)
     value, bias = config.size("v_head_dim"), config.flag("attention_bias")
@@ -91,7 +91,7 @@ def _output(module: str, hidden: int, inputs: int, bias: bool) -> Matrix:
 
 
 def _gated_mlp(
-    config: ConfigFile, family: Family, module: str, part: str, width: int
+    config: ModelConfig, family: Family, module: str, part: str, width: int
 ) -> list[Matrix]:
     hidden, bias = config.size("hidden_size"), family.mlp_bias and config.flag("mlp_bias")
     return [
@@ -101,7 +101,7 @@ def _gated_mlp(
     ]
 
 
-def _has_experts(config: ConfigFile, family: Family, index: int) -> bool:
+def _has_experts(config: ModelConfig, family: Family, index: int) -> bool:
     if family.experts == "deepseek":
         return index >= config.size("first_k_dense_replace", least=0)
     if family.experts in ("qwen", "qwen_shared"):
@@ -110,7 +110,7 @@ def _has_experts(config: ConfigFile, family: Family, index: int) -> bool:
     return family.experts is not None
 
 
-def _experts(config: ConfigFile, family: Family, module: str, hidden: int) -> list[Matrix]:
+def _experts(config: ModelConfig, family: Family, module: str, hidden: int) -> list[Matrix]:
     deepseek, mixtral = family.experts == "deepseek", family.experts == "mixtral"
     usual = "n_routed_experts" if deepseek else "num_local_experts" if mixtral else "num_experts"
     given = [key for key in (usual, "num_local_experts", "num_experts") if key in config.values]

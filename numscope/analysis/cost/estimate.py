@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from numscope.analysis.cost.config_file import ConfigSource
 from numscope.analysis.cost.job import MAX_GPUS, Job, counted, job_of
 from numscope.analysis.cost.layout import (
     Layout,
@@ -14,6 +13,7 @@ from numscope.analysis.cost.layout import (
 )
 from numscope.analysis.cost.results import Cost
 from numscope.analysis.cost.stages import Pipeline
+from numscope.config.model_config import ConfigSource
 from numscope.errors import InputError
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from numscope.analysis.cost.architecture import (
     Saved,
     Split,
 )
-from numscope.analysis.cost.config_file import ConfigFile, ConfigSource
 from numscope.analysis.cost.decoder_layers import Family, decoder_layer
+from numscope.config.model_config import ConfigSource, ModelConfig
 
 MAX_LAYERS = 1024
 FAMILIES = {
@@ -36,7 +36,7 @@ _OR_A_RUN = "Capture a step of the model, and use --run."
 
 
 def read_config(source: ConfigSource) -> Architecture:
-    config = ConfigFile(source)
+    config = ModelConfig(source)
     kind = str(config.values.get("model_type") or "").strip().lower()
     if kind not in FAMILIES:
         problem = f"{kind[:80]!r} cannot be modelled exactly." if kind else "It is missing."
@@ -49,7 +49,7 @@ def read_config(source: ConfigSource) -> Architecture:
     return replace(model, notes=_notes(config, family))
 
 
-def _refuse_other_variants(config: ConfigFile, family: Family) -> None:
+def _refuse_other_variants(config: ModelConfig, family: Family) -> None:
     for name in config.words("architectures"):
         if name.lower() != family.model_class.lower():
             raise config.refusal(
@@ -73,7 +73,7 @@ def _refuse_other_variants(config: ConfigFile, family: Family) -> None:
             raise config.refusal(key, f"A model with {value} there is not modelled. {_OR_A_RUN}")
 
 
-def _notes(config: ConfigFile, family: Family) -> tuple[str, ...]:
+def _notes(config: ModelConfig, family: Family) -> tuple[str, ...]:
     notes = []
     if config.values.get("auto_map"):
         notes.append(f"The model is transformers' {family.model_class}, not the code in auto_map.")
@@ -84,7 +84,7 @@ def _notes(config: ConfigFile, family: Family) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _decoder(config: ConfigFile, kind: str, family: Family) -> Architecture:
+def _decoder(config: ModelConfig, kind: str, family: Family) -> Architecture:
     hidden, vocabulary = config.size("hidden_size"), config.size("vocab_size")
     count = config.size("num_hidden_layers", most=MAX_LAYERS)
     tied = config.flag("tie_word_embeddings")
@@ -94,7 +94,7 @@ def _decoder(config: ConfigFile, kind: str, family: Family) -> Architecture:
     return Architecture(kind, hidden, Block((table,)), layers, Block((head,), (Norm(hidden),)))
 
 
-def _gpt2(config: ConfigFile) -> Architecture:
+def _gpt2(config: ModelConfig) -> Architecture:
     hidden, vocabulary, heads = map(config.size, ("n_embd", "vocab_size", "n_head"))
     if hidden % heads:
         raise config.refusal("n_head", f"{heads} heads do not divide n_embd, {hidden}.")

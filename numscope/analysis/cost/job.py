@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from numscope.analysis.cost.architecture import FP32, PARTS, Architecture
-from numscope.analysis.cost.cards import Card, load_card
-from numscope.analysis.cost.config_file import ConfigSource
 from numscope.analysis.cost.families import read_config
 from numscope.analysis.cost.precision import held_as, planned
 from numscope.analysis.cost.roofline import native_tflops
+from numscope.config.cards import Card, load_card
+from numscope.config.model_config import ConfigSource
 from numscope.config.plan_file import load_plan
-from numscope.config.values import whole_number
+from numscope.config.values import parse_whole
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import Recipe, parse_recipe
 
@@ -79,7 +79,7 @@ def job_of(
 
 def counted(name: str, value: Any, least: int = 1, most: int = MAX_COUNT) -> int:
     try:
-        if least <= (number := whole_number(value)) <= most:
+        if least <= (number := parse_whole(value)) <= most:
             return number
     except InputError:
         pass

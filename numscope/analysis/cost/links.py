@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from numscope.analysis.cost.cards import Card
+from numscope.config.cards import Card
 
 
 @dataclass(frozen=True)

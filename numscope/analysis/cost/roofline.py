@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 
-from numscope.analysis.cost.cards import Card, kind_of
+from numscope.config.cards import Card, hardware_kind
 from numscope.formats import Gemm, Recipe, Scaling, parse_recipe
 
 WIDE_BYTES = 2
@@ -48,7 +48,10 @@ def cast_read_bytes(recipes: Iterable[Recipe]) -> int:
 
 def native_tflops(card: Card, left: Recipe | None, right: Recipe | None) -> float | None:
     """The rate at which the card multiplies this pair as it is; None if it cannot."""
-    (left_element, left_scales), (right_element, right_scales) = kind_of(left), kind_of(right)
+    (left_element, left_scales), (right_element, right_scales) = (
+        hardware_kind(left),
+        hardware_kind(right),
+    )
     rates = _rates_by_kind(tuple(card.tflops.items()))
     pair = [rates.get((element, left_scales)) for element in (left_element, right_element)]
     if left_scales != right_scales or pair[0] is None or pair[1] is None:
@@ -62,4 +65,4 @@ def _value_bytes(recipe: Recipe | None) -> float:
 
 @functools.lru_cache(maxsize=64)
 def _rates_by_kind(tflops: tuple[tuple[str, float], ...]) -> dict[tuple[str, str], float]:
-    return {kind_of(parse_recipe(name)): rate for name, rate in tflops}
+    return {hardware_kind(parse_recipe(name)): rate for name, rate in tflops}

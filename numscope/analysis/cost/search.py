@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
-from numscope.analysis.cost.config_file import ConfigSource
 from numscope.analysis.cost.estimate import subject_of
 from numscope.analysis.cost.job import MAX_GPUS, Job, counted, job_of
 from numscope.analysis.cost.layout import (
@@ -20,6 +19,7 @@ from numscope.analysis.cost.layout import (
 )
 from numscope.analysis.cost.results import Candidate, LayoutSearch
 from numscope.analysis.cost.stages import Pipeline
+from numscope.config.model_config import ConfigSource
 from numscope.errors import InputError
 
 if TYPE_CHECKING:

@@ -1,13 +1,12 @@
 """What a recipe costs in a GEMM, and how much a plan may spend."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from numscope.analysis.cost.cards import load_card
 from numscope.analysis.cost.roofline import cast_read_bytes, gemm_seconds, gemm_shape
 from numscope.analysis.planning.scores import NONE, Unit
-from numscope.config.values import bytes_in, quantity_of
+from numscope.config.cards import load_card
+from numscope.config.values import BYTES_IN_UNIT, parse_quantity
 from numscope.errors import InputError
 from numscope.formats import Gemm, Recipe, parse_scheme
 
@@ -61,7 +60,7 @@ def budget_from(
         return Budget("high_share", 1 - low_share, flops_cost(units, low))
     if memory is not None:
         whole = sum(_bytes(unit, NONE) for unit in units)
-        return Budget("bytes", _amount(memory, whole, bytes_in, "memory", "2GB"), _bytes)
+        return Budget("bytes", _amount(memory, whole, BYTES_IN_UNIT, "memory", "2GB"), _bytes)
 
     def seconds(unit: Unit, recipe: str) -> float:
         total = 0.0
@@ -79,7 +78,7 @@ def budget_from(
         return total
 
     whole = sum(seconds(unit, NONE) for unit in units)
-    return Budget("seconds", _amount(step_time, whole, _SECONDS.get, "step_time", "350ms"), seconds)
+    return Budget("seconds", _amount(step_time, whole, _SECONDS, "step_time", "350ms"), seconds)
 
 
 def spell_cost(unit: str, cost: float) -> str:
@@ -105,13 +104,10 @@ def _bytes(unit: Unit, recipe: str) -> float:
 
 
 def _amount(
-    given: object, whole: float, size_of: Callable[[str], float | None], name: str, example: str
+    given: object, whole: float, units: Mapping[str, float], name: str, example: str
 ) -> float:
-    if found := quantity_of(given):
-        number, unit = found
-        factor = whole / 100 if unit == "%" else size_of(unit)
-        if factor is not None and math.isfinite(number * factor):
-            return number * factor
+    if (amount := parse_quantity(given, {**units, "%": whole / 100})) is not None:
+        return amount
     raise InputError(
         f"{name} needs a unit, as in {example}, or is a share of what bfloat16 takes, as in 60%; "
         f"not {str(given)[:80]!r}."

@@ -24,9 +24,7 @@ from numscope.analysis.planning.scores import (
 from numscope.analysis.planning.solver import Option
 from numscope.analysis.planning.targets import Target, target_named
 from numscope.analysis.planning.unscored import load_all_units
-from numscope.config.settings import Numbers
-from numscope.config.validation import Reader
-from numscope.config.values import span_of
+from numscope.config.shapes import NUMBERS, walk
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import parse_scheme
 from numscope.store.read.store import Store
@@ -106,8 +104,7 @@ def plan(
         for name in names if tool.switches_gemms else ():
             if not tool.allows({gemm: name if gemm in planned_gemms else NONE for gemm in GEMMS}):
                 raise InputError(f"{tool.gemm_rule}, such as {name}. Leave out gemms.")
-    reader = Reader(lambda path: "")
-    chosen = None if steps is None else Numbers(reader.each(steps, span_of, ("steps",), split=True))
+    chosen = None if steps is None else walk(NUMBERS, steps)
     every = load_all_units(store, found, chosen)
     units = _selected(
         every,

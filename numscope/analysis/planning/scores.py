@@ -9,8 +9,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from numscope.analysis.engine.skipped_steps import skipped_steps
-from numscope.config.settings import Numbers
-from numscope.config.values import span_of
+from numscope.config.values import Numbers, parse_span
 from numscope.errors import InputError
 from numscope.schema.naming import natural_order
 from numscope.schema.records import Run
@@ -118,7 +117,7 @@ def _scheduled_share(run: Run, steps: list[int]) -> Callable[[str], float]:
     """For a module, the share of the steps on which its section of the settings captures it."""
     shares = {}
     for pattern, section in (json.loads(run.config).get("layers") or {}).items():
-        spans = Numbers(tuple(map(span_of, (section["steps"] or "0-").split(", "))))
+        spans = Numbers(tuple(map(parse_span, (section["steps"] or "0-").split(", "))))
         shares[pattern] = sum(step in spans for step in steps) / len(steps)
     return lambda module: next((s for p, s in shares.items() if fnmatchcase(module, p)), 1) or 1
 

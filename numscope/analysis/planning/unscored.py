@@ -11,7 +11,7 @@ from numscope.analysis.planning.scores import (
     in_model_order,
     load_scores,
 )
-from numscope.config.settings import Numbers
+from numscope.config.values import Numbers
 from numscope.schema.naming import describe
 from numscope.schema.records import Run
 from numscope.store.read.store import Store

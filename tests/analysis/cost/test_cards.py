@@ -2,8 +2,8 @@
 
 import pytest
 
-from numscope.analysis.cost.cards import load_card
 from numscope.analysis.cost.roofline import gemm_seconds
+from numscope.config.cards import load_card
 from numscope.errors import InputError
 from numscope.formats import parse_recipe
 

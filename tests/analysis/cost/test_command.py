@@ -10,10 +10,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from numscope.analysis.cost.cards import CARDS, load_card
 from numscope.analysis.cost.families import FAMILIES
 from numscope.analysis.cost.stages import MEMORY, SECONDS
 from numscope.cli.cost import cost
+from numscope.config.cards import CARDS, load_card
 from numscope.errors import InputError
 from tests.analysis.cost.configs import DEEPSEEK_LITE, LLAMA_8B
 from tests.processes import ROOT

@@ -9,12 +9,12 @@ from torch import nn
 
 import numscope
 from numscope import analysis, capture
-from numscope.analysis.cost.cards import load_card
 from numscope.analysis.planning import solver
 from numscope.analysis.planning.budgets import budget_from
 from numscope.analysis.planning.planner import _reasons
 from numscope.analysis.planning.scores import Key, Shape, Unit
 from numscope.analysis.planning.solver import Option
+from numscope.config.cards import load_card
 from numscope.errors import InputError
 from tests.analysis.planning.scored import recipes_of, scored, wide_llama
 from tests.capture.loops import bits, inputs, language_loss, mlp, mlp_loss, tiny, tokens, train_mlp

@@ -1,12 +1,11 @@
-"""Reads the thresholds of alerts, and webhooks. No message here repeats a URL: it is a secret."""
+"""Where alerts are posted. No message here repeats a URL: it is a secret."""
 
-import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from numscope.config.settings import Webhook
 from numscope.errors import InputError
 
 _FORMATS = ("json", "slack", "feishu")
@@ -18,29 +17,23 @@ _FORMAT_OF_HOST = {
 }
 
 
-def without_urls(text: str) -> str:
-    """For a webhook that was put under the wrong key."""
-    return re.sub(r"(?i)https?://[^\s'\",][^\s'\"]*", "<a URL>", text)
+@dataclass(frozen=True, repr=False)
+class Webhook:
+    """It has no repr, which would show the URL."""
+
+    url: str
+    format: Literal["json", "slack", "feishu"] = "json"
+    # For a Feishu bot that checks signatures.
+    secret: str | None = None
 
 
-def threshold_of(value: Any) -> float:
-    text = str(value).strip().lower()
-    if text in ("off", "false", "no"):
-        return 0
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise InputError(f"Expected a number such as 0.5, or `off`, not {str(value)[:80]!r}.")
-
-
-def webhook_of(value: Any) -> Webhook:
+def parse_webhook(value: Any) -> Webhook:
+    """Parse a URL, or the keys of a `Webhook`."""
     given = dict(value) if isinstance(value, Mapping) else {"url": value}
     if "url" not in given or given.keys() - {"url", "format", "secret"}:
         raise InputError("A webhook is a URL, or has the key url, and perhaps format and secret.")
     url = str(given["url"]).strip()
-    host = _host_of(url)
+    host = _checked_host(url)
     if host is None:
         raise InputError(
             "A webhook's URL starts with https:// or http://, and holds no spaces, no accents and "
@@ -55,7 +48,7 @@ def webhook_of(value: Any) -> Webhook:
     return Webhook(url, chosen, str(secret) if secret else None)  # type: ignore[arg-type]
 
 
-def _host_of(url: str) -> str | None:
+def _checked_host(url: str) -> str | None:
     try:
         parts = urlsplit(url)
         plain = re.fullmatch(r"[!-~]+", url) and parts.username is None and parts.port != 0
