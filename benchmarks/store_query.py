@@ -114,9 +114,11 @@ def queries_on(folder, size):
     report(f"{rows}: one step of merged_tensors", timed(lambda: store.sql(ONE_STEP)), "s")
     seconds, memory = in_new_process(merge_all, folder)
     report(f"{rows}: all of merged_tensors", seconds, "s", detail=f"{memory:,.0f} MB")
-    seconds = timed(lambda: run_untrusted(store, QUERIES["tensors"].format("tensors"), Limits()))
+    seconds = timed(
+        lambda: run_untrusted(store.files, QUERIES["tensors"].format("tensors"), Limits())
+    )
     report(f"{rows}: tensors, in the sandbox of /api/sql", seconds, "s")
-    store._files.remove("runs/long/packs")
+    store.files.remove("runs/long/packs")
     ours, plain, memory = in_new_process(race, folder, "tensors", 1)
     detail = f"{ms(ours, plain)}, {memory:,.0f} MB"
     report(f"{rows}: tensors, not compacted / plain DuckDB", ours / plain, detail=detail)

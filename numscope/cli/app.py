@@ -9,21 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import numscope
-from numscope.cli import (
-    analyses,
-    cost,
-    demo,
-    doctor,
-    exporting,
-    formats,
-    health,
-    importing,
-    plan,
-    run,
-    runs,
-    serve,
-    sql,
-)
+from numscope.cli import analyses, cost, demo, doctor, formats, health, plan, run, serve
+from numscope.cli.data import exchange, runs, sql
 from numscope.cli.exit_status import failures_reported
 from numscope.errors import NumscopeError
 
@@ -68,8 +55,8 @@ app.command()(formats.formats)
 app.command()(doctor.doctor)
 app.command()(sql.sql)
 app.add_typer(runs.app, name="runs")
-app.command("import")(importing.import_)
-app.command()(exporting.export)
+app.command("import")(exchange.import_)
+app.command()(exchange.export)
 
 
 def _print_version(wanted: bool) -> None:

@@ -50,9 +50,9 @@ def _version(package: str) -> str:
 
 
 def _store_state(store: str | None) -> str:
-    from numscope.store.read.store import open_store
+    from numscope.store.read.store import list_runs, open_store
 
     try:
-        return f"{len(open_store(store)._runs())} runs"
+        return f"{len(list_runs(open_store(store)))} runs"
     except NumscopeError as error:
         return str(error)

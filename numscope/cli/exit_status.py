@@ -39,7 +39,7 @@ def failures_reported(runs_script: bool) -> Iterator[None]:
 
 def _fail(error: BaseException) -> NoReturn:
     with contextlib.suppress(OSError, MemoryError):
-        print(f"numscope: {_explained(error)}", file=sys.stderr)
+        print(f"numscope: {_failure_message(error)}", file=sys.stderr)
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -48,7 +48,7 @@ def _fail(error: BaseException) -> NoReturn:
     sys.exit(NO_ANSWER)
 
 
-def _explained(error: BaseException) -> str:
+def _failure_message(error: BaseException) -> str:
     if isinstance(error, NumscopeError):
         return str(error)
     if isinstance(error, BrokenPipeError):
@@ -56,7 +56,9 @@ def _explained(error: BaseException) -> str:
     if isinstance(error, typer.Abort):
         # Typer also takes any EOFError for the end of a user's input.
         cause = error.__cause__
-        return _explained(cause) if cause else "Nothing was confirmed, so the command stopped."
+        return (
+            _failure_message(cause) if cause else "Nothing was confirmed, so the command stopped."
+        )
     # DuckDB's and torch's are not MemoryErrors, and importing either to ask would take memory.
     if isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
         return (
@@ -69,7 +71,7 @@ def _explained(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _output_flushed() -> Iterator[None]:
-    """Output that cannot be written must fail before the status is chosen."""
+    """Flush stdout, so that output that cannot be written fails before the status is chosen."""
     try:
         yield
     finally:
@@ -79,7 +81,7 @@ def _output_flushed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _native_exit_reported() -> Iterator[None]:
-    """OpenBLAS and OpenMP call C's exit(1) when they are refused memory, which raises nothing."""
+    """Turn a call of C's exit() into status 2. OpenBLAS and OpenMP call it when out of memory."""
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if libc is None or not hasattr(libc, "gnu_get_libc_version"):
         yield

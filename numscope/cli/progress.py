@@ -11,17 +11,20 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID
 LOG_EVERY_SECONDS = 10
 
 
+def progress_bars(transient: bool = False) -> Progress:
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    return Progress(*columns, console=Console(stderr=True), transient=transient)
+
+
 @contextlib.contextmanager
 def reporting() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function of the stage, how much of it is done, and its total."""
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    """Give a function that reports a stage, how much of it is done, and its total."""
     tasks: dict[str, TaskID] = {}
-    logged = time.monotonic()
+    bars, logged = progress_bars(transient=True), time.monotonic()
 
     def report(stage: str, done: int, total: int) -> None:
         nonlocal logged
-        if console.is_terminal:
+        if bars.console.is_terminal:
             if stage not in tasks:
                 tasks[stage] = bars.add_task(stage, total=total)
             bars.update(tasks[stage], completed=done, total=total)
@@ -29,6 +32,5 @@ def reporting() -> Iterator[Callable[[str, int, int], None]]:
             logged = time.monotonic()
             print(f"{stage}: {done:,} of {total:,}", file=sys.stderr)
 
-    bars = Progress(*columns, console=console, transient=True)
-    with bars if console.is_terminal else contextlib.nullcontext():
+    with bars if bars.console.is_terminal else contextlib.nullcontext():
         yield report

@@ -1,4 +1,6 @@
-"""Existing dumps and checkpoints into a store, and tensors and tables out of it.
+"""Imports dumps and checkpoints into a store, and exports tensors and tables from it.
 
-`importer.import_path`, `tensors.export_tensors` and `tables.export_table` serve the commands.
+`importer` runs an import: `discovery` lists the files, `readers` opens them, `sites` says where
+each tensor belongs, `quantized` applies scales, and `storing` measures and writes. `exporter` runs
+an export, through `tables` or `tensors`.
 """

@@ -1,38 +1,36 @@
-"""Which of the surveyed tensors a run lacks, so that an import can be run again."""
+"""Finds the tensors that a run still lacks, so that an import can be run again."""
 
 import dataclasses
 import operator
-import os
 from collections import Counter
 from typing import Any
 
 from numscope.errors import NotFoundError
-from numscope.exchange.entries import Entry, Skipped
-from numscope.exchange.outcome import Imported
+from numscope.exchange.entries import ImportResult, Skipped, SourceTensor
 from numscope.schema.records import Site
-from numscope.store.parts import utf8
-from numscope.store.read.store import open_store
+from numscope.store.filesystem import Location
+from numscope.store.parts import escape_surrogates
+from numscope.store.read.store import open_run, open_store
 
 _PLACE = ("step", "rank", "micro_batch", "module", "role", "name")
 
 
-def stored_rows(store: str | os.PathLike[str] | None, run: str) -> list[dict[str, Any]]:
+def stored_rows(store: Location, run: str) -> list[dict[str, Any]]:
     try:
-        opened = open_store(store)
-        segments = opened._segments(opened._run(run))
+        segments = open_run(open_store(store), run).segments()
     except NotFoundError:
         return []
     columns = [*_PLACE, "call", "execution_order", "source", "source_digest"]
     return [row for segment in segments for row in segment.rows(columns).to_pylist()]
 
 
-def new_entries(
-    entries: list[Entry], stored: list[dict[str, Any]], result: Imported
-) -> list[Entry]:
-    """No two rows may share a place, or merged views would add them up as one tensor."""
-    place_of = operator.itemgetter(*_PLACE)
+def new_tensors(
+    entries: list[SourceTensor], stored: list[dict[str, Any]], result: ImportResult
+) -> list[SourceTensor]:
+    """Return the tensors to store. No two may share a place, or merged views would add them."""
+    row_place = operator.itemgetter(*_PLACE)
     holders = {
-        (*place_of(row), row["call"]): (row["source"], row["source_digest"]) for row in stored
+        (*row_place(row), row["call"]): (row["source"], row["source_digest"]) for row in stored
     }
     sources = {(row["source_digest"], (row["source"] or "").rpartition("/")[2]) for row in stored}
     orders: Counter[tuple[int, int]] = Counter()
@@ -43,11 +41,14 @@ def new_entries(
     clashes: dict[str, tuple[Site, str | None]] = {}
     for entry in entries:
         site, file = entry.site, entry.file
-        place, call = utf8(operator.attrgetter(*_PLACE)(site)), site.call
+        place, call = escape_surrogates(operator.attrgetter(*_PLACE)(site)), site.call
         holder = holders.get((*place, call))
         if entry.inferred:
             # Its place can shift as its folder grows, but its file's name and bytes cannot.
-            if any((one.digest, utf8(one.path.name)) in sources for one in (file, *entry.twins)):
+            if any(
+                (one.digest, escape_surrogates(one.path.name)) in sources
+                for one in (file, *entry.duplicates)
+            ):
                 result.already_there += 1
                 continue
             while (*place, call) in holders:

@@ -1,14 +1,14 @@
-"""Which files below a path hold tensors to import."""
+"""Lists the files below a path that hold tensors to import."""
 
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from numscope.errors import InputError
-from numscope.exchange.distributed import METADATA
 from numscope.exchange.entries import Skipped
+from numscope.exchange.readers.tensor_files import METADATA
 from numscope.schema.naming import natural_order
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".npy", ".npz")
@@ -29,28 +29,31 @@ _OTHER_FORMATS = {
 _LINK = "it is a link to a folder elsewhere, which is not followed. Import that folder itself"
 _PICKLE = "it is a pickle, which can run code. Save its tensors with torch.save"
 
+# A file to read; or a path to skip, with the reason and whether that counts as a failure.
+_Found = Path | tuple[Path, str, bool]
+
 
 def discover(path: Path) -> tuple[dict[Path, str], list[Skipped]]:
-    """Files with their names from `path`, and those that are passed over."""
+    """Return each file with its name relative to `path`, and the files that are skipped."""
     if not path.exists():
         raise InputError(
             f"There is no file or folder {path}. A model on the Hugging Face Hub has to be "
             "downloaded first."
         )
     root = path if path.is_dir() else path.parent
-    found: Iterator[Path | tuple[Path, str, bool]]
+    found: Iterable[_Found]
     if path.is_dir():
         found = _walk(path)
     elif path.name.endswith(_INDEX):
         found = _shards(path)
     elif path.suffix.lower() == ".pkl":
-        found = iter([(path, _PICKLE, True)])
+        found = [(path, _PICKLE, True)]
     elif path.suffix.lower() in _OTHER_FORMATS and not _is_readable(path):
-        found = iter([(path, _other_format(path), True)])
+        found = [(path, _other_format(path), True)]
     elif path.suffix == ".distcp" or path.name == METADATA:
-        found = iter([path.with_name(METADATA)])
+        found = [path.with_name(METADATA)]
     elif _is_readable(path):
-        found = iter([path])
+        found = [path]
     else:
         raise InputError(f"Cannot import {path}. Name a folder, or a {', '.join(SUFFIXES)} file.")
     files, skipped = {}, []
@@ -64,7 +67,7 @@ def discover(path: Path) -> tuple[dict[Path, str], list[Skipped]]:
     return dict(sorted(files.items(), key=lambda item: natural_order(item[1]))), skipped
 
 
-def _walk(top: Path) -> Iterator[Path | tuple[Path, str, bool]]:
+def _walk(top: Path) -> Iterator[_Found]:
     unlisted: list[OSError] = []
     for parent, folders, names in os.walk(top, onerror=unlisted.append):
         folders[:] = sorted(name for name in folders if name[0] != "." and name != "__MACOSX")
@@ -75,8 +78,8 @@ def _walk(top: Path) -> Iterator[Path | tuple[Path, str, bool]]:
         safe = any(re.fullmatch(r"model.*\.safetensors", path.name) for path in paths)
         for path in paths:
             suffix = path.suffix.lower()
-            twin = safe and path.name.startswith(("pytorch_model", "consolidated"))
-            if path.name.endswith(_INDEX) and not twin:
+            is_duplicate = safe and path.name.startswith(("pytorch_model", "consolidated"))
+            if path.name.endswith(_INDEX) and not is_duplicate:
                 yield from _shards(path)
             elif suffix == ".pkl":
                 yield path, _PICKLE, True
@@ -86,7 +89,7 @@ def _walk(top: Path) -> Iterator[Path | tuple[Path, str, bool]]:
                 if suffix in _OTHER_FORMATS:
                     # Beside a checkpoint that can be read, it is most likely a converted copy.
                     yield path, _other_format(path), not any(map(_is_readable, paths))
-            elif twin:
+            elif is_duplicate:
                 yield path, "the folder has the same model as safetensors", False
             elif _TRAINING_STATE.fullmatch(path.name):
                 yield path, "it is a trainer's state, not the model", False
@@ -107,7 +110,7 @@ def _other_format(path: Path) -> str:
 
 
 def _other_shards(path: Path) -> Iterator[Path]:
-    """The neighbours of `model-00002-of-00004`, so that a gap fails by name without an index."""
+    """Yield the neighbours of `model-00002-of-00004`, so that a gap fails without an index."""
     if shard := _SHARD.fullmatch(path.name):
         stem, number, count, suffix = shard.groups()
         # gpt-oss counts from 0 up to and including the count, and some others stop short of it.
@@ -117,8 +120,8 @@ def _other_shards(path: Path) -> Iterator[Path]:
                 yield path.with_name(f"{stem}-{other:0{len(number)}}-of-{count}{suffix}")
 
 
-def _shards(index: Path) -> Iterator[Path | tuple[Path, str, bool]]:
-    """Also those that are not there, which then fail by name."""
+def _shards(index: Path) -> Iterator[_Found]:
+    """Yield the shards that an index names. One that is missing later fails by name."""
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if outside := [name for name in names if Path(name).name != name or name == ".."]:

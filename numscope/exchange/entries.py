@@ -1,4 +1,4 @@
-"""What an import finds: tensors with their place in the tables, and what it leaves out."""
+"""The records of an import: the tensors that it finds, what it skips, and its result."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 
-from numscope.exchange.containers import Container
+from numscope.errors import InputError
 from numscope.exchange.quantized.config import Quantization
-from numscope.exchange.quantized.matching import Layout
+from numscope.exchange.quantized.matching import WeightLayout
+from numscope.exchange.readers.tensor_files import TensorFile
 from numscope.formats.roles import role_named
 from numscope.schema.naming import describe
 from numscope.schema.records import Site
+
+# A function that is given the stage, how much of it is done, and its total.
+Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,10 @@ class SourceFile:
 
 
 @dataclass(frozen=True)
-class Encoded:
+class QuantizedParts:
     """Where a quantized weight's codes and scales are, and how to decode them."""
 
-    layout: Layout
+    layout: WeightLayout
     config: Quantization
     # The file and the key of each argument of the layout's decoder.
     parts: Mapping[str, tuple[Path, str]]
@@ -36,7 +40,7 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Entry:
+class SourceTensor:
     """One tensor of a file. Its `site` lacks only its execution order."""
 
     file: SourceFile
@@ -51,12 +55,12 @@ class Entry:
     # Whether `site` was worked out from the order of the files around it.
     inferred: bool = False
     # Other files that hold the same tensor.
-    twins: list[SourceFile] = field(default_factory=list)
+    duplicates: list[SourceFile] = field(default_factory=list)
     # Set for a quantized weight, whose `key` is then the name that it has when not quantized.
-    encoded: Encoded | None = None
+    encoded: QuantizedParts | None = None
 
-    def load(self, open_file: Callable[[Path], Container]) -> torch.Tensor:
-        """The tensor, with any scales applied."""
+    def load(self, open_file: Callable[[Path], TensorFile]) -> torch.Tensor:
+        """Read the tensor, and apply any scales."""
         if not (encoded := self.encoded):
             return open_file(self.file.path).load(self.key)
         parts = {name: open_file(path).load(key) for name, (path, key) in encoded.parts.items()}
@@ -74,22 +78,35 @@ class Skipped:
     modules: tuple[str, ...] = ()
 
 
-def some_of(names: Sequence[str]) -> str:
-    """The first few names and a count of the rest, for a message."""
+def name_some(names: Sequence[str]) -> str:
+    """List the first few names and count the rest, for a message."""
     more = f" and {len(names) - 4:,} more" if len(names) > 4 else ""
     return ", ".join(repr(name[:200]) for name in names[:4]) + more
 
 
-def site_of(module: str, role: str, step: int, rank: int = 0, **known: Any) -> Site:
-    place = describe(module)
-    fields: dict[str, Any] = {
-        "micro_batch": None,
-        "layer": place.layer,
-        "component": place.component,
-        "expert": place.expert,
-    }
-    fields["direction"], fields["phase"] = role_named(role).direction, role_named(role).phase
-    return Site(
-        attempt=0, step=step, rank=rank, module=module, role=role, execution_order=0,
-        **fields | known,
-    )  # fmt: skip
+def make_site(module: str, role: str, step: int, rank: int = 0, **known: Any) -> Site:
+    """Make a site. Columns that are not `known` follow from the module's name and the role."""
+    about = role_named(role)
+    implied = vars(describe(module)) | {"direction": about.direction, "phase": about.phase}
+    fields = {"micro_batch": None, "execution_order": 0, **implied, **known}
+    return Site(attempt=0, step=step, rank=rank, module=module, role=role, **fields)
+
+
+@dataclass
+class ImportResult:
+    run: str
+    imported: int = 0
+    already_there: int = 0
+    skipped: list[Skipped] = field(default_factory=list)
+    # How many of the imported weights were decoded from each quantized layout.
+    dequantized: dict[str, int] = field(default_factory=dict)
+
+
+def skip_reason(error: Exception) -> str:
+    """Say why a file or a tensor is skipped."""
+    if isinstance(error, InputError):
+        return str(error).rstrip(".")
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return "there is not enough memory to read it. Try --jobs 1"
+    detail = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+    return f"it cannot be read, and may be cut short or damaged ({detail})"

@@ -12,6 +12,7 @@ from numscope.errors import InputError, NumscopeError
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
+    """Give a temporary path to write to, which replaces `target` when the block ends."""
     target = expanded(target)
     draft = target.parent / f".numscope-{secrets.token_hex(4)}.tmp"
     try:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,16 +10,15 @@ from pathlib import Path
 
 import torch
 
-from numscope.exchange.containers import Container
-from numscope.exchange.entries import Entry, Skipped
-from numscope.exchange.opening import open_container
-from numscope.exchange.outcome import Imported, Progress, reason_of
+from numscope.exchange.entries import ImportResult, Progress, Skipped, SourceTensor, skip_reason
+from numscope.exchange.readers.tensor_files import TensorFile, open_tensor_file
 from numscope.formats import Scheme, casts_for_role
 from numscope.formats.roles import RoleKind, role_named
 from numscope.kernels.heads import reduce_heads
 from numscope.kernels.matrix import check_tensor
 from numscope.kernels.reduction import Reduction
 from numscope.schema.records import Run
+from numscope.store.filesystem import Location
 from numscope.store.parts import ImportedRecord
 from numscope.store.write.writer import RunWriter
 
@@ -29,28 +27,28 @@ _WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 
 class _Opener:
-    """Opens files once for all the threads that share one file's tensors, and closes with them."""
+    """Opens a file once for all the threads that read it. Dropping the opener closes the file."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._open = functools.cache(open_container)
+        self._open = functools.cache(open_tensor_file)
 
-    def __call__(self, path: Path) -> Container:
+    def __call__(self, path: Path) -> TensorFile:
         with self._lock:
             return self._open(path)
 
 
 @dataclass
-class Storing:
-    """Each thread is a writer of its own. Kernels, compression and I/O all release the GIL."""
+class ImportWriter:
+    """Runs a RunWriter on each thread. Kernels, compression and I/O all release the GIL."""
 
-    entries: list[Entry]
-    store: str | os.PathLike[str] | None
+    entries: list[SourceTensor]
+    store: Location
     about: Run
     schemes: tuple[Scheme, ...]
     raw: bool
     progress: Progress
-    result: Imported
+    result: ImportResult
 
     def run(self, jobs: int) -> None:
         self._lock, self._stop, self._done = threading.Lock(), threading.Event(), 0
@@ -63,7 +61,7 @@ class Storing:
             finally:
                 self._stop.set()
 
-    def _with_openers(self) -> Iterator[tuple[Entry, _Opener]]:
+    def _with_openers(self) -> Iterator[tuple[SourceTensor, _Opener]]:
         for _, entries in itertools.groupby(self.entries, lambda entry: entry.file.path):
             opener = _Opener()
             yield from ((entry, opener) for entry in entries)
@@ -98,21 +96,21 @@ class Storing:
                         layouts[name] = layouts.get(name, 0) + 1
             except Exception as error:
                 which = f"{entry.key!r}: " if entry.named else ""
-                reason, modules = which + reason_of(error), (entry.site.module,)
+                reason, modules = which + skip_reason(error), (entry.site.module,)
                 self.result.skipped.append(Skipped(entry.file.name, reason, modules=modules))
             with self._lock:
                 self._done += 1
                 self.progress("Measuring tensors", self._done, len(self.entries))
         return batch
 
-    def _measure(self, entry: Entry, tensor: torch.Tensor) -> ImportedRecord:
+    def _measure(self, entry: SourceTensor, tensor: torch.Tensor) -> ImportedRecord:
         x = check_tensor(tensor)
         x = (x.mT if entry.transposed else x).contiguous()
         is_operand = entry.gemm and role_named(entry.site.role).kind is RoleKind.OPERAND
         site = replace(entry.site, is_operand=is_operand)
-        uses = casts_for_role(site.role, self.schemes, entry.gemm) if x.is_floating_point() else ()
+        casts = casts_for_role(site.role, self.schemes, entry.gemm) if x.is_floating_point() else ()
         by_head = site.component == "attention_core" and x.dim() > 2
-        summary, errors = (reduce_heads if by_head else Reduction)(x, uses, {}).result()
+        summary, errors = (reduce_heads if by_head else Reduction)(x, casts, {}).result()
         return ImportedRecord(
             site,
             summary,

@@ -1,4 +1,4 @@
-"""A query's result as Parquet, CSV or xlsx. No text in it becomes a formula."""
+"""Writes a query's result as Parquet, CSV or xlsx. No text in it becomes a formula."""
 
 import csv
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from numscope.errors import InputError
 from numscope.exchange.output import replacing
 from numscope.schema import json_text
 from numscope.store.parts import columns_with_statistics
-from numscope.store.sql.results import row_tuples, unique_names
+from numscope.store.sql.query import row_tuples, unique_names
 
 # Excel's limits. It also keeps only 15 digits of a number.
 XLSX_ROWS, XLSX_COLUMNS, XLSX_TEXT, XLSX_INTEGER = 2**20 - 1, 2**14, 2**15 - 1, 10**15
@@ -20,7 +20,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def export_table(table: pa.Table, target: Path) -> int:
-    """The suffix chooses the format. Returns the rows."""
+    """Write the format that the file's suffix names, and return the number of rows."""
     write = WRITERS[target.suffix.lower()]
     with replacing(target) as draft:
         write(table.rename_columns(unique_names(table.column_names)), draft)

@@ -1,4 +1,4 @@
-"""Raw tensors as a safetensors file.
+"""Writes raw tensors as a safetensors file.
 
 The library's writer needs every tensor in memory at once, so the simple format is written here.
 """
@@ -6,7 +6,6 @@ The library's writer needs every tensor in memory at once, so the simple format 
 import bisect
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,12 @@ import pyarrow as pa
 import torch
 
 from numscope.errors import InputError
-from numscope.exchange.containers import SAFETENSORS_DTYPES
+from numscope.exchange.entries import Progress
 from numscope.exchange.output import replacing
+from numscope.exchange.readers.tensor_files import SAFETENSORS_DTYPES
 from numscope.store import catalog, layout
 from numscope.store.read.segments import Segment
 from numscope.store.read.store import Store
-from numscope.store.sql.snapshot import raw_arrays
 
 # The most that the library will read.
 MAX_HEADER_BYTES = 100_000_000
@@ -39,7 +38,7 @@ class Exported:
 
 
 @dataclass
-class _Chosen:
+class _StoredTensor:
     segment: Segment
     row: dict[str, Any]
 
@@ -53,12 +52,9 @@ class _Chosen:
 
 
 def export_tensors(
-    store: Store,
-    rows: pa.Table,
-    target: Path,
-    progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
+    store: Store, rows: pa.Table, target: Path, progress: Progress = lambda *_: None
 ) -> Exported:
-    """Those that the `tensor_id` column of `rows` names."""
+    """Write the tensors that the `tensor_id` column of `rows` names."""
     if rows.column_names.count("tensor_id") != 1:
         raise InputError("To export tensors, the query must select one tensor_id column.")
     if not (ids := set(rows["tensor_id"].drop_null().to_pylist())):
@@ -83,20 +79,22 @@ def export_tensors(
     return Exported(len(chosen), len(ids) - len(chosen))
 
 
-def _with_values(store: Store, ids: list[int]) -> list[_Chosen]:
-    files, chosen = store._files, []
+def _with_values(store: Store, ids: list[int]) -> list[_StoredTensor]:
+    files, chosen = store.files, []
     for run in catalog.run_folders(files):
-        kept = set(raw_arrays(files, run.folder))
+        kept = set(layout.raw_arrays(files, run.folder))
         for part in layout.parts_of(files, run.folder, "tensors"):
             start, stop = (bisect.bisect_left(ids, part.first_id + n) for n in (0, part.rows))
             if start < stop:
                 segment = Segment(files, run.folder, part)
                 rows = segment.rows(_COLUMNS).take([i - part.first_id for i in ids[start:stop]])
-                chosen += [_Chosen(segment, r) for r in rows.to_pylist() if r["raw_array"] in kept]
+                chosen += [
+                    _StoredTensor(segment, r) for r in rows.to_pylist() if r["raw_array"] in kept
+                ]
     return chosen
 
 
-def _header(chosen: list[_Chosen], as_imported: bool) -> bytes:
+def _header(chosen: list[_StoredTensor], as_imported: bool) -> bytes:
     # transformers loads only files that name their framework.
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0

@@ -1,7 +1,6 @@
-"""Zarr arrays of fingerprints and raw tensors, committed by Parquet parts and read with SQL.
+"""The store: Parquet parts of rows, which commit Zarr arrays of fingerprints and raw tensors.
 
-`writer.RunWriter` and `merging.MicroBatchMerger` are what a training process loads: they need
-neither zarr nor DuckDB. `reader.Store` is what `numscope.open` returns. `compaction`,
-`verification` and `maintenance` look after a store, and `sandbox` runs SQL from strangers.
-docs/store.md gives the format.
+The modules at the top each define one kind of file, for writers and readers alike; docs/store.md
+gives the format. They rest on `filesystem`. Above them, `write` is all that a training process
+loads, `sql` runs queries, `read` opens stores and runs, and `maintenance` looks after them.
 """

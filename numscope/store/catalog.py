@@ -1,16 +1,16 @@
-"""The runs of a store. One whose description is damaged does not hide the others."""
+"""Lists the runs of a store. A run with a damaged `run.json` does not hide the others."""
 
 import contextlib
 import functools
 import json
 import logging
-from dataclasses import astuple, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, fields
 
 from numscope.errors import InputError, NotFoundError, did_you_mean
 from numscope.schema.records import Run
 from numscope.store import layout, parts
 from numscope.store.attempts import Repeat
-from numscope.store.filesystem.checksums import checked, damaged, missing
+from numscope.store.filesystem.checksums import damaged, missing
 from numscope.store.filesystem.files import Files
 
 log = logging.getLogger("numscope")
@@ -20,9 +20,9 @@ log = logging.getLogger("numscope")
 class RunFolder:
     name: str
     folder: str
-    # Its description, or else why that cannot be read.
+    # The content of `run.json`, or else the reason why it cannot be read.
     run: Run | None
-    fault: str | None = None
+    read_error: str | None = None
     # If set, queries see only these parts of `tensors`, whatever has been committed since.
     only: frozenset[str] | None = None
     # If set, these say what is superseded, whatever has been committed since.
@@ -34,7 +34,7 @@ class RunFolder:
 
 
 def run_folders(files: Files) -> list[RunFolder]:
-    """Oldest first."""
+    """List the runs, oldest first."""
     found = (_read(files, f"runs/{name}") for name in files.names("runs"))
     return sorted(filter(None, found), key=lambda r: (r.run.created if r.run else 0, r.name))
 
@@ -47,7 +47,7 @@ def find_run(files: Files, name: str) -> RunFolder:
     if name in runs:
         return runs[name]
     if not runs:
-        raise no_runs(files)
+        raise _no_runs(files)
     latest = ", ".join(map(repr, list(runs)[-5:]))
     raise NotFoundError(
         f"There is no run {name[:300]!r}.{did_you_mean(name, runs)} The latest: {latest}."
@@ -55,24 +55,31 @@ def find_run(files: Files, name: str) -> RunFolder:
 
 
 def latest_run(files: Files) -> RunFolder:
-    """The run that began last. A damaged one is not passed over, or an older would stand for it."""
+    """Find the run that began last, even if it is damaged: an older run must not stand for it."""
     if not (runs := run_folders(files)):
-        raise no_runs(files)
+        raise _no_runs(files)
     return max(reversed(runs), key=lambda run: start_time(files, run))
 
 
 def start_time(files: Files, run: RunFolder) -> float:
-    """When the run began: by its description, or else by its oldest file."""
+    """Return when the run began, by its description or else by its oldest file."""
     if run.run:
         return run.run.created
     return min((entry.modified for entry in files.walk(run.folder).values()), default=0)
 
 
+def write_description(files: Files, run: Run) -> None:
+    """Write `run.json`, unless another rank has."""
+    path = f"{layout.run_folder(run.run)}/{layout.RUN_FILE}"
+    files.create(path, json.dumps(asdict(run)).encode())
+
+
 def select(files: Files, name: str | None) -> list[RunFolder]:
+    """Find the run of that name, or else every run."""
     return run_folders(files) if name is None else [find_run(files, name)]
 
 
-def no_runs(files: Files) -> NotFoundError:
+def _no_runs(files: Files) -> NotFoundError:
     return NotFoundError(
         f"{files.locate()} holds no run yet. Add capture.attach(model) to a training loop, or run "
         "`numscope demo`."
@@ -93,29 +100,28 @@ def _read(files: Files, folder: str) -> RunFolder | None:
             raise ValueError(f"run {run.run!r} belongs in {layout.run_folder(run.run)}")
         return RunFolder(run.run, folder, run)
     except FileNotFoundError:
-        fault = missing(files, path)
+        read_error = missing(files, path)
     except (ValueError, TypeError, KeyError) as error:
-        fault = damaged(files, path, str(error))
+        read_error = damaged(files, path, str(error))
     name = _first_name_in_rows(files, folder)
     if name is not None and layout.run_folder(name) != folder:
-        _warn_of_stray(files.locate(folder), name)
+        # Its rows carry the original run's name, and would count twice.
+        _warn_of_copy(files.locate(folder), name)
         return None
-    return RunFolder(name or folder.removeprefix("runs/"), folder, None, str(fault))
+    return RunFolder(name or folder.removeprefix("runs/"), folder, None, str(read_error))
 
 
 def _first_name_in_rows(files: Files, folder: str) -> str | None:
     for table in parts.SCHEMAS:
         for part in layout.parts_of(files, folder, table)[:1]:
             with contextlib.suppress(OSError, ValueError):
-                relative = f"{folder}/{table}/{part}"
-                checked(files, {relative: part.checksum})
-                return parts.read(files.local([relative])[0], table, ["run"])["run"][0].as_py()
+                [path] = parts.local_paths(files, folder, table, [part])
+                return parts.read(path, table, ["run"])["run"][0].as_py()
     return None
 
 
 @functools.cache
-def _warn_of_stray(folder: str, run: str) -> None:
-    """Its rows carry the run's name, so reading them would count the original's twice."""
+def _warn_of_copy(folder: str, run: str) -> None:
     log.warning(
         "numscope: %s is a copied or renamed folder of run %r, and is passed over. Move it out of "
         "the store, or back to %s.",

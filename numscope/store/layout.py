@@ -23,7 +23,7 @@ IDS_PER_WRITER = 10**9
 
 
 def mark(files: Files) -> None:
-    """Make the place a store, unless it is one."""
+    """Write the file that makes a folder a store, unless it is there."""
     if not files.exists(MARKER):
         files.create(MARKER, json.dumps({"format_version": FORMAT_VERSION}).encode())
 
@@ -46,7 +46,7 @@ def check_version(files: Files) -> None:
 
 
 def run_folder(run: str) -> str:
-    """Any name is kept in the tables. Only a plain one names its folder as it is."""
+    """Return a run's folder, which has the run's own name if that name is plain."""
     if not isinstance(run, str) or not 0 < len(run) <= MAX_RUN_NAME or not run.isprintable():
         raise InputError(
             f"A run's name is 1 to {MAX_RUN_NAME} printable characters, not {str(run)[:80]!r}."
@@ -63,13 +63,20 @@ def writer_file(writer: int) -> str:
 
 
 def receipt_file(folder: str, table: str, part: str) -> str:
-    """An empty file, written after its part. Without it a lost part would go unnoticed."""
+    """Return the path of the empty file that follows a part, so that its loss is noticed."""
     return f"{folder}/receipts/{table}/{part}.done"
 
 
 def pruned_file(folder: str, array: str) -> str:
-    """An empty file that tells a pruned array from a lost one."""
+    """Return the path of the empty file that tells a pruned array from a lost one."""
     return f"{folder}/pruned/{array.removeprefix('raw/')}"
+
+
+def raw_arrays(files: Files, folder: str) -> list[str]:
+    """List a run's arrays of raw tensors that have not been pruned."""
+    names = set(files.names(f"{folder}/raw"))
+    pruned = files.names(f"{folder}/pruned") if names else []
+    return [f"raw/{name}" for name in names.difference(pruned)]
 
 
 _PART = re.compile(r"(\d{15})-n(\d+)-a(\d+)-s(-?\d+)-(-?\d+)-(\w{6})-([0-9a-f]{8})\.parquet")
@@ -94,6 +101,10 @@ class PartName:
             f"{self.last_step}-{self.columns}-{self.checksum:08x}.parquet"
         )
 
+    @property
+    def writer(self) -> int:
+        return self.first_id // IDS_PER_WRITER
+
     @classmethod
     def parse(cls, name: str) -> "PartName | None":
         if not (match := _PART.fullmatch(name)):
@@ -103,7 +114,7 @@ class PartName:
 
 
 def committed(files: Files, folder: str, table: str) -> set[str]:
-    """Names of a table's parts, lost ones too: reading one of those fails."""
+    """List the names of a table's parts. Lost parts are listed too, and reading one fails."""
     receipts = files.names(f"{folder}/receipts/{table}")
     return {name.removesuffix(".done") for name in receipts}.union(files.names(f"{folder}/{table}"))
 

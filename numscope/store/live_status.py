@@ -24,17 +24,16 @@ class LiveStatus:
         self._last_beat: str | None = None
 
     def beat(self, beat: Heartbeat) -> None:
+        place = f"r{beat.rank}-a{beat.attempt}-s{beat.step}"
         times = f"t{beat.time * 1000:.0f}-p{beat.progress * 1000:.0f}"
-        path = (
-            f"{self._folder}/beats/r{beat.rank}-a{beat.attempt}-s{beat.step}-{times}-{beat.state}"
-        )
+        path = f"{self._folder}/beats/{place}-{times}-{beat.state}"
         self._files.create(path)
         if self._last_beat not in (None, path):
             self._files.remove(str(self._last_beat))
         self._last_beat = path
 
     def heartbeats(self) -> list[Heartbeat]:
-        """Each rank's latest."""
+        """Return each rank's latest heartbeat."""
         beats = []
         for name in self._files.names(f"{self._folder}/beats"):
             if match := _BEAT.fullmatch(name):
@@ -58,7 +57,7 @@ class LiveStatus:
         return Request(int(given["steps"]), tuple(map(str, given["include"])), bool(given["raw"]))
 
     def answer(self, name: str, **answer: int | str) -> dict[str, int | str]:
-        """The first rank's answer to a request stands for all."""
+        """Answer a request, and return the first answer that any rank gave."""
         self._files.create(f"{self._folder}/answers/{name}", json.dumps(answer).encode())
         return self.answer_to(name) or answer
 
@@ -68,7 +67,7 @@ class LiveStatus:
         return None
 
     def claim(self, topic: str, order: Sequence[int] = ()) -> bool:
-        """False if the same claim has been made already."""
+        """Claim to send an alert. Return False if the same claim has been made already."""
         return self._files.create(f"{self._folder}/claims/{topic}/{_claim_name(order)}")
 
     def is_first(self, topic: str, order: Sequence[int]) -> bool:

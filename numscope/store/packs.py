@@ -3,15 +3,15 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from numscope.errors import StoreError
 from numscope.schema.tables import PLACE
-from numscope.store import parts
-from numscope.store.filesystem.checksums import Stamp, checked, checksum
+from numscope.store import layout, parts
+from numscope.store.filesystem.checksums import SizeAndTime, checked_paths, checksum
 from numscope.store.filesystem.files import Files
 
 # The tables that nest in a row of tensors, and the column of each.
@@ -20,7 +20,7 @@ NESTED_PLACE = ("tensor_id", "run", *PLACE)
 
 
 def flat_schemas(table: str) -> dict[str, pa.Schema]:
-    """The files of a pack of this table's parts."""
+    """Return the name and the schema of each file in a pack of this table."""
     schema = parts.SCHEMAS[table]
     if table != "tensors":
         return {table: schema}
@@ -36,34 +36,34 @@ def flat_schemas(table: str) -> dict[str, pa.Schema]:
 
 @dataclass(frozen=True)
 class Pack:
-    """Described by `<path>.json`, which is written last."""
+    """The content of `<path>.json`, which is written after the pack's Parquet files."""
 
     path: str
     parts: frozenset[str]
     rows: int
     checksums: dict[str, int]
-    # Packs are too large to read through on every query, so one that is as it was written is not.
-    stamps: dict[str, Stamp]
+    # Packs are too large to check on every query. A file with this size and time is trusted.
+    sizes_and_times: dict[str, SizeAndTime]
 
     def file(self, flat: str) -> str:
         return f"{self.path}.{flat}.parquet"
 
-    def local(self, files: Files, flat: str, again: bool = False) -> str:
-        wanted = {self.file(flat): self.checksums[flat]}
-        return checked(files, wanted, self.stamps[flat], again)[0]
+    def check(self, files: Files, flat: str, again: bool = False) -> None:
+        crcs = {self.file(flat): self.checksums[flat]}
+        checked_paths(files, crcs, self.sizes_and_times[flat], again)
 
-    def describe(self) -> bytes:
+    def to_json(self) -> bytes:
         about = {
             "parts": sorted(self.parts),
             "rows": self.rows,
             "checksums": self.checksums,
-            "stamps": self.stamps,
+            "stamps": self.sizes_and_times,
         }
-        return json.dumps({"pack": about, "crc32c": _checksum_of(about)}).encode()
+        return json.dumps({"pack": about, "crc32c": _json_checksum(about)}).encode()
 
 
-def packs_of(files: Files, folder: str, table: str) -> list[Pack]:
-    """Those whose description can be read, and that have today's columns."""
+def list_packs(files: Files, folder: str, table: str) -> list[Pack]:
+    """List the packs that have today's columns and a readable description."""
     found = []
     for name in files.names(f"{folder}/packs/{table}"):
         if name.startswith(parts.COLUMN_TAGS[table]) and name.endswith(".json"):
@@ -74,29 +74,32 @@ def packs_of(files: Files, folder: str, table: str) -> list[Pack]:
 
 
 def choose(
-    files: Files, packs: Iterable[Pack], committed: set[str], flats: list[str]
-) -> list[Pack]:
-    """Sound packs that share no part, so that no row counts twice whoever else is compacting."""
-    chosen, free = [], set(committed)
+    files: Files, packs: Iterable[Pack], committed: set[str], flats: Collection[str]
+) -> tuple[list[Pack], list[layout.PartName]]:
+    """Choose sound packs that share no part, and return them with the parts that they leave.
+
+    No row then counts twice, whoever else is compacting.
+    """
+    chosen, loose = [], set(committed)
     for pack in sorted(packs, key=lambda pack: (-pack.rows, pack.path)):
-        if pack.parts <= free:
+        if pack.parts <= loose:
             with contextlib.suppress(StoreError):
                 for flat in flats:
-                    pack.local(files, flat)
+                    pack.check(files, flat)
                 chosen.append(pack)
-                free -= pack.parts
-    return chosen
+                loose -= pack.parts
+    return chosen, layout.parse_parts(loose)
 
 
 @functools.lru_cache(maxsize=256)
 def _parse(path: str, text: bytes) -> Pack:
     whole = json.loads(text)
     about = whole["pack"]
-    if _checksum_of(about) != whole["crc32c"]:
+    if _json_checksum(about) != whole["crc32c"]:
         raise ValueError("checksum")
-    stamps = {flat: (size, time) for flat, (size, time) in about["stamps"].items()}
-    return Pack(path, frozenset(about["parts"]), about["rows"], about["checksums"], stamps)
+    trusted = {flat: (size, time) for flat, (size, time) in about["stamps"].items()}
+    return Pack(path, frozenset(about["parts"]), about["rows"], about["checksums"], trusted)
 
 
-def _checksum_of(about: object) -> int:
+def _json_checksum(about: object) -> int:
     return checksum(json.dumps(about).encode())

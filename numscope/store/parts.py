@@ -1,6 +1,7 @@
 """The Parquet files that hold rows. Later versions may only add nullable columns."""
 
 import hashlib
+import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ from numscope.schema.records import (
     Watched,
 )
 from numscope.schema.tables import RAW_RECIPE, RUN, SOURCE, SOURCE_KEY, STATISTIC_COLUMNS, TENSOR_ID
+from numscope.store import layout
+from numscope.store.filesystem.checksums import checked_paths
+from numscope.store.filesystem.files import Files
 
 _ARROW_TYPES = {
     int: pa.int64(),
@@ -65,7 +69,7 @@ ORIGIN = (
 
 @dataclass(frozen=True, slots=True)
 class ImportedRecord(TensorRecord):
-    """Its origin is committed with its row, so an import can stop anywhere and run again."""
+    """A tensor and the file that it came from, so that an import can stop and run again."""
 
     source: str | None = None
     source_key: str | None = None
@@ -96,18 +100,32 @@ SCHEMAS = {
     },
 }
 
-COLUMN_TAGS = {
-    table: hashlib.sha256(repr([(f.name, str(f.type)) for f in schema]).encode()).hexdigest()[:6]
-    for table, schema in SCHEMAS.items()
-}
+
+def column_tag(schema: pa.Schema) -> str:
+    """Return a digest of the columns, nested ones included, for the names of parts and packs."""
+    return hashlib.sha256(repr([(f.name, str(f.type)) for f in schema]).encode()).hexdigest()[:6]
+
+
+COLUMN_TAGS = {table: column_tag(schema) for table, schema in SCHEMAS.items()}
+
+
+def list_all(files: Files, folder: str) -> list[layout.PartName]:
+    """List a run's parts of every table."""
+    return [part for table in SCHEMAS for part in layout.parts_of(files, folder, table)]
+
+
+def local_paths(
+    files: Files, folder: str, table: str, names: Iterable[layout.PartName], again: bool = False
+) -> list[str]:
+    """Check parts against the checksums in their names, and return their local paths."""
+    crcs = {f"{folder}/{table}/{part}": part.checksum for part in names}
+    return checked_paths(files, crcs, again=again)
 
 
 def tensor_columns(records: Sequence[TensorRecord]) -> dict[str, Any]:
-    """Every column that comes from the records themselves."""
+    """Return the columns of `tensors` that come from the records themselves."""
     errors = by_column([error for record in records for error in record.errors], QuantizationStats)
-    offsets = [0]
-    for record in records:
-        offsets.append(offsets[-1] + len(record.errors))
+    offsets = [0, *itertools.accumulate(len(record.errors) for record in records)]
     flat = pa.StructArray.from_arrays(
         [pa.array(errors[field.name], field.type) for field in _ERROR], fields=list(_ERROR)
     )
@@ -134,7 +152,9 @@ def encode(table: str, columns: Mapping[str, Any]) -> memoryview:
     try:
         rows = pa.Table.from_pydict(columns, SCHEMAS[table])
     except UnicodeEncodeError:
-        rows = pa.Table.from_pydict({k: utf8(v) for k, v in columns.items()}, SCHEMAS[table])
+        rows = pa.Table.from_pydict(
+            {k: escape_surrogates(v) for k, v in columns.items()}, SCHEMAS[table]
+        )
     statistics = columns_with_statistics(rows.schema)
     pq.write_table(
         rows, buffer, compression="zstd", write_page_checksum=True, write_statistics=statistics
@@ -143,7 +163,7 @@ def encode(table: str, columns: Mapping[str, Any]) -> memoryview:
 
 
 def columns_with_statistics(schema: pa.Schema) -> list[str]:
-    """The columns whose minimum and maximum a Parquet file may state: none that can hold a NaN.
+    """Return the columns that cannot hold a NaN, whose minimum and maximum Parquet may state.
 
     Parquet's statistics leave NaN out. DuckDB and pyarrow would trust them to skip rows, to pass
     rows unfiltered and to answer `max`.
@@ -155,15 +175,15 @@ def columns_with_statistics(schema: pa.Schema) -> list[str]:
     ]
 
 
-def utf8(value: Any) -> Any:
-    """A name made from a file's can hold surrogates, which UTF-8 cannot."""
+def escape_surrogates(value: Any) -> Any:
+    """Escape surrogates, which a file's name can hold and UTF-8 cannot."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
-    return type(value)(map(utf8, value)) if isinstance(value, list | tuple) else value
+    return type(value)(map(escape_surrogates, value)) if isinstance(value, list | tuple) else value
 
 
 def read(path: str, table: str, columns: Sequence[str] | None = None) -> pa.Table:
-    """With today's columns, whichever version wrote the part."""
+    """Read a part with today's columns. Those that it lacks are NULL, nested ones too."""
     schema = SCHEMAS[table]
     wanted = pa.schema([schema.field(name) for name in columns]) if columns else schema
     with pq.ParquetFile(path) as file:

@@ -16,6 +16,7 @@ from typing import IO, Literal
 
 from numscope.config.schedule import due_steps
 from numscope.schema.jobs import Details, host_digest
+from numscope.schema.live import Heartbeat
 from numscope.store import layout, parts
 from numscope.store.filesystem.files import Files, LocalFiles
 from numscope.store.live_status import LiveStatus
@@ -25,6 +26,9 @@ SILENT_SECONDS = 120.0
 
 # `stored`: everything up to its step is. `failing`: writes were failing at its step.
 Mark = Literal["stored", "failing"]
+# Why steps are not stored. `running`: they may still come. `failing`: the store refused them.
+# `killed`: the process ended without closing capture.
+Cause = Literal["running", "failing", "killed"]
 
 _PROCESS = re.compile(r"j(\d+)-r(\d+)-a(\d+)-s(\d+)-w(\d+)\.json")
 _MARK = re.compile(r"w(\d+)-s(\d+)-(stored|failing)")
@@ -60,15 +64,13 @@ class Unstored:
     last_step: int
     # Those of these steps that were to be captured.
     scheduled: tuple[int, ...]
-    # `running`: they may still come. `failing`: the store refused them. `killed`: the process
-    # ended without closing capture.
-    cause: Literal["running", "failing", "killed"]
+    cause: Cause
     # Whether steps after `last_step` may have run too.
     open_ended: bool
 
 
 class Processes:
-    """Reads the folder of one run."""
+    """Reads the `processes` folder of one run."""
 
     def __init__(self, files: Files, run: str) -> None:
         self._files, self._run, self._folder = files, run, _folder(run)
@@ -94,8 +96,8 @@ class Processes:
         return found
 
     def running(self) -> list[Process]:
-        """The processes that are still capturing."""
-        beats = {beat.rank: beat for beat in LiveStatus(self._files, self._run).heartbeats()}
+        """Return the processes that are still capturing."""
+        beats = self._heartbeats()
         latest, found = {process.rank: process for process in self.all}, []
         for process in latest.values():
             if process.mark == "stored":
@@ -113,20 +115,18 @@ class Processes:
         return found
 
     def unstored(self) -> list[Unstored]:
-        """What each process that has not marked itself as stored may have lost."""
+        """Return the steps that may be lost, for each process that has no `stored` mark."""
         unsure = [process for process in self.all if process.mark != "stored"]
         if not unsure:
             return []
-        running, folder = self.running(), layout.run_folder(self._run)
-        beats = {beat.rank: beat for beat in LiveStatus(self._files, self._run).heartbeats()}
-        written: dict[int, list[layout.PartName]] = {}
-        for table in parts.SCHEMAS:
-            for part in layout.parts_of(self._files, folder, table):
-                writer = part.first_id // layout.IDS_PER_WRITER
-                written.setdefault(writer, []).append(part)
+        running, beats = self.running(), self._heartbeats()
+        # A step takes several commits, and only a row of a later step shows that they all arrived.
+        ends: dict[int, tuple[int, int]] = {}
+        for part in parts.list_all(self._files, layout.run_folder(self._run)):
+            ends[part.writer] = max(ends.get(part.writer, (-1, 0)), (part.attempt, part.last_step))
         found = []
         for process in unsure:
-            attempt, first = _first_unsure_step(process, written.get(process.writer, []))
+            attempt, first = ends.get(process.writer, (process.attempt, process.start_step))
             later = [other.start_step for other in self.all if other.job > process.job]
             beat = None if later else beats.get(process.rank)
             last = max(first, process.marked_step or -1, beat.step if beat else -1)
@@ -138,15 +138,17 @@ class Processes:
             scheduled = tuple(step for step in due if step >= first)
             if later and not scheduled:
                 continue
-            cause: Literal["running", "failing", "killed"] = (
-                "failing" if process.mark else "running" if process in running else "killed"
-            )
+            cause: Cause = "running" if process in running else "killed"
+            cause = "failing" if process.mark else cause
             found.append(Unstored(attempt, process.rank, first, last, scheduled, cause, not later))
         return found
 
+    def _heartbeats(self) -> dict[int, Heartbeat]:
+        return {beat.rank: beat for beat in LiveStatus(self._files, self._run).heartbeats()}
+
 
 class Registration:
-    """One process's own entry."""
+    """Registers this process in a run, and keeps its mark up to date."""
 
     def __init__(self, files: Files, run: str, process: Process, details: Details) -> None:
         self._files, self._folder, self._writer = files, _folder(run), process.writer
@@ -180,9 +182,9 @@ class Registration:
 
 
 def claim_job(files: Files, run: str, job: int, rank: int | None) -> bool:
-    """False if another job has that number. A rank that cannot hear from the others gives its own.
+    """Claim a job number, and return False if another job has it.
 
-    A claim whose job never registered is taken over once it is old.
+    A rank that cannot hear from the others gives its `rank`. An old claim is taken over.
     """
     path = f"{_folder(run)}/j{job}" + ("" if rank is None else f"-r{rank}")
     if files.create(path, json.dumps(time.time()).encode()):
@@ -195,7 +197,7 @@ def _folder(run: str) -> str:
 
 
 def _is_locked(path: str) -> bool | None:
-    """None if the file system cannot say."""
+    """Tell whether a process holds the file's lock. Return None if the file system cannot say."""
     try:
         import fcntl
 
@@ -206,10 +208,3 @@ def _is_locked(path: str) -> bool | None:
     except (ImportError, OSError):
         return None
     return False
-
-
-def _first_unsure_step(process: Process, written: list[layout.PartName]) -> tuple[int, int]:
-    """The process's last attempt, and the first step of it that may not be stored whole."""
-    # A step takes several commits, and only a row of a later step shows that they all arrived.
-    ends = ((part.attempt, part.last_step) for part in written)
-    return max(ends, default=(process.attempt, process.start_step))

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import torch
@@ -8,21 +9,26 @@ from numscope.formats import DEFAULT_RECIPES, RECIPES
 from tests.pretrained import DISTILGPT2
 from tests.processes import python
 from tests.records import record_of, rows, writer_for
+from tests.store.command_line import numscope as command
 
 
-def numscope_command(*arguments, cwd, status=0):
-    return python("-m", "numscope", *arguments, cwd=cwd, status=status)
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # `numscope run` puts its script's folder there.
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 def test_the_demo_learns_and_reports_every_layer(tmp_path):
-    printed = numscope_command("demo", "--no-serve", "--steps", 9, cwd=tmp_path).stdout
+    printed = command("demo", "--no-serve", "--steps", 9)[0]
     store = numscope.open(tmp_path / "numscope-data")
     query = "select value from scalars where name = 'loss' order by step"
     losses = [loss for (loss,) in rows(store, query)]
-    assert (len(losses), losses[-1] < losses[0] - 1) == (9, True)
+    assert len(losses) == 9
+    assert losses[-1] < losses[0] - 1
     assert rows(store, "select * from events") == []
-    assert numscope_command("report", cwd=tmp_path).stdout == printed
-    report = json.loads(numscope_command("report", "--json", cwd=tmp_path).stdout)
+    assert command("report")[0] == printed
+    report = json.loads(command("report", "--json")[0])
     assert (report["recipes"], report["steps"]) == (list(DEFAULT_RECIPES), [0, 1, 2, 4, 8])
     assert len(report["verdicts"]) == (4 * 8 + 1) * len(DEFAULT_RECIPES)
     [head] = [line for line in printed.splitlines() if line.startswith("lm_head")]
@@ -33,32 +39,35 @@ def test_the_demo_learns_and_reports_every_layer(tmp_path):
 
 
 @pytest.mark.thorough
-def test_the_demo_takes_a_pretrained_model(tmp_path):
+def test_the_demo_takes_a_pretrained_model():
     arguments = ("demo", "--model", DISTILGPT2, "--steps", 1, "--no-serve", "--json")
-    report = json.loads(numscope_command(*arguments, cwd=tmp_path).stdout)
+    report = json.loads(command(*arguments)[0])
     assert len({verdict["module"] for verdict in report["verdicts"]}) == 6 * 5 + 1
 
 
 def test_a_report_prints_names_as_text(tmp_path):
     name = "[bold]x\x1b[2J"
     writer_for(tmp_path).write([record_of(torch.full((4,), 1e-9), ["e4m3"], module=name)])
-    printed = numscope_command("report", "--store", tmp_path, cwd=tmp_path).stdout
-    assert (printed.count("[bold]x\\x1b[2J"), "\x1b" in printed) == (2, False)
+    printed = command("report", "--store", tmp_path)[0]
+    assert printed.count("[bold]x\\x1b[2J") == 2
+    assert "\x1b" not in printed
 
 
 def test_formats_lists_built_in_and_defined_recipes(tmp_path):
     (tmp_path / "own.yaml").write_text(
         "recipes:\n- {name: mine, exponent_bits: 3, mantissa_bits: 4, block: 16}"
     )
-    listed = numscope_command("formats", "--config", "own.yaml", "--json", cwd=tmp_path).stdout
+    # In a process of its own, as one test must see `python -m numscope` answer.
+    arguments = "formats", "--config", "own.yaml", "--json"
+    listed = python("-m", "numscope", *arguments, cwd=tmp_path).stdout
     found = {row["recipe"]: (row["bits_per_value"], row["max"]) for row in json.loads(listed)}
     assert list(found) == [*RECIPES, "mine"]
     assert (found["nvfp4"], found["mine"]) == ((4.5, 6), (8.5, 31))
-    assert "nvfp4:hadamard=true" in numscope_command("formats", cwd=tmp_path).stdout
+    assert "nvfp4:hadamard=true" in command("formats")[0]
 
 
-def test_doctor_names_the_back_end(tmp_path):
-    cpu = json.loads(numscope_command("doctor", "--json", cwd=tmp_path).stdout)["devices"][0]
+def test_doctor_names_the_back_end():
+    cpu = json.loads(command("doctor", "--json")[0])["devices"][0]
     assert (cpu["backend"], cpu["failures"]) == ("numba", [])
     assert cpu["summary_gb_s"] > 0
 
@@ -72,9 +81,10 @@ def test_doctor_names_the_back_end(tmp_path):
         (["formats", "--config", "missing.yaml"], "Cannot read missing.yaml"),
     ],
 )
-def test_bad_input_exits_with_2_and_no_traceback(tmp_path, arguments, message):
-    complaint = numscope_command(*arguments, cwd=tmp_path, status=2).stderr
-    assert (message in complaint, "Traceback" in complaint) == (True, False)
+def test_bad_input_exits_with_2_and_no_traceback(arguments, message):
+    complaint = command(*arguments, status=2)[1]
+    assert message in complaint
+    assert "Traceback" not in complaint
 
 
 def test_help_loads_no_heavy_library(tmp_path):

@@ -60,8 +60,8 @@ def test_output_that_nobody_reads_exits_with_2(options):
 
 def test_a_library_that_calls_exit_as_openblas_does_gives_2(tmp_path):
     program = (
-        "import ctypes, numscope.cli, numscope.cli.sql\n"
-        "numscope.cli.sql.InputError = lambda _: ctypes.CDLL(None).exit(1)\n"
+        "import ctypes, numscope.cli, numscope.cli.data.sql\n"
+        "numscope.cli.data.sql.InputError = lambda _: ctypes.CDLL(None).exit(1)\n"
         "numscope.cli.main()"
     )
     done = python("-c", program, "sql", "--json", "--csv", "select 1", cwd=tmp_path, status=2)

@@ -1,20 +1,18 @@
 """What an import would store, found without the cost of measuring and storing it."""
 
 from numscope.exchange.discovery import discover
-from numscope.exchange.opening import open_container
-from numscope.exchange.outcome import Imported
-from numscope.exchange.survey import survey
+from numscope.exchange.readers.tensor_files import open_tensor_file
+from numscope.exchange.sites.scanning import scan_files
 
 
-def surveyed(path):
-    """The entries by name, and what is skipped."""
+def scanned(path):
+    """The tensors by name, and what is skipped."""
     files, skipped = discover(path)
-    result = Imported("run", skipped=skipped)
-    entries = survey(files, None, 1, lambda *progress: None, result)
-    return {entry.site.name: entry for entry in entries}, result.skipped
+    found, unread = scan_files(files, None, 1, lambda *progress: None)
+    return {tensor.site.name: tensor for tensor in found}, skipped + unread
 
 
 def tensors_in(path):
-    entries, skipped = surveyed(path)
+    found, skipped = scanned(path)
     assert [item for item in skipped if item.failed] == []
-    return {name: entry.load(open_container) for name, entry in entries.items()}
+    return {name: tensor.load(open_tensor_file) for name, tensor in found.items()}

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from numscope.exchange.tensors import export_tensors
-from tests.exchange.reading import surveyed, tensors_in
+from tests.exchange.reading import scanned, tensors_in
 from tests.records import rows
 
 E4M3 = torch.float8_e4m3fn
@@ -322,7 +322,7 @@ def test_a_changed_scale_in_another_file_is_not_already_there(source, imported):
 def test_a_scale_is_not_borrowed_from_another_model(source):
     save(source, {"weight": fp8(2, 2), "weight_scale": scales()}, "a.safetensors")
     save(source, {"weight": fp8(2, 2)}, "b.safetensors")
-    assert [skipped.file for skipped in surveyed(source)[1]] == ["b.safetensors"]
+    assert [skipped.file for skipped in scanned(source)[1]] == ["b.safetensors"]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -341,7 +341,7 @@ def test_scales_that_no_weight_needs_are_left_out(source):
     tensors = {"q.weight": torch.ones(2, 2), "q.weight_scale": scales(2, 1), "q.bias": scales(2)}
     tensors |= {"q.input_scale": scales(1, 1), "k_scale": scales(), "v_zero_point": ints()}
     save(source, tensors, **compressed(num_bits=8))
-    entries, [skipped] = surveyed(source)
+    entries, [skipped] = scanned(source)
     assert entries.keys() == {"fc.q.weight", "fc.q.bias"}
     assert not skipped.failed
 

@@ -1,6 +1,16 @@
-"""format_1/ was written by the first version. Never write it again: add a folder beside it."""
+"""Stores that earlier versions wrote. Never write one again: add a folder beside it.
+
+released/8ebddda/ was made by running released/write_store.py on a checkout of commit 8ebddda,
+which is version 0.1.0. It holds the store, and in answers.json what that same code read from it.
+None of those answers is one that CHANGELOG.md changes on purpose: nothing in this store was missed
+or skipped by a GradScaler, so no verdict becomes `unknown`. Only the table `missed` and some
+columns are new.
+
+format_1/ is a store of two tensors from the first version of the format.
+"""
 
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
@@ -10,15 +20,146 @@ import pytest
 import torch
 
 import numscope
-from numscope.store import layout
+from numscope import analysis
+from numscope.schema.columns import Column
+from numscope.schema.tables import TABLES
+from numscope.store import layout, packs, parts
+from numscope.store.attempts import next_attempt
+from numscope.store.filesystem import open_files
 from numscope.store.filesystem.checksums import file_checksum
 from numscope.store.maintenance.compaction import compact
 from numscope.store.maintenance.verification import verify
+from numscope.store.read.store import list_runs, open_run
 from numscope.store.sql.sandbox import Limits, run_untrusted
-from numscope.store.write.jobs import next_attempt
 from tests.records import record_of, rows, writer_for
+from tests.store.released import write_store as written
 
 X = torch.tensor([[448, 1, 1, 1], [0, -0.0, 2**-14, -(2**-14)]]).bfloat16()
+RELEASED = Path(__file__).with_name("released") / "8ebddda"
+ANSWERS = json.loads((RELEASED / "answers.json").read_text())
+RUNS = list(ANSWERS["verdicts"])
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """A copy that no test changes."""
+    return numscope.open(shutil.copytree(RELEASED / "store", tmp_path_factory.mktemp("old") / "s"))
+
+
+@pytest.fixture
+def own_copy(tmp_path):
+    return shutil.copytree(RELEASED / "store", tmp_path / "store")
+
+
+def assert_table_is_as_released(store, table):
+    wanted = ANSWERS["tables"][table]
+    assert written.read_table(store, table, wanted["columns"]) == wanted
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("table", ANSWERS["tables"])
+def test_each_released_table_has_the_rows_that_it_had(released, table):
+    assert ANSWERS["tables"][table]["count"] > 0
+    assert_table_is_as_released(released, table)
+
+
+def test_the_released_store_has_attention_a_norm_and_every_kind_of_recipe(released):
+    query = "select distinct module, component from tensors where role in ('input', 'probs')"
+    assert {("layers.0.attn", "attention_core"), ("layers.0.norm", "norm")} <= set(
+        rows(released, query)
+    )
+    recipes = rows(released, "select distinct recipe from format_errors order by 1")
+    assert recipes == [("fp8",), ("mx_e3m4",), ("mxfp4",), ("te_current",)]
+
+
+def test_what_was_added_since_the_release_is_empty(released):
+    assert rows(released, "from missed") == []
+    assert rows(released, "select distinct is_operand from tensors") == [(None,)]
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_released_fingerprints_are_as_they_were(released, run):
+    found = [
+        fingerprint
+        for segment in open_run(released, run).segments()
+        for fingerprint in segment.fingerprints(segment.rows().to_pylist())
+    ]
+    digest = written.digest([(one.values.tolist(), one.counts.tolist()) for one in found])
+    assert digest == ANSWERS["fingerprints"][run]
+
+
+def test_released_raw_and_packed_tensors_have_the_same_bytes(released):
+    assert written.read_raw_tensors(released) == ANSWERS["raw_tensors"]
+
+
+def test_released_heartbeats_are_read(released):
+    [beat] = open_run(released, "resumed").live_status().heartbeats()
+    assert (beat.attempt, beat.step, beat.state) == (1, 3, "closed")
+
+
+def test_the_released_store_verifies(released):
+    assert {result.run: result.faults for result in verify(released)} == dict.fromkeys(RUNS, ())
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_released_runs_get_the_same_verdicts(released, run):
+    assert written.read_verdicts(released, run) == ANSWERS["verdicts"][run]
+
+
+def test_a_released_run_gets_the_same_plan(released):
+    found, wanted = written.read_plan(released), ANSWERS["plan"]
+    assert found["plan"] == wanted["plan"]
+    assert found["damage"] == pytest.approx(wanted["damage"], rel=1e-9)
+    assert found["low_share"] == pytest.approx(wanted["low_share"], rel=1e-9)
+
+
+def test_a_released_run_has_the_same_first_nan(released):
+    assert written.read_first_nonfinite(released).items() >= ANSWERS["first_nonfinite"].items()
+
+
+def test_released_parts_can_be_packed_again(own_copy):
+    store = numscope.open(own_copy)
+    assert [result.faults for result in compact(store, min_parts=1)] == [()] * 3
+    # With no part to fall back on, the rows can only come from the packs.
+    for part in own_copy.glob("runs/*/tensors/*"):
+        part.write_bytes(b"")
+    for table in ("tensors", *packs.NESTED):
+        assert_table_is_as_released(store, table)
+
+
+def test_a_released_run_can_be_resumed(own_copy):
+    written.train(own_copy, "resumed", range(3, 5), every=2, recipes=["mxfp4"])
+    store = numscope.open(own_copy)
+    query = "select distinct step, attempt from distinct_tensors where run = 'resumed' order by 1"
+    assert rows(store, query) == [(0, 0), (2, 1), (4, 2)]
+    assert list(analysis.verdicts(store, "resumed", recipes=["mxfp4"]).steps) == [0, 2, 4]
+    assert verify(store, "resumed")[0].faults == ()
+
+
+def add_figure(monkeypatch, name):
+    """Give `errors` one more figure, as a later version would."""
+    schema, table = parts.SCHEMAS["tensors"], TABLES["format_errors"]
+    figures = pa.struct([*schema.field("errors").type.value_type, pa.field(name, pa.float64())])
+    schema = schema.set(schema.get_field_index("errors"), pa.field("errors", pa.list_(figures)))
+    columns = (*table.columns, Column(name, float, "A later figure"))
+    monkeypatch.setitem(parts.SCHEMAS, "tensors", schema)
+    monkeypatch.setitem(parts.COLUMN_TAGS, "tensors", parts.column_tag(schema))
+    monkeypatch.setitem(TABLES, "format_errors", dataclasses.replace(table, columns=columns))
+
+
+def test_a_figure_that_is_added_later_is_null_in_older_parts_and_packs(own_copy, monkeypatch):
+    store = numscope.open(own_copy)
+    compact(store, min_parts=1)
+    add_figure(monkeypatch, "later")
+    count = ANSWERS["tables"]["format_errors"]["count"]
+    query = "select later, count(error_energy) from format_errors group by 1"
+    assert rows(store, query) == [(None, count)]
+    segments = [segment for run in list_runs(store) for segment in run.segments()]
+    nested = [own for segment in segments for own in segment.rows(["errors"])[0].to_pylist()]
+    assert [error["later"] for errors in nested for error in errors] == [None] * count
+    assert [result.packs for result in compact(store, min_parts=1)] == [1] * 3
+    assert rows(store, query) == [(None, count)]
+    assert_table_is_as_released(store, "format_errors")
 
 
 @pytest.fixture
@@ -30,7 +171,7 @@ def folder(tmp_path):
 def test_a_store_of_the_first_version_opens_and_can_be_added_to(folder, packed):
     store = numscope.open(folder)
     writer = writer_for(folder, "First run")
-    assert next_attempt(writer._files, "First run", 0) == 1
+    assert next_attempt(open_files(folder), "First run", 0) == 1
     writer.write([record_of(torch.ones(1), step=1)])
     if packed:
         assert compact(store)[0].packs == 1
@@ -66,6 +207,9 @@ def test_columns_that_an_older_part_lacks_are_null(folder):
     store = numscope.open(folder)
     query = "select kurtosis, poisoned from tensors join format_errors using (tensor_id) order by 1"
     assert rows(store, query) == [(1, 0), (None, None)]
-    assert b'{"kurtosis": null, "poisoned": null}' in run_untrusted(store, query, Limits())
+    errors = [segment.rows(["errors"])[0][0][0].as_py() for segment in open_run(store).segments()]
+    assert {error["poisoned"] for error in errors} == {0, None}
+    assert all(error["nonzero"] for error in errors)
+    assert b'{"kurtosis": null, "poisoned": null}' in run_untrusted(store.files, query, Limits())
     assert compact(store)[0].packs == 1
     assert rows(store, query) == [(1, 0), (None, None)]

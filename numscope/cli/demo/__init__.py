@@ -46,7 +46,7 @@ def demo(
     from numscope.cli.demo import comparison, training
     from numscope.store.read.store import open_store
 
-    def task_of(seed: int) -> training.Task:
+    def make_task(seed: int) -> training.Task:
         return training.pretrained_task(model, seed) if model else training.own_task(seed)
 
     if seeds is not None and compare is None:
@@ -54,11 +54,11 @@ def demo(
     # A port that is taken should fail now, not after the training.
     listener = server.listen(port) if serve else None
     if compare is None:
-        task = task_of(0)
+        task = make_task(0)
         name = training.train(task, steps or task.steps, store, run)
         (print_json if json else print_report)(verdicts(open_store(store), name))
     else:
-        outcomes = comparison.compare(task_of, compare, seeds or "0", steps, store, run)
+        outcomes = comparison.compare(make_task, compare, seeds or "0", steps, store, run)
         (print_json if json else comparison.print_outcomes)(outcomes)
     if listener:
         with contextlib.suppress(KeyboardInterrupt):

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from numscope import capture
-from numscope.cli.demo.training import LENGTH, Task, fit, loss_of
+from numscope.cli.demo.training import LENGTH, Task, batch_loss, fit
 from numscope.cli.printing import print_table, print_text
 from numscope.config.plan import Plan
 from numscope.config.plan_file import load_plan
@@ -23,7 +23,7 @@ HELD_OUT_BATCHES = 8
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one plan. A gap is its loss less that of the unrounded run of the same seed."""
+    """The losses of one plan. A gap is a loss less the unrounded run's with the same seed."""
 
     plan: str
     seeds: list[int]
@@ -33,7 +33,7 @@ class Outcome:
 
 
 def compare(
-    task_of: Callable[[int], Task],
+    make_task: Callable[[int], Task],
     plans: str,
     seeds: str,
     steps: int | None,
@@ -48,20 +48,19 @@ def compare(
         raise InputError(f"--seeds takes whole numbers with commas, as in 0,1,2, not {seeds!r}.")
     numbers = list(dict.fromkeys(int(seed) for seed in re.findall(r"\d+", seeds)))
     # A plan that does not fit the model should fail now, not after the others have trained.
-    model = task_of(numbers[0]).model
+    model = make_task(numbers[0]).model
     for plan in loaded.values():
         simulate(model, plan).remove()
     del model
 
     prefix = prefix or time.strftime("%Y%m%d-%H%M%S")
     outcomes: list[Outcome] = []
+    file_names = [Path(name).name for name in loaded]
     for name, plan in {"none": Plan(), **loaded}.items():
-        short = (
-            Path(name).name if [Path(n).name for n in loaded].count(Path(name).name) < 2 else name
-        )
+        short = Path(name).name if file_names.count(Path(name).name) < 2 else name
         runs = [f"{prefix}-{short}-seed{seed}" for seed in numbers]
         losses = [
-            _held_out_loss(task_of(seed), plan, steps, store, run)
+            _held_out_loss(make_task(seed), plan, steps, store, run)
             for seed, run in zip(numbers, runs, strict=True)
         ]
         plain = outcomes[0].losses if outcomes else losses
@@ -71,7 +70,7 @@ def compare(
 
 
 def _held_out_loss(task: Task, plan: Plan, steps: int | None, store: str | None, run: str) -> float:
-    """Trains on the first nine tenths of the text, and is evaluated, still rounded, on the rest."""
+    """Train on the first nine tenths of the text, and evaluate, still rounded, on the rest."""
     total, cut = steps or task.steps, len(task.tokens) * 9 // 10
     windows = task.tokens[cut:].unfold(0, LENGTH + 1, LENGTH)
     count = HELD_OUT_BATCHES * task.batch_size
@@ -85,7 +84,7 @@ def _held_out_loss(task: Task, plan: Plan, steps: int | None, store: str | None,
         fit(dataclasses.replace(task, tokens=task.tokens[:cut]), total, cap, run, schedule)
         with torch.no_grad():
             batches = held_out.split(task.batch_size)
-            loss = sum(loss_of(task.model.eval(), b).item() * len(b) for b in batches)
+            loss = sum(batch_loss(task.model.eval(), b).item() * len(b) for b in batches)
         cap.log(held_out_loss=loss / len(held_out))
     return loss / len(held_out)
 

@@ -17,7 +17,7 @@ def rotate(x: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)
 
 
-class Attention(nn.Module):
+class SelfAttention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.q_proj = nn.Linear(WIDTH, HEADS * HEAD_WIDTH, bias=False)
@@ -47,10 +47,10 @@ class FeedForward(nn.Module):
         return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.attn_norm, self.attn = nn.RMSNorm(WIDTH), Attention()
+        self.attn_norm, self.attn = nn.RMSNorm(WIDTH), SelfAttention()
         self.mlp_norm, self.mlp = nn.RMSNorm(WIDTH), FeedForward()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class ByteLlama(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(256, WIDTH)
-        self.layers = nn.Sequential(*(Block() for _ in range(DEPTH)))
+        self.layers = nn.Sequential(*(DecoderLayer() for _ in range(DEPTH)))
         self.norm, self.lm_head = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 256, bias=False)
         for weight in self.parameters():
             if weight.dim() == 2:

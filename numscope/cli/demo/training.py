@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pydoc_data.topics import topics
 
 import torch
-from rich.console import Console
 from rich.markup import escape
-from rich.progress import MofNCompleteColumn, Progress
 from torch import nn
 
 from numscope import capture
 from numscope.cli.demo.model import ByteLlama
+from numscope.cli.progress import progress_bars
 from numscope.config.schedule import is_due
 from numscope.errors import InputError
 from numscope.schema.naming import describe
@@ -49,7 +48,7 @@ def pretrained_task(name: str, seed: int = 0) -> Task:
     return Task(model, torch.tensor(tokens), 2, 2e-5, 5)
 
 
-def loss_of(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
+def batch_loss(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
     batch = batch.to(DEVICE)
     # On a CPU, bfloat16 products can be 24 times slower than float32 ones.
     with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
@@ -69,14 +68,11 @@ def fit(
     optimizer = torch.optim.AdamW(model.parameters(), task.learning_rate)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
     windows = task.tokens.unfold(0, LENGTH + 1, 1)
-    progress = Progress(
-        *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)
-    )
     label = escape(label)
-    with progress:
+    with progress_bars() as progress:
         bar = progress.add_task(f"{label} (a first run also compiles the kernels)", total=steps)
         for _ in range(steps):
-            loss = loss_of(model, windows[torch.randint(len(windows), (task.batch_size,))])
+            loss = batch_loss(model, windows[torch.randint(len(windows), (task.batch_size,))])
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -87,7 +83,7 @@ def fit(
 
 
 def train(task: Task, steps: int, store: str | None, run: str | None) -> str | None:
-    """Captures something for each view of the dashboard, and returns the run's name."""
+    """Train with capture of something for each view of the dashboard, and return the run's name."""
     modules = [name for name, _ in task.model.named_modules()]
     # A block's name comes before those of the modules in it.
     last_block = max(modules, key=lambda name: describe(name).layer or 0)

@@ -48,7 +48,7 @@ class Quantization:
 
 
 def read_json(path: Path) -> Mapping[str, Any]:
-    """The object in the file; an empty one if there is no such file."""
+    """Read a JSON object. A missing file gives an empty one."""
     if not path.is_file():
         return {}
     try:
@@ -62,7 +62,7 @@ def read_json(path: Path) -> Mapping[str, Any]:
 
 
 def read_quantization(folder: Path) -> Quantization:
-    """Raises InputError for a method or format that cannot be decoded."""
+    """Read a folder's settings, and refuse a method or format that cannot be decoded."""
     method, settings = _find_settings(folder)
     if not method:
         return Quantization()

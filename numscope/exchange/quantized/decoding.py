@@ -149,7 +149,7 @@ def bitsandbytes_4bit(
     """NF4 or FP4: indices into `table`, high nibble first, in blocks of the flattened weight."""
     about = json.loads(state.numpy().tobytes())
     count, block = math.prod(about["shape"]), about["blocksize"]
-    # `quant_storage` can dress the bytes as any dtype.
+    # `quant_storage` can store the bytes as any dtype.
     data = codes.reshape(-1).view(torch.uint8)
     fits = len(data) == math.ceil(count / 2) and scale.shape == (math.ceil(count / block),)
     _require(fits, codes=codes, scale=scale)
@@ -159,10 +159,8 @@ def bitsandbytes_4bit(
         factors = outer.float()[torch.arange(len(scale)) // about["nested_blocksize"]]
         scale = outer_table.float()[scale.int()] * factors + about["nested_offset"]
     indices = _unpack(data, 4).view(-1, 2).flip(1).flatten()[:count]
-    values = table.float()[indices.int()]
-    return values.mul_(scale.float().repeat_interleave(min(block, count))[:count]).view(
-        about["shape"]
-    )
+    factors = scale.float().repeat_interleave(min(block, count))[:count]
+    return table.float()[indices.int()].mul_(factors).view(about["shape"])
 
 
 def bitsandbytes_int8(
@@ -202,7 +200,7 @@ def _fp4(codes: Tensor, factors: Tensor, block: int, dtype: torch.dtype) -> Tens
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
-    """The unsigned fields of `bits` bits along the last dimension, lowest first, as uint8."""
+    """Split words into unsigned fields along the last dimension, lowest first, as uint8."""
     data = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     if 8 % bits:
         # `bits` bytes hold eight fields.
@@ -213,7 +211,7 @@ def _unpack(words: Tensor, bits: int) -> Tensor:
 
 
 def _scale_values(scale: Tensor) -> Tensor:
-    """A scale of bytes holds E8M0 exponents."""
+    """Return scales as float32. Bytes are E8M0 exponents."""
     if scale.dtype == torch.uint8:
         return scale.view(torch.float8_e8m0fnu).float()
     _require(scale.is_floating_point(), scale=scale)
@@ -227,7 +225,7 @@ def _per_matrix(outer: Tensor, scale: Tensor) -> Tensor:
 
 
 def _spread(grid: Tensor, shape: torch.Size, tiles: Collection[tuple[int, int]]) -> Tensor:
-    """A grid of scales, repeated so that it broadcasts against a weight of `shape`."""
+    """Repeat a grid of scales so that it broadcasts against a weight of `shape`."""
     given = list(grid.shape)
     if grid.numel() == 1:
         return grid.reshape(())
@@ -263,7 +261,7 @@ def _spread(grid: Tensor, shape: torch.Size, tiles: Collection[tuple[int, int]])
 def _tile(
     counts: torch.Size, shape: torch.Size, named: Collection[tuple[int, int]]
 ) -> tuple[int, ...] | None:
-    """The rows and columns that share a scale, or None if that is not certain."""
+    """Return the rows and columns that share a scale, or None if that is not certain."""
     sides = list(zip(shape[-2:], counts, strict=True))
     if all(count in (1, length) for length, count in sides):
         return tuple(length // count for length, count in sides)

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 import torch
 
-from numscope.exchange.containers import Header
 from numscope.exchange.quantized import decoding
 from numscope.exchange.quantized.config import DEQUANTIZE, Quantization
+from numscope.exchange.readers.tensor_files import Header
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _FP4 = (torch.uint8, torch.float4_e2m1fn_x2)
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     """One way to store a weight. In a name, `*` stands for the weight's own, such as `weight`."""
 
     name: str
@@ -46,38 +46,40 @@ _NESTED = {
 _INT8_FP4 = (torch.int8, torch.float4_e2m1fn_x2)
 
 LAYOUTS = (
-    Layout("FP8", decoding.scaled, _FP8, _scaled_by("*_scale_inv")),
-    Layout("FP8", decoding.scaled, _FP8, _scaled_by("*_scale", zero=_ZERO)),
-    Layout("FP8", decoding.scaled, _FP8, _scaled_by("*_weight_scale")),
-    Layout("FP8", decoding.scaled, _FP8, _scaled_by("qscale_weight")),
-    Layout("FP8", decoding.scaled, _FP8, _scaled_by("scale"), "fp8"),
-    Layout("int8", decoding.scaled, (torch.int8,), _scaled_by("*_scale", zero=_ZERO)),
-    Layout("MXFP4", decoding.mxfp4, _INT8_FP4, _scaled_by("*_scale_inv"), "fp8"),
-    Layout("MXFP4", decoding.mxfp4, _INT8_FP4, _scaled_by("scale"), "fp8"),
-    Layout("MXFP4", decoding.mxfp4, _FP4, _scaled_by("*_scale")),
-    Layout("MXFP4", decoding.mxfp4, _FP4, _PACKED),
-    Layout("MXFP4", decoding.mxfp4_blocks, _FP4, {"codes": "*.blocks", "scale": "*.scales"}),
-    Layout(
+    WeightLayout("FP8", decoding.scaled, _FP8, _scaled_by("*_scale_inv")),
+    WeightLayout("FP8", decoding.scaled, _FP8, _scaled_by("*_scale", zero=_ZERO)),
+    WeightLayout("FP8", decoding.scaled, _FP8, _scaled_by("*_weight_scale")),
+    WeightLayout("FP8", decoding.scaled, _FP8, _scaled_by("qscale_weight")),
+    WeightLayout("FP8", decoding.scaled, _FP8, _scaled_by("scale"), "fp8"),
+    WeightLayout("int8", decoding.scaled, (torch.int8,), _scaled_by("*_scale", zero=_ZERO)),
+    WeightLayout("MXFP4", decoding.mxfp4, _INT8_FP4, _scaled_by("*_scale_inv"), "fp8"),
+    WeightLayout("MXFP4", decoding.mxfp4, _INT8_FP4, _scaled_by("scale"), "fp8"),
+    WeightLayout("MXFP4", decoding.mxfp4, _FP4, _scaled_by("*_scale")),
+    WeightLayout("MXFP4", decoding.mxfp4, _FP4, _PACKED),
+    WeightLayout("MXFP4", decoding.mxfp4_blocks, _FP4, {"codes": "*.blocks", "scale": "*.scales"}),
+    WeightLayout(
         "MXFP4", decoding.mxfp4_blocks_by_input, _FP4, {"codes": "*_blocks", "scale": "*_scales"}
     ),
-    Layout("NVFP4", decoding.nvfp4_modelopt, _FP4, _scaled_by("*_scale", outer="*_scale_2")),
-    Layout(
+    WeightLayout("NVFP4", decoding.nvfp4_modelopt, _FP4, _scaled_by("*_scale", outer="*_scale_2")),
+    WeightLayout(
         "NVFP4",
         decoding.nvfp4_modelopt,
         _FP4,
         _scaled_by("*_weight_scale", outer="*_weight_scale_2"),
     ),
-    Layout("NVFP4", decoding.nvfp4_compressed, _FP4, _PACKED | {"outer": "*_global_scale"}),
-    Layout(
+    WeightLayout("NVFP4", decoding.nvfp4_compressed, _FP4, _PACKED | {"outer": "*_global_scale"}),
+    WeightLayout(
         "packed integers",
         decoding.packed_integers,
         (torch.int32,),
         _PACKED | {"shape": "*_shape", "zero": _ZERO, "groups": "*_g_idx?"},
     ),
-    Layout("GPTQ", decoding.gptq, (torch.int32,), _GROUPED | {"groups": "g_idx?"}, "gptq", True),
-    Layout("AWQ", decoding.awq, (torch.int32,), _GROUPED, "awq", True),
+    WeightLayout(
+        "GPTQ", decoding.gptq, (torch.int32,), _GROUPED | {"groups": "g_idx?"}, "gptq", True
+    ),
+    WeightLayout("AWQ", decoding.awq, (torch.int32,), _GROUPED, "awq", True),
     *(
-        Layout(
+        WeightLayout(
             f"bitsandbytes {kind.upper()}",
             decoding.bitsandbytes_4bit,
             (),
@@ -86,7 +88,7 @@ LAYOUTS = (
         )
         for kind in ("nf4", "fp4")
     ),
-    Layout(
+    WeightLayout(
         "bitsandbytes int8",
         decoding.bitsandbytes_int8,
         (torch.int8,),
@@ -95,7 +97,7 @@ LAYOUTS = (
     ),
 )
 
-# Names that give a layout away, for the message that refuses it.
+# Names that identify another library's layout, for the message that refuses it.
 _OTHER_LIBRARIES = {
     "codebooks": "AQLM",
     "W_q": "HQQ",
@@ -118,7 +120,7 @@ _PART = re.compile(
 )
 _MODULE_PARTS = {"qweight", "qzeros", "g_idx", "SCB", "qscale_weight"}
 # Beside a weight's codes, a tensor so named changes what they mean.
-_QUANTIZERS_WORDS = re.compile(
+_QUANTIZER_NAMES = re.compile(
     r"^_?weight[_.]|scale|zero|offset|quant|idx|code|^(shape|bitmask|meta|s|su|sv|suh|svh|q_\w+)$"
 )
 _ACTIVATION_SCALE = re.compile(
@@ -132,7 +134,7 @@ _WHOLE_FOLDER = "Import the whole folder, with every shard and its config.json"
 class QuantizedWeight:
     # What the unquantized model calls it.
     name: str
-    layout: Layout
+    layout: WeightLayout
     # The key of each argument of the layout's `decode`.
     parts: Mapping[str, str]
 
@@ -151,7 +153,7 @@ class Matches:
 def match_weights(
     headers: Mapping[str, Header], missing: Collection[str], config: Quantization
 ) -> Matches:
-    """`missing` are the keys that the model's index lists in files that were not read."""
+    """Find the quantized weights. `missing` are keys that the index lists in files not read."""
     modules: dict[str, dict[str, Header | None]] = defaultdict(dict)
     for key in (*headers, *missing):
         dotted = _DOTTED.fullmatch(key)
@@ -174,13 +176,11 @@ def match_weights(
 def _stored_weights(
     module: Mapping[str, Header | None], is_quantized: bool
 ) -> Iterator[tuple[str, dict[str, Header | None]]]:
-    """Each weight of a module that shows signs of quantization, and the tensors that store it."""
-    scales = [leaf for leaf in module if _QUANTIZERS_WORDS.search(leaf)]
+    """Yield each weight of a module that looks quantized, and the tensors that store it."""
+    scales = [leaf for leaf in module if _QUANTIZER_NAMES.search(leaf)]
     has_codes = any(map(_are_codes, module.values()))
     # A plain model can have a `W_q` or `codebooks` too.
-    signs = module.keys() & (
-        _MODULE_PARTS | _OTHER_LIBRARIES.keys() if has_codes else _MODULE_PARTS
-    )
+    signs = module.keys() & _MODULE_PARTS.union(_OTHER_LIBRARIES if has_codes else ())
     weights = {"weight"} if signs else set()
     for leaf, header in module.items():
         if leaf in signs:
@@ -233,24 +233,27 @@ def _match(
             # It saves a model that is calibrated but not compressed with its original weights.
             found.unused_scales += [prefix + leaf for leaf in tensors if leaf != weight]
             return
-        if header.dims < 2 or not (config.method or any(map(_is_telling, tensors.items()))):
+        if header.dims < 2 or not (
+            config.method or any(map(_proves_quantization, tensors.items()))
+        ):
             return
-    elif not header and not config.method and not any(map(_is_telling, tensors.items())):
+    elif not header and not config.method and not any(map(_proves_quantization, tensors.items())):
         return
     reason = _why_refused(weight, tensors, [layout for layout, _ in layouts])
     found.refused |= {prefix + leaf: reason for leaf in tensors}
 
 
-def _is_telling(tensor: tuple[str, Header | None]) -> bool:
-    """Whether no plain model has such a tensor, as one might have an `out_proj_scale`."""
+def _proves_quantization(tensor: tuple[str, Header | None]) -> bool:
+    """Tell whether only a quantized model has this tensor. Any may have an `out_proj_scale`."""
     leaf, header = tensor
-    return (
-        _are_codes(header) or leaf.startswith("weight") or leaf in _MODULE_PARTS or "_inv" in leaf
-    )
+    named = leaf.startswith("weight") or leaf in _MODULE_PARTS or "_inv" in leaf
+    return named or _are_codes(header)
 
 
-def _parts(layout: Layout, weight: str, tensors: Mapping[str, Header | None]) -> dict[str, str]:
-    """The tensor for each argument if the layout accounts for exactly these tensors; else empty."""
+def _parts(
+    layout: WeightLayout, weight: str, tensors: Mapping[str, Header | None]
+) -> dict[str, str]:
+    """Return the tensor for each argument, or nothing unless the layout uses exactly these."""
     parts = {}
     for argument, pattern in layout.parts.items():
         leaf = pattern.replace("*", weight).removesuffix("?")
@@ -264,7 +267,9 @@ def _parts(layout: Layout, weight: str, tensors: Mapping[str, Header | None]) ->
     return parts if len(parts) == len(tensors) else {}
 
 
-def _why_refused(weight: str, tensors: Mapping[str, Header | None], layouts: list[Layout]) -> str:
+def _why_refused(
+    weight: str, tensors: Mapping[str, Header | None], layouts: list[WeightLayout]
+) -> str:
     present = {leaf: header for leaf, header in tensors.items() if header}
     stored = ", ".join(
         f"{leaf[:60]} ({str(header.dtype).removeprefix('torch.')})"
@@ -272,9 +277,7 @@ def _why_refused(weight: str, tensors: Mapping[str, Header | None], layouts: lis
     )
     if absent := [leaf for leaf in tensors if leaf not in present]:
         return f"its {absent[0]} is in a shard that was not read. {_WHOLE_FOLDER}"
-    if library := next(
-        (_OTHER_LIBRARIES[leaf] for leaf in tensors if leaf in _OTHER_LIBRARIES), ""
-    ):
+    if library := next(filter(None, map(_OTHER_LIBRARIES.get, tensors)), None):
         return f"numscope cannot decode the layout of {library}: {stored}. {DEQUANTIZE}"
     if layouts:
         methods = " or ".join(sorted({str(layout.method) for layout in layouts}))

@@ -11,83 +11,61 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from numscope.config.user_files import expanded
-from numscope.errors import InputError
-
-DEFAULT_STORE = "numscope-data"
 
 Bytes = bytes | memoryview
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileInfo:
     size: int
     modified: float
 
 
 class Files(ABC):
-    """Picklable. Every failure is an OSError."""
+    """The operations that a store needs. It can be pickled, and every failure is an OSError."""
 
     @abstractmethod
     def locate(self, path: str = "") -> str:
-        """The full path or URL."""
+        """Return the full path or URL."""
 
     @abstractmethod
     def exists(self, path: str) -> bool: ...
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """Entries of a folder, sorted, without files that are still being written."""
+        """List a folder in sorted order, without files that are still being written."""
 
     @abstractmethod
-    def walk(self, folder: str) -> dict[str, Entry]:
-        """Every file below a folder, half-written ones too, by its path from that folder."""
+    def walk(self, folder: str) -> dict[str, FileInfo]:
+        """List every file below a folder, half-written ones too, by its path from that folder."""
 
     @abstractmethod
     def read(self, path: str) -> bytes: ...
 
     @abstractmethod
     def create(self, path: str, *chunks: Bytes) -> bool:
-        """Write durably. If the file exists, leave it alone and return False."""
+        """Write a file durably. If the file exists, leave it alone and return False."""
 
     @abstractmethod
     def remove(self, path: str) -> None:
-        """A file, or a folder with all in it. One that is not there is no error."""
+        """Remove a file, or a folder with all in it. A missing path is no error."""
 
     @abstractmethod
     def local(self, paths: Sequence[str], fresh: bool = False) -> list[str]:
-        """Where the files can be opened on this machine. A missing file is missing there too."""
+        """Return paths that open the files on this machine. A missing file is missing there too."""
 
     def make_root(self) -> None:  # noqa: B027
-        """Whatever must be there before the first file. A folder is made with it."""
+        """Make what must exist before the first file, which is the bucket on S3."""
 
     @abstractmethod
     def draft(self, path: str) -> contextlib.AbstractContextManager[Path]:
-        """A local file to fill, for one too large for memory. Leaving the block publishes it."""
-
-
-def location_of(store: str | os.PathLike[str] | None) -> str:
-    location = os.environ.get("NUMSCOPE_STORE") or DEFAULT_STORE if store is None else store
-    if not os.fspath(location):
-        raise InputError("The store's path is empty. Name a folder.")
-    return os.fspath(location)
+        """Give a local path to write a large file to. Leaving the block publishes the file."""
 
 
 def cache_folder() -> str:
-    """This user's folder for what can be fetched or worked out again."""
+    """Return this user's folder for what can be fetched or computed again."""
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return os.environ.get("NUMSCOPE_CACHE") or f"{caches}/numscope"
-
-
-def files_at(location: str) -> Files:
-    if location.startswith("s3://"):
-        from numscope.store.filesystem.s3 import S3Files
-
-        return S3Files(location)
-    if location.startswith("s3:/"):
-        raise InputError(f"{location!r} has lost a slash. Pass s3:// URLs as text, not as a Path.")
-    if "://" in location:
-        raise InputError(f"A store is a folder or an s3:// URL, not {location!r}.")
-    return LocalFiles(location)
 
 
 class LocalFiles(Files):
@@ -108,13 +86,13 @@ class LocalFiles(Files):
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def walk(self, folder: str) -> dict[str, Entry]:
+    def walk(self, folder: str) -> dict[str, FileInfo]:
         top, found = self.root / folder, {}
         for parent, _, names in os.walk(top):
             for path in (Path(parent, name) for name in names):
                 with contextlib.suppress(FileNotFoundError):
                     stat = path.stat()
-                    found[path.relative_to(top).as_posix()] = Entry(stat.st_size, stat.st_mtime)
+                    found[path.relative_to(top).as_posix()] = FileInfo(stat.st_size, stat.st_mtime)
         return found
 
     def read(self, path: str) -> bytes:
@@ -124,7 +102,7 @@ class LocalFiles(Files):
         try:
             with self.draft(path) as draft, draft.open("xb") as file:
                 file.writelines(chunks)
-        except _Taken:
+        except _AlreadyPublished:
             return False
         return True
 
@@ -156,7 +134,7 @@ class LocalFiles(Files):
         _sync_folder(target.parent)
 
 
-class _Taken(FileExistsError):
+class _AlreadyPublished(FileExistsError):
     """The file itself exists, as opposed to a file in the place of its folder."""
 
 
@@ -166,7 +144,7 @@ def _publish(draft: Path, target: Path) -> None:
         target.hardlink_to(draft)
     except OSError:  # Some network and FUSE file systems have no links.
         if target.exists():
-            raise _Taken(target) from None
+            raise _AlreadyPublished(target) from None
         draft.rename(target)
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from numscope.errors import InputError, StoreError
-from numscope.store.filesystem.files import Bytes, Entry, Files, LocalFiles, cache_folder
+from numscope.store.filesystem.files import Bytes, FileInfo, Files, LocalFiles, cache_folder
 
 # A mirrored file that a listing lacks may only be newer than the listing.
 MIRROR_GRACE_SECONDS = 600
@@ -59,12 +59,12 @@ class S3Files(Files):
         self._trim_mirror(folder, names)
         return sorted(name for name in names if name and name[0] != ".")
 
-    def walk(self, folder: str) -> dict[str, Entry]:
+    def walk(self, folder: str) -> dict[str, FileInfo]:
         below = f"{self._key(folder)}/"
         with self._client(folder) as s3:
             found = s3.find(self._key(folder), detail=True)
         return {
-            key.removeprefix(below): Entry(about["size"], about["LastModified"].timestamp())
+            key.removeprefix(below): FileInfo(about["size"], about["LastModified"].timestamp())
             for key, about in found.items()
             if key.startswith(below) and about["type"] == "file"
         }
@@ -84,7 +84,7 @@ class S3Files(Files):
                 return False
             except StoreError as error:
                 # Amazon's answer to ranks that create one file at once. s3fs does not try again.
-                if _code_of(error.__cause__) != "ConditionalRequestConflict" or not pauses:
+                if _error_code(error.__cause__) != "ConditionalRequestConflict" or not pauses:
                     raise
             time.sleep(pauses.pop(0))
 
@@ -134,7 +134,7 @@ class S3Files(Files):
             raise
         except Exception as error:  # botocore and aiohttp raise errors of their own.
             # s3fs knows this refusal by a field that Amazon sends, and other servers do not.
-            if _code_of(error) == "PreconditionFailed":
+            if _error_code(error) == "PreconditionFailed":
                 raise FileExistsError(self.locate(path)) from error
             raise StoreError(
                 f"S3 failed at {self.locate(path)}: {error}. Check the AWS credentials, and "
@@ -167,14 +167,14 @@ class S3Files(Files):
                     mirror.remove(f"{folder}/{name}")
 
 
-def _code_of(error: BaseException | None) -> str | None:
-    """S3's own name for an error that s3fs has raised."""
+def _error_code(error: BaseException | None) -> str | None:
+    """Return S3's own name for an error that s3fs has raised."""
     answer = getattr(error and error.__cause__, "response", None)
     return answer.get("Error", {}).get("Code") if isinstance(answer, dict) else None
 
 
 class _InlineExecutor(ThreadPoolExecutor):
-    """aiohttp looks up hosts and reads bodies in a thread pool, which Python shuts at exit."""
+    """Runs aiohttp's look-ups and reads at once, as Python shuts real thread pools at exit."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -187,7 +187,7 @@ class _InlineExecutor(ThreadPoolExecutor):
 
 @functools.cache
 def _connect(process_id: int) -> Any:
-    """A client for each process, as a fork leaves the thread of the last one behind."""
+    """Make a client for each process, as a forked child lacks the thread of its parent's client."""
     try:
         import s3fs
     except ImportError:

@@ -1,1 +1,1 @@
-"""Compacting and verifying a store, and removing data from it."""
+"""Compacts and verifies a store, and removes data from it."""

@@ -1,4 +1,4 @@
-"""Builds packs. Parts are never touched, so it is safe beside writers, readers and itself."""
+"""Builds packs. No part is touched, so writers, readers and other compactors can go on."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from numscope.errors import StoreError
 from numscope.store import catalog, layout, packs, parts
-from numscope.store.filesystem.checksums import DamageError, checked, file_checksum, stamp_of
+from numscope.store.filesystem.checksums import DamageError, file_checksum, size_and_time
 from numscope.store.filesystem.files import Files
 from numscope.store.maintenance.background import repeating
 from numscope.store.packs import Pack
@@ -52,7 +52,7 @@ def compact(
     store: Store, run: str | None = None, min_parts: int = 2, stop: threading.Event | None = None
 ) -> list[Compacted]:
     """Pack the loose parts of one run, or of all."""
-    files = store._files
+    files = store.files
     results = []
     for found in catalog.select(files, run):
         written, faults = [], []
@@ -83,11 +83,10 @@ def compacting(store: Store, every_seconds: float = 30) -> contextlib.AbstractCo
 def _compact_table(
     files: Files, folder: str, table: str, min_parts: int, stop: threading.Event | None
 ) -> list[Pack]:
-    found = packs.packs_of(files, folder, table)
+    found = packs.list_packs(files, folder, table)
     committed = layout.committed(files, folder, table)
-    chosen = packs.choose(files, found, committed, list(packs.flat_schemas(table)))
+    chosen, loose = packs.choose(files, found, committed, packs.flat_schemas(table))
     _remove_unused(files, f"{folder}/packs/{table}", found, chosen)
-    loose = layout.parse_parts(committed.difference(*(pack.parts for pack in chosen)))
     if len(loose) < min_parts:
         return []
     # A pack is absorbed once as much again has come, so a row is rewritten O(log n) times.
@@ -119,11 +118,11 @@ def _write_pack(
     schemas = packs.flat_schemas(table)
     with contextlib.ExitStack() as published:
         drafts = {flat: published.enter_context(files.draft(pack.file(flat))) for flat in schemas}
-        sources = checked(files, {f"{folder}/{table}/{part}": part.checksum for part in group})
+        sources = parts.local_paths(files, folder, table, group)
         _check_room(drafts[table].parent, sources)
         with contextlib.ExitStack() as opened:
             writers = {
-                flat: opened.enter_context(_row_groups(str(drafts[flat]), schema))
+                flat: opened.enter_context(_row_group_writer(str(drafts[flat]), schema))
                 for flat, schema in schemas.items()
             }
             for source in sources:
@@ -133,20 +132,21 @@ def _write_pack(
                 for flat, write in writers.items():
                     write(_flattened(rows, flat, schemas[flat]))
         for flat, draft in drafts.items():
-            pack.checksums[flat], pack.stamps[flat] = file_checksum(draft), stamp_of(draft)
-    files.create(f"{path}.json", pack.describe())
+            pack.checksums[flat] = file_checksum(draft)
+            pack.sizes_and_times[flat] = size_and_time(draft)
+    files.create(f"{path}.json", pack.to_json())
     return pack
 
 
 def _check_room(folder: Path, sources: list[str]) -> None:
-    """A cache must not take the last of the room that training writes to."""
-    needed = ROOM_FACTOR * sum(stamp_of(source)[0] for source in sources)
+    """Refuse to fill the disk that training writes to with a cache."""
+    needed = ROOM_FACTOR * sum(size_and_time(source)[0] for source in sources)
     if shutil.disk_usage(folder).free < needed:
         raise StoreError(f"Compaction needs {needed:,} free bytes in {folder}. Free some room.")
 
 
 @contextlib.contextmanager
-def _row_groups(path: str, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
+def _row_group_writer(path: str, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
     waiting: list[pa.Table] = []
     count = 0
 
@@ -160,11 +160,10 @@ def _row_groups(path: str, schema: pa.Schema) -> Iterator[Callable[[pa.Table], N
             count = 0
 
     # Measured floats seldom repeat, and a dictionary of them only slows a scan.
-    repeating = [field.name for field in schema if field.type != pa.float64()]
+    by_dictionary = [field.name for field in schema if field.type != pa.float64()]
     statistics = parts.columns_with_statistics(schema)
-    with pq.ParquetWriter(
-        path, schema, compression="snappy", use_dictionary=repeating, write_statistics=statistics
-    ) as writer:
+    options = {"use_dictionary": by_dictionary, "write_statistics": statistics}
+    with pq.ParquetWriter(path, schema, compression="snappy", **options) as writer:
         yield write
         if count:
             writer.write_table(pa.concat_tables(waiting))
@@ -188,8 +187,8 @@ def _remove_unused(files: Files, folder: str, found: list[Pack], chosen: list[Pa
         if pack is None:
             unused = ages[path] > ABANDONED_SECONDS
         else:
-            heirs = [f"{other.path}.json" for other in chosen if other.parts & pack.parts]
-            youngest = min(ages.get(name, 0) for name in (path, *heirs))
+            successors = [f"{other.path}.json" for other in chosen if other.parts & pack.parts]
+            youngest = min(ages.get(name, 0) for name in (path, *successors))
             unused = pack not in chosen and youngest > GRACE_SECONDS
         if unused:
             files.remove(path)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from numscope.errors import InputError
 from numscope.store import catalog, layout, parts
-from numscope.store.filesystem.files import Entry, Files
+from numscope.store.filesystem.files import FileInfo, Files
 from numscope.store.processes import SILENT_SECONDS, Processes
 from numscope.store.read.store import Store
-from numscope.store.sql.snapshot import raw_arrays
 
 # No write takes this long, so arrays this old that have no part will never get one.
 LEFTOVER_SECONDS = 24 * 3600
@@ -33,8 +32,8 @@ class RunSize:
 
 
 def run_sizes(store: Store) -> list[RunSize]:
-    """From listings alone, so it is quick and works on damaged runs."""
-    return [_size(store._files, run) for run in catalog.run_folders(store._files)]
+    """Measure each run from its listings alone, which is quick and works on damaged runs."""
+    return [_size(store.files, run) for run in catalog.run_folders(store.files)]
 
 
 def prune_raw(store: Store, run: str, before_step: int | None = None) -> int:
@@ -42,7 +41,7 @@ def prune_raw(store: Store, run: str, before_step: int | None = None) -> int:
 
     Tensors that were flushed together go together: with `before_step`, only if all are older.
     """
-    files = store._files
+    files = store.files
     folder = catalog.find_run(files, run).folder
     old = {
         part.first_id
@@ -52,10 +51,11 @@ def prune_raw(store: Store, run: str, before_step: int | None = None) -> int:
     sizes: Counter[str] = Counter()
     for path, entry in files.walk(f"{folder}/raw").items():
         sizes[f"raw/{path.partition('/')[0]}"] += entry.size
-    doomed = [array for array in {*sizes, *raw_arrays(files, folder)} if _commit_of(array) in old]
-    for array in doomed:
+    arrays = {*sizes, *layout.raw_arrays(files, folder)}
+    pruned = [array for array in arrays if _array_first_id(array) in old]
+    for array in pruned:
         remove_array(files, folder, array)
-    return sum(sizes[array] for array in doomed)
+    return sum(sizes[array] for array in pruned)
 
 
 def remove_array(files: Files, folder: str, array: str) -> None:
@@ -65,29 +65,29 @@ def remove_array(files: Files, folder: str, array: str) -> None:
 
 def prune_leftovers(store: Store, run: str) -> int:
     """Remove what killed writers left over a day ago, and return the bytes freed."""
-    files = store._files
+    files = store.files
     folder = catalog.find_run(files, run).folder
-    found = leftovers(files, folder)
+    found = list_leftovers(files, folder)
     old = [path for path, entry in found.items() if time.time() - entry.modified > LEFTOVER_SECONDS]
     for path in old:
         files.remove(f"{folder}/{path}")
     return sum(found[path].size for path in old)
 
 
-def leftovers(files: Files, folder: str) -> dict[str, Entry]:
-    """Files that no commit points to: a killed writer's, or those of a write in progress."""
+def list_leftovers(files: Files, folder: str) -> dict[str, FileInfo]:
+    """List the files that no commit points to: a killed writer's, or an unfinished write's."""
     entries = files.walk(folder)
     commits = {None, *(part.first_id for part in layout.parts_of(files, folder, "tensors"))}
     return {
         path: entry
         for path, entry in entries.items()
-        if path.endswith(".tmp") or _commit_of(path) not in commits
+        if path.endswith(".tmp") or _array_first_id(path) not in commits
     }
 
 
 def delete_run(store: Store, run: str) -> int:
-    """Return the bytes freed. The run vanishes for readers at once; run it again if cut short."""
-    files = store._files
+    """Delete a run and return the bytes freed. Readers lose sight of the whole run at once."""
+    files = store.files
     try:
         folder = layout.run_folder(run)
         begun = files.exists(f"{folder}/{layout.DELETING}")
@@ -111,8 +111,8 @@ def delete_run(store: Store, run: str) -> int:
     return size
 
 
-def _commit_of(path: str) -> int | None:
-    """The first id of the part that a path below an array belongs to."""
+def _array_first_id(path: str) -> int | None:
+    """Return the first id of the part that commits the array at this path."""
     kind, _, name = path.partition("/")
     return int(name[:15]) if kind in ("raw", "fingerprints") and name[:15].isdecimal() else None
 
@@ -122,8 +122,7 @@ def _size(files: Files, found: catalog.RunFolder) -> RunSize:
     sizes: Counter[str] = Counter()
     for path, entry in entries.items():
         sizes[path.partition("/")[0]] += entry.size
-    by_table = {table: layout.parts_of(files, found.folder, table) for table in parts.SCHEMAS}
-    every = [part for listed in by_table.values() for part in listed]
+    every = parts.list_all(files, found.folder)
     return RunSize(
         run=found.name,
         created=found.run.created if found.run else None,
@@ -131,11 +130,11 @@ def _size(files: Files, found: catalog.RunFolder) -> RunSize:
         attempts=1 + max((part.attempt for part in every), default=-1),
         first_step=min((part.first_step for part in every), default=None),
         last_step=max((part.last_step for part in every), default=None),
-        tensors=sum(part.rows for part in by_table["tensors"]),
+        tensors=sum(part.rows for part in layout.parts_of(files, found.folder, "tensors")),
         files=len(entries),
         bytes=sizes.total(),
         fingerprint_bytes=sizes["fingerprints"],
         raw_bytes=sizes["raw"],
         pack_bytes=sizes["packs"],
-        fault=found.fault,
+        fault=found.read_error,
     )

@@ -1,7 +1,6 @@
-"""Reads every byte that a run has committed, against its checksum."""
+"""Checks every byte that a run has committed against its checksum."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 from collections.abc import Callable, Iterator
@@ -9,16 +8,15 @@ from dataclasses import dataclass
 
 from numscope.schema.records import Missed, Run
 from numscope.store import catalog, layout, packs, parts
-from numscope.store.filesystem.checksums import DamageError, checked
+from numscope.store.filesystem.checksums import DamageError
 from numscope.store.filesystem.files import Files
-from numscope.store.maintenance.removal import leftovers, remove_array
-from numscope.store.read import arrays
+from numscope.store.maintenance.removal import list_leftovers, remove_array
 from numscope.store.read.segments import Segment
 from numscope.store.read.store import Store
 from numscope.store.write.writer import RunWriter
 
-# A fault, and what gives up the data that it spoils.
-_Fault = tuple[str, Callable[[], object]]
+# A message about a damaged file, and the function that discards the file.
+_Problem = tuple[str, Callable[[], object]]
 _COLUMNS = ("numel", *(column.name for column in parts.LOCATORS))
 
 
@@ -31,45 +29,45 @@ class Verified:
 
 
 def verify(store: Store, run: str | None = None, discard: bool = False) -> list[Verified]:
-    """With `discard`, what is damaged is removed, so that the rest can be read again."""
-    files, results = store._files, []
+    """Check one run, or all. `discard` removes what is damaged, so that the rest can be read."""
+    files, results = store.files, []
     for found in catalog.select(files, run):
-        faults = list(_faults(files, found))
+        problems = list(_problems(files, found))
         if discard:
-            for _, give_up in faults:
-                give_up()
-        left = sum(entry.size for entry in leftovers(files, found.folder).values())
-        messages = tuple(message for message, _ in faults)
-        results.append(Verified(found.name, messages, discard and bool(faults), left))
+            for _, remove in problems:
+                remove()
+        left = sum(entry.size for entry in list_leftovers(files, found.folder).values())
+        messages = tuple(message for message, _ in problems)
+        results.append(Verified(found.name, messages, discard and bool(problems), left))
     return results
 
 
-def _faults(files: Files, found: catalog.RunFolder) -> Iterator[_Fault]:
+def _problems(files: Files, found: catalog.RunFolder) -> Iterator[_Problem]:
     folder = found.folder
-    if found.fault:
-        yield found.fault, functools.partial(_describe_anew, files, found)
+    if found.read_error:
+        yield found.read_error, functools.partial(_rebuild_description, files, found)
     pruned = {f"raw/{name}" for name in files.names(f"{folder}/pruned")}
     for table in parts.SCHEMAS:
         for part in layout.parts_of(files, folder, table):
             try:
-                checked(files, {f"{folder}/{table}/{part}": part.checksum}, again=True)
+                parts.local_paths(files, folder, table, [part], again=True)
                 if table == "tensors":
-                    yield from _array_faults(Segment(files, folder, part), pruned)
+                    yield from _array_problems(Segment(files, folder, part), pruned)
             except DamageError as error:
                 steps = f"steps {part.first_step} to {part.last_step}"
                 message = f"{error} Discarding it loses {part.rows:,} rows of {table}, of {steps}."
                 yield message, functools.partial(_remove_part, files, found, table, part)
-        for pack in packs.packs_of(files, folder, table):
+        for pack in packs.list_packs(files, folder, table):
             try:
                 for flat in pack.checksums:
-                    pack.local(files, flat, again=True)
+                    pack.check(files, flat, again=True)
             except DamageError as error:
                 if files.exists(f"{pack.path}.json"):
                     message = f"{error} It is only a cache: that loses nothing."
                     yield message, functools.partial(files.remove, f"{pack.path}.json")
 
 
-def _array_faults(segment: Segment, pruned: set[str]) -> Iterator[_Fault]:
+def _array_problems(segment: Segment, pruned: set[str]) -> Iterator[_Problem]:
     rows = segment.rows(_COLUMNS).to_pylist()
     files, folder, array = segment.files, segment.folder, rows[0]["fingerprint_array"]
     try:
@@ -78,23 +76,20 @@ def _array_faults(segment: Segment, pruned: set[str]) -> Iterator[_Fault]:
     except DamageError as error:
         message = f"{error} Discarding it keeps the rows, but loses their histograms."
         yield message, functools.partial(remove_array, files, folder, array)
-    by_array: dict[str, list[arrays.Row]] = {}
-    for row in rows:
-        if row["raw_array"] and row["raw_array"] not in pruned:
-            by_array.setdefault(row["raw_array"], []).append(row)
-    for array, held in by_array.items():
+    for array in dict.fromkeys(row["raw_array"] for row in rows):
         try:
-            arrays.read_raws(files, folder, held)
+            if array and array not in pruned:
+                segment.raw_words([row for row in rows if row["raw_array"] == array])
         except DamageError as error:
             yield str(error), functools.partial(remove_array, files, folder, array)
 
 
 def _remove_part(files: Files, found: catalog.RunFolder, table: str, part: layout.PartName) -> None:
-    """Its steps are first stored as missed, or what is left of the run would look complete."""
+    """Remove a part. Its steps are first stored as missed, or the run would look complete."""
     # A damaged description has been rebuilt by now.
     run = found.run or catalog.find_run(files, found.name).run
     assert run is not None
-    rank, _ = _claim(files, found, part.first_id // layout.IDS_PER_WRITER) or (0, "")
+    rank, _ = _claim(files, found, part.writer) or (0, "")
     message = f"A damaged file of `{table}` was discarded."
     steps = range(part.first_step, part.last_step + 1)
     writer = RunWriter(files.locate())
@@ -105,7 +100,7 @@ def _remove_part(files: Files, found: catalog.RunFolder, table: str, part: layou
 
 
 def _claim(files: Files, found: catalog.RunFolder, writer: int) -> tuple[int, str] | None:
-    """A writer's rank and settings. A run that was copied in from another store has no claims."""
+    """Read a writer's rank and settings. A run copied in from another store has no claims."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         claim = json.loads(files.read(layout.writer_file(writer)))
         if claim["run"] == found.name:
@@ -113,13 +108,11 @@ def _claim(files: Files, found: catalog.RunFolder, writer: int) -> tuple[int, st
     return None
 
 
-def _describe_anew(files: Files, found: catalog.RunFolder) -> None:
+def _rebuild_description(files: Files, found: catalog.RunFolder) -> None:
     """Rebuild `run.json` from its writers' claims, which hold the run's ranks and settings."""
-    stored = (p for table in parts.SCHEMAS for p in layout.parts_of(files, found.folder, table))
-    writers = {p.first_id // layout.IDS_PER_WRITER: p.attempt for p in stored}
+    writers = {part.writer: part.attempt for part in parts.list_all(files, found.folder)}
     claims = (_claim(files, found, writer) for writer in sorted(writers, key=writers.__getitem__))
     ranks, configs = zip(*filter(None, claims), (0, "{}"), strict=True)
     run = Run(found.name, catalog.start_time(files, found), 1 + max(ranks), configs[0])
-    path = f"{found.folder}/{layout.RUN_FILE}"
-    files.remove(path)
-    files.create(path, json.dumps(dataclasses.asdict(run)).encode())
+    files.remove(f"{found.folder}/{layout.RUN_FILE}")
+    catalog.write_description(files, run)

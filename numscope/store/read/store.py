@@ -1,7 +1,6 @@
-"""A store, opened to read."""
+"""Opens a store, and the runs in it, to read."""
 
 import logging
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from numscope.schema.fingerprint import Fingerprint
 from numscope.schema.records import Run
 from numscope.store import catalog, layout
 from numscope.store.catalog import RunFolder
-from numscope.store.filesystem.files import files_at, location_of
+from numscope.store.filesystem import Location, open_files
 from numscope.store.read.run import RunReader
 from numscope.store.read.segments import Segment, find_tensor
 from numscope.store.sql.query import query_runs
@@ -23,14 +22,14 @@ if TYPE_CHECKING:
 log = logging.getLogger("numscope")
 
 
-def open_store(store: str | os.PathLike[str] | None = None) -> "Store":
+def open_store(store: Location = None) -> "Store":
     """Open a store to read. The default is NUMSCOPE_STORE, or else `numscope-data`."""
-    return Store(location_of(store))
+    return Store(store)
 
 
-def create_store(store: str | os.PathLike[str] | None = None) -> "Store":
+def create_store(store: Location = None) -> "Store":
     """Open a store, which is made empty first if there is none; on S3, with its bucket."""
-    files = files_at(location_of(store))
+    files = open_files(store)
     try:
         files.make_root()
         layout.mark(files)
@@ -40,10 +39,10 @@ def create_store(store: str | os.PathLike[str] | None = None) -> "Store":
 
 
 class Store:
-    """Every call sees what has been committed by then."""
+    """A store that is open to read. Every call sees what has been committed by then."""
 
-    def __init__(self, location: str) -> None:
-        self.files = self._files = files_at(location)
+    def __init__(self, location: Location) -> None:
+        self.files = self._files = open_files(location)
         if not self.files.exists(layout.MARKER) and not self.files.names("writers"):
             raise NotFoundError(
                 f"There is no store at {self.files.locate()}. Name the folder that "
@@ -56,7 +55,7 @@ class Store:
         return query_runs(self.files, catalog.run_folders(self.files), query, parameters)
 
     def tensor(self, tensor_id: int) -> "torch.Tensor":
-        """A raw tensor, bit for bit; or as float32, if it was kept under a `raw_recipe`."""
+        """Read a raw tensor bit for bit, or as float32, if it was kept under a `raw_recipe`."""
         segment, row = find_tensor(self.files, tensor_id)
         return segment.tensor(row)
 
@@ -90,7 +89,7 @@ def open_run(store: Store, name: str | None = None) -> RunReader:
     files = store.files
     folder = catalog.latest_run(files) if name is None else catalog.find_run(files, name)
     if folder.run is None:
-        raise StoreError(folder.fault)
+        raise StoreError(folder.read_error)
     return RunReader(files, folder.run)
 
 
@@ -98,6 +97,6 @@ def list_runs(store: Store) -> list[RunReader]:
     """Open every run, oldest first. One whose description is damaged is left out and logged."""
     folders = catalog.run_folders(store.files)
     for folder in folders:
-        if folder.fault:
-            log.warning("numscope: %s", folder.fault)
+        if folder.read_error:
+            log.warning("numscope: %s", folder.read_error)
     return [RunReader(store.files, folder.run) for folder in folders if folder.run]

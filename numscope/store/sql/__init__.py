@@ -1,1 +1,1 @@
-"""The store's tables as DuckDB views, and a sandbox for SQL from strangers."""
+"""The store's tables as DuckDB views, queried in this process or in a sandbox."""

@@ -1,12 +1,13 @@
-"""Runs trusted SQL on some of a store's runs, in this process."""
+"""Runs trusted SQL on some of a store's runs, in this process, and gives results as Python rows."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from numscope.errors import InputError
+from numscope.errors import InputError, did_you_mean
+from numscope.schema.tables import TABLES
 from numscope.store.catalog import RunFolder
 from numscope.store.filesystem.files import Files
 from numscope.store.sql.snapshot import tables_in, take_snapshot
@@ -42,7 +43,7 @@ def query_runs(
                 settings = {}
                 continue
             if snapshot.is_whole():
-                raise views.explain(error) from None
+                raise views.translate_error(error) from None
         # Someone removed a pack or a run under the query.
         snapshot = take_snapshot(files, runs, snapshot.tables)
 
@@ -52,3 +53,34 @@ def check_query(query: object) -> None:
         raise InputError("The query is empty. Try: select * from runs")
     if "\0" in query or query.encode(errors="replace").decode() != query:
         raise InputError("The query holds a NUL or a lone surrogate. Remove it.")
+
+
+def unknown_table(name: str) -> InputError:
+    advice = f"{did_you_mean(name, TABLES)} The tables: {', '.join(TABLES)}."
+    return InputError(f"There is no table {name[:200]!r}.{advice}")
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """Number repeated names. A join can repeat one, and a JSON object would keep only the last."""
+    found: list[str] = []
+    for name in names:
+        unique, number = name, 0
+        while unique in found or (number and unique in names):
+            number += 1
+            unique = f"{name}_{number}"
+        found.append(unique)
+    return found
+
+
+def row_tuples(table: pa.Table) -> Iterator[tuple[Any, ...]]:
+    for batch in table.to_batches(max_chunksize=8192):
+        try:
+            columns = [column.to_pylist() for column in batch.columns]
+        except (ValueError, OverflowError, ImportError) as error:
+            raise InputError(f"A value cannot be shown ({error}). Cast it to VARCHAR.") from None
+        yield from zip(*columns, strict=True)
+
+
+def row_objects(table: pa.Table) -> Iterator[dict[str, Any]]:
+    names = unique_names(table.column_names)
+    return (dict(zip(names, row, strict=True)) for row in row_tuples(table))

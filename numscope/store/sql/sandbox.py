@@ -1,19 +1,20 @@
-"""Runs SQL from strangers in a process of its own, which can be killed and can open no file."""
+"""Runs untrusted SQL in a process of its own, which can be killed and can open no file."""
 
 import os
 import pickle
 import subprocess
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from numscope.errors import InputError, StoreError
 from numscope.store import catalog
-from numscope.store.read.store import Store
+from numscope.store.filesystem.files import Files
 from numscope.store.sql.query import check_query
 from numscope.store.sql.snapshot import tables_in, take_snapshot
 
 # Exit statuses of the process. Its output is the answer, or else the reason.
-REFUSED, STORE_FAULT, OUT_OF_MEMORY = 3, 4, 5
+REFUSED, STORE_ERROR, OUT_OF_MEMORY = 3, 4, 5
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,10 @@ class Limits:
     answer_bytes: int = 16 * 2**20
 
 
-def run_untrusted(store: Store, query: str, limits: Limits) -> bytes:
-    """JSON: `columns`, `rows` as objects, and `truncated` if rows past the limit were left off."""
+def run_untrusted(files: Any, query: str, limits: Limits) -> bytes:
+    """Answer a query as JSON: `columns`, `rows` as objects, and whether those are `truncated`."""
     check_query(query)
-    files = store._files
+    files = files if isinstance(files, Files) else files.files  # TRANSITIONAL, with `Any` above.
     while True:
         snapshot = take_snapshot(files, catalog.run_folders(files), tables_in(query))
         done = _run(pickle.dumps((snapshot, query, limits)), limits)
@@ -39,7 +40,7 @@ def run_untrusted(store: Store, query: str, limits: Limits) -> bytes:
     reason = done.stdout.decode(errors="replace")
     if done.returncode == REFUSED:
         raise InputError(reason)
-    if done.returncode == STORE_FAULT:
+    if done.returncode == STORE_ERROR:
         raise StoreError(reason)
     # Native code that is refused memory may abort instead of raising.
     if done.returncode == OUT_OF_MEMORY or done.returncode < 0 or b"memory" in done.stderr.lower():
@@ -51,7 +52,7 @@ def run_untrusted(store: Store, query: str, limits: Limits) -> bytes:
 
 
 def _run(request: bytes, limits: Limits) -> subprocess.CompletedProcess[bytes]:
-    # None of the server's secrets. Arrow's own allocator reserves more than the memory limit.
+    # Pass on no secret of the server. Arrow's own allocator reserves more than the memory limit.
     kept = ("PATH", "LD_LIBRARY_PATH", "SYSTEMROOT")
     environment = {name: os.environ[name] for name in kept if name in os.environ} | {
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),

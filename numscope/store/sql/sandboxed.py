@@ -1,4 +1,4 @@
-"""The process that `sandbox` starts. Two walls: only queries parse, and DuckDB has no files."""
+"""The process that `sandbox` starts. It accepts only queries, and its DuckDB can open no file."""
 
 import ctypes
 import json
@@ -15,11 +15,11 @@ import duckdb
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-from numscope.errors import InputError, NumscopeError, StoreError, did_you_mean
+from numscope.errors import InputError, NumscopeError, StoreError
 from numscope.schema import json_text
 from numscope.schema.tables import TABLES
 from numscope.store.sql import sandbox, views
-from numscope.store.sql.results import row_objects, unique_names
+from numscope.store.sql.query import row_objects, unique_names, unknown_table
 from numscope.store.sql.snapshot import Snapshot
 
 # `WITH x AS (COPY t TO 'f') SELECT 1` is a SELECT statement too, so every node is looked at.
@@ -86,10 +86,7 @@ def check_statement(connection: views.Connection, query: str) -> None:
         if kind == "BASE_TABLE":
             name = ".".join(filter(None, [node["schema_name"], node["table_name"]]))
             if name.lower() not in defined | TABLES.keys():
-                raise InputError(
-                    f"There is no table {name[:200]!r}.{did_you_mean(name, TABLES)} "
-                    f"The tables: {', '.join(TABLES)}."
-                )
+                raise unknown_table(name)
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
@@ -104,7 +101,7 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
 
 
 def _arrow_scan(connection: views.Connection, paths: list[str], schema: pa.Schema) -> str:
-    """Arrow opens the files. COPY could overwrite any path that DuckDB were allowed to read."""
+    """Let Arrow open the files, as COPY could overwrite any path that DuckDB may read."""
     options = ds.ParquetFragmentScanOptions(pre_buffer=False)
     parquet = ds.ParquetFileFormat(default_fragment_scan_options=options)
     name = f"files_{secrets.token_hex(8)}"
@@ -125,7 +122,7 @@ def _confine(limits: sandbox.Limits) -> None:
 
 
 def _limit_thread_stacks() -> None:
-    """A new thread's stack is as large as `ulimit -s`, which clusters often raise far."""
+    """Give new threads a small stack. The default is `ulimit -s`, which clusters often raise."""
     libc, attributes = ctypes.CDLL(None), (ctypes.c_uint64 * 16)()
     libc.pthread_attr_init(attributes)
     libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
@@ -142,8 +139,8 @@ def main() -> None:
     except RecursionError:
         status, output = sandbox.REFUSED, b"The query is nested too deeply. Flatten it."
     except (NumscopeError, duckdb.Error, pa.ArrowException, OSError) as raised:
-        error = views.explain(raised)
-        status = sandbox.STORE_FAULT if isinstance(error, StoreError) else sandbox.REFUSED
+        error = views.translate_error(raised)
+        status = sandbox.STORE_ERROR if isinstance(error, StoreError) else sandbox.REFUSED
         if any(words in str(error) for words in ("bad_alloc", "Out of Memory", "Out of memory")):
             status = sandbox.OUT_OF_MEMORY
         output = str(error)[:4000].encode(errors="replace")

@@ -14,8 +14,8 @@ from numscope.schema.tables import TABLES
 from numscope.store import layout, packs, parts
 from numscope.store.attempts import Repeat, repeats_of
 from numscope.store.catalog import RunFolder
-from numscope.store.filesystem.checksums import checked
 from numscope.store.filesystem.files import Files
+from numscope.store.layout import raw_arrays
 
 log = logging.getLogger("numscope")
 
@@ -23,7 +23,7 @@ log = logging.getLogger("numscope")
 SLOW_PARTS = 1000
 
 # What each view is made from.
-NEEDS = {
+VIEW_INPUTS = {
     "distinct_tensors": {"tensors"},
     "merged_tensors": {"distinct_tensors", "tensors"},
     "merged_format_errors": {"distinct_tensors", "tensors", "format_errors"},
@@ -34,7 +34,7 @@ NEEDS = {
 
 
 @dataclass
-class Source:
+class TableFiles:
     """The files behind one table of parts."""
 
     # By flat table.
@@ -42,71 +42,66 @@ class Source:
     # By their tag of columns.
     parts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     # By run: why its rows cannot be read.
-    faults: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Snapshot:
     tables: list[str]
     runs: list[Run]
-    sources: dict[str, Source]
+    sources: dict[str, TableFiles]
     raw_arrays: list[str]
     # By run.
     repeats: dict[str, tuple[Repeat, ...]]
 
     def is_whole(self) -> bool:
-        """False once one of its files has been removed."""
+        """Tell whether all of the snapshot's files still exist."""
         groups = (g for s in self.sources.values() for g in (*s.packs.values(), *s.parts.values()))
         return all(Path(path).exists() for group in groups for path in group)
 
 
 def tables_in(query: str) -> list[str]:
-    """Listing and checking files costs time, so only tables that a query names get any."""
+    """Return the tables that a query needs, so that only their files are listed and checked."""
     named = set(re.findall(r"\w+", query.lower())) & TABLES.keys() or set(TABLES)
-    needed = named.union(*(NEEDS.get(table, ()) for table in named))
+    needed = named.union(*(VIEW_INPUTS.get(table, ()) for table in named))
     return [table for table in TABLES if table in needed]
 
 
 def take_snapshot(files: Files, runs: Sequence[RunFolder], tables: list[str]) -> Snapshot:
-    sources = {"runs": Source(faults={run.name: run.fault for run in runs if run.fault})}
+    sources = {
+        "runs": TableFiles(errors={run.name: run.read_error for run in runs if run.read_error})
+    }
     listed: dict[str, set[str]] = defaultdict(set)
     for table in parts.SCHEMAS:
         if flats := [flat for flat in packs.flat_schemas(table) if flat in tables]:
-            source = sources[table] = Source()
+            source = sources[table] = TableFiles()
             for run in runs:
                 try:
                     listed[run.name] |= _add_run(source, files, run, table, flats)
                 except StoreError as error:
-                    source.faults[run.name] = str(error)
+                    source.errors[run.name] = str(error)
     # Listed after the parts, which are written last.
     raw = [name for run in runs if "tensors" in tables for name in raw_arrays(files, run.folder)]
-    repeats = {run.name: _repeats(files, run, listed[run.name]) for run in runs if listed[run.name]}
+    repeats = {
+        run.name: repeats_of(files, run.folder, names) if run.repeats is None else run.repeats
+        for run in runs
+        if (names := listed[run.name])
+    }
     return Snapshot(tables, [run.run for run in runs if run.run], sources, raw, repeats)
 
 
-def _repeats(files: Files, run: RunFolder, listed: set[str]) -> tuple[Repeat, ...]:
-    return repeats_of(files, run.folder, listed) if run.repeats is None else run.repeats
-
-
-def raw_arrays(files: Files, folder: str) -> list[str]:
-    names = set(files.names(f"{folder}/raw"))
-    pruned = files.names(f"{folder}/pruned") if names else []
-    return [f"raw/{name}" for name in names.difference(pruned)]
-
-
 def _add_run(
-    source: Source, files: Files, run: RunFolder, table: str, flats: list[str]
+    source: TableFiles, files: Files, run: RunFolder, table: str, flats: list[str]
 ) -> set[str]:
-    """Returns the names of the parts."""
+    """Add a run's packs and loose parts to `source`, and return the names of all its parts."""
     folder, only = run.folder, run.only if table == "tensors" else None
     # Packs are listed before the parts that they were made from.
-    found = packs.packs_of(files, folder, table)
+    found = packs.list_packs(files, folder, table)
     committed = layout.committed(files, folder, table) if only is None else set(only)
-    chosen = packs.choose(files, found, committed, flats)
-    loose = layout.parse_parts(committed.difference(*(pack.parts for pack in chosen)))
+    chosen, loose = packs.choose(files, found, committed, flats)
     if len(loose) > SLOW_PARTS:
         _advise_compaction(files.locate(folder))
-    paths = checked(files, {f"{folder}/{table}/{part}": part.checksum for part in loose})
+    paths = parts.local_paths(files, folder, table, loose)
     for flat in flats:
         source.packs[flat] += files.local([pack.file(flat) for pack in chosen])
     for part, path in zip(loose, paths, strict=True):

@@ -16,13 +16,13 @@ from numscope.schema.columns import Column, merge_figures_sql
 from numscope.schema.records import QuantizationStats, Summary
 from numscope.schema.tables import TABLES
 from numscope.store import packs, parts
-from numscope.store.sql.snapshot import NEEDS, Snapshot, Source
+from numscope.store.sql.snapshot import VIEW_INPUTS, Snapshot, TableFiles
 
 Connection = duckdb.DuckDBPyConnection
 # Gives the FROM clause that reads Parquet files with these columns.
 Scan = Callable[[Connection, list[str], pa.Schema], str]
 
-_FAULT = "Store fault: "
+_STORE_ERROR = "Store fault: "
 _SETTINGS = {
     "autoinstall_known_extensions": False,
     "python_enable_replacements": False,
@@ -31,7 +31,7 @@ _SETTINGS = {
 
 
 def view_sql(name: str) -> str:
-    """The query behind a derived table, with the parts that records and roles declare filled in."""
+    """Return the query behind a derived table, filled in from the records and the roles."""
     return string.Template(
         resources.files(__package__).joinpath(f"{name}.sql").read_text()
     ).substitute(
@@ -49,39 +49,39 @@ def read_parquet(connection: Connection, paths: list[str], schema: pa.Schema) ->
 
 
 def connect(snapshot: Snapshot, settings: Mapping[str, str], scan: Scan) -> Connection:
-    """It takes no lock."""
+    """Open a database in memory, with a view for each of the snapshot's tables."""
     connection = duckdb.connect(config={**_SETTINGS, **settings})
     connection.execute("SET enable_progress_bar = false; CREATE SCHEMA stored")
-    connection.execute(f"CREATE MACRO superseded(r, a, s) AS {_superseded(snapshot)}")
+    connection.execute(f"CREATE MACRO superseded(r, a, s) AS {_superseded_sql(snapshot)}")
     for name in snapshot.tables:
-        if name in NEEDS:
+        if name in VIEW_INPUTS:
             rows = view_sql(name)
         elif name == "runs":
             schema = pa.schema(parts.arrow_fields(TABLES[name].columns))
             runs = pa.Table.from_pylist(list(map(dataclasses.asdict, snapshot.runs)), schema)
-            selects = [f"FROM {_loaded(connection, 'runs', runs)}"]
+            selects = [f"FROM {_load_table(connection, 'runs', runs)}"]
             rows = _union(selects, snapshot.sources[name], schema)
         else:
-            rows = _stored(connection, snapshot, name, scan)
-        columns = ", ".join(map(_selected, TABLES[name].columns))
+            rows = _stored_rows_sql(connection, snapshot, name, scan)
+        columns = ", ".join(map(_column_sql, TABLES[name].columns))
         connection.execute(f'CREATE VIEW "{name}" AS SELECT {columns} FROM ({rows})')
     return connection
 
 
 def query_rows(rows: pa.Table, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
-    """SQL on a result that is already in memory, which it calls `result`."""
+    """Run SQL on rows that are already in memory, as the table `result`."""
     with duckdb.connect(config=dict(_SETTINGS)) as connection:
         connection.execute("SET enable_progress_bar = false").register("result", rows)
         return connection.sql(query, params=parameters).to_arrow_table()
 
 
-def explain(error: Exception) -> NumscopeError:
-    """Whether the store or the query is to blame."""
-    _, found, fault = str(error).partition(_FAULT)
-    return StoreError(fault) if found else InputError(str(error))
+def translate_error(error: Exception) -> NumscopeError:
+    """Turn DuckDB's error into a StoreError if a run is damaged, and else an InputError."""
+    _, found, message = str(error).partition(_STORE_ERROR)
+    return StoreError(message) if found else InputError(str(error))
 
 
-def _superseded(snapshot: Snapshot) -> str:
+def _superseded_sql(snapshot: Snapshot) -> str:
     tests = [
         f"r = {_literal(run)} AND a < {attempt} AND s BETWEEN {first} AND {last}"
         for run, repeats in snapshot.repeats.items()
@@ -90,7 +90,7 @@ def _superseded(snapshot: Snapshot) -> str:
     return " OR ".join(tests) or "false"
 
 
-def _stored(connection: Connection, snapshot: Snapshot, name: str, scan: Scan) -> str:
+def _stored_rows_sql(connection: Connection, snapshot: Snapshot, name: str, scan: Scan) -> str:
     table = "tensors" if name in packs.NESTED else name
     source, schema = snapshot.sources[table], parts.SCHEMAS[table]
     flat = packs.flat_schemas(table)[name]
@@ -103,33 +103,33 @@ def _stored(connection: Connection, snapshot: Snapshot, name: str, scan: Scan) -
     for paths in source.parts.values():
         selects.append(f"SELECT {columns} FROM {scan(connection, paths, schema)}")
     # The empty table gives every column its type, also one that no part has yet.
-    selects.append(f"FROM {_loaded(connection, f'no_{name}', flat.empty_table())} WHERE false")
+    selects.append(f"FROM {_load_table(connection, f'no_{name}', flat.empty_table())} WHERE false")
     rows = _union(selects, source, flat)
     if name != "tensors":
         return rows
     if not snapshot.raw_arrays:
         return f"SELECT *, false AS has_raw FROM ({rows})"
-    raw = _loaded(connection, "raw_arrays", pa.table({"name": snapshot.raw_arrays}))
+    raw = _load_table(connection, "raw_arrays", pa.table({"name": snapshot.raw_arrays}))
     return f"SELECT *, coalesce(raw_array IN (FROM {raw}), false) AS has_raw FROM ({rows})"
 
 
-def _union(selects: list[str], source: Source, schema: pa.Schema) -> str:
-    guards = [_guard(run, fault, schema) for run, fault in source.faults.items()]
-    return " UNION ALL BY NAME ".join(guards + selects)
+def _union(selects: list[str], source: TableFiles, schema: pa.Schema) -> str:
+    failing_rows = [_failing_row(run, message, schema) for run, message in source.errors.items()]
+    return " UNION ALL BY NAME ".join(failing_rows + selects)
 
 
-def _guard(run: str, fault: str, schema: pa.Schema) -> str:
-    """A damaged run is a row that fails when it is read. Only a filter on `run` prunes it unread.
+def _failing_row(run: str, message: str, schema: pa.Schema) -> str:
+    """Stand for a damaged run by a row that fails when read. Only a filter on `run` skips it.
 
     Its other columns fail too: were they NULL, a filter on any of them would prune it.
     """
-    fail = f"error({_literal(_FAULT + fault)})"
+    fail = f"error({_literal(_STORE_ERROR + message)})"
     columns = ", ".join(f'{fail} AS "{name}"' for name in schema.names if name != "run")
     return f"SELECT {_literal(run)} AS run, {columns} FROM range(1) WHERE {fail}"
 
 
-def _loaded(connection: Connection, name: str, rows: pa.Table) -> str:
-    """In a schema of its own, which `show tables` leaves out."""
+def _load_table(connection: Connection, name: str, rows: pa.Table) -> str:
+    """Copy rows into a table that `show tables` leaves out, and return its name."""
     connection.register("arrow_rows", rows)
     connection.execute(f"CREATE TABLE stored.{name} AS FROM arrow_rows")
     connection.unregister("arrow_rows")
@@ -140,5 +140,5 @@ def _literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _selected(column: Column) -> str:
+def _column_sql(column: Column) -> str:
     return f'{column.sql} AS "{column.name}"' if column.sql else f'"{column.name}"'

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from numscope.schema.jobs import Admission, Job
 from numscope.store import layout, parts
+from numscope.store.attempts import next_attempt
 from numscope.store.filesystem.files import Files
 from numscope.store.processes import Process, Processes, claim_job
 
@@ -22,23 +23,21 @@ def admit(files: Files, job: Job) -> Admission | None:
         latest = [p for p in processes.all if p.job == processes.all[-1].job]
         # A numbered name may be a run of the user's own.
         if run != asked and (
-            processes.details(latest[0]).asked_name != asked
-            if latest
-            else _stored_parts(files, run)
+            processes.details(latest[0]).asked_name != asked if latest else _has_rows(files, run)
         ):
             continue
-        rivals = [p for p in processes.all if p.rank == job.rank][-1:]
-        rivals = latest if job.decides_for_all else rivals
-        number = rivals[0].job + 1 if rivals else 0
+        previous = [p for p in processes.all if p.rank == job.rank][-1:]
+        previous = latest if job.decides_for_all else previous
+        number = previous[0].job + 1 if previous else 0
         if sibling := next((p for p in processes.all if p.job == number), None):
             # This rank has not heard from the others, and one of them has decided already.
             return Admission(run, number, sibling.attempt, sibling.start_step)
         # Once one rank has ended, the others are about to.
-        if rivals and set(rivals) <= set(processes.running()):
+        if previous and set(previous) <= set(processes.running()):
             obstacle = obstacle or "is being written by another job"
-        elif not _is_same_model(processes, rivals, job):
+        elif not _is_same_model(processes, previous, job):
             obstacle = obstacle or "is of another model"
-        elif not _stored_parts(files, run) and (not rivals or job.updates == 0):
+        elif not _has_rows(files, run) and (not previous or job.updates == 0):
             unused.append((run, number))
         elif job.start_step is None and job.updates is None:
             return None
@@ -61,13 +60,6 @@ def admit(files: Files, job: Job) -> Admission | None:
     return Admission(run, number, 0, job.start_step or 0, note * (run != asked))
 
 
-def next_attempt(files: Files, run: str, start_step: int) -> int:
-    """The attempt for steps from `start_step` on: a new one if any of them is stored."""
-    stored = _stored_parts(files, run)
-    latest = max((part.attempt for part in stored), default=0)
-    return latest + any(part.last_step >= start_step for part in stored)
-
-
 def _names(asked: str) -> Iterator[str]:
     yield asked
     for number in itertools.count(2):
@@ -82,9 +74,8 @@ def _claim(files: Files, run: str, number: int, job: Job) -> bool:
     return claim_job(files, run, number, None if job.decides_for_all else job.rank)
 
 
-def _stored_parts(files: Files, run: str) -> list[layout.PartName]:
-    folder = layout.run_folder(run)
-    return [part for table in parts.SCHEMAS for part in layout.parts_of(files, folder, table)]
+def _has_rows(files: Files, run: str) -> bool:
+    return bool(parts.list_all(files, layout.run_folder(run)))
 
 
 def _is_same_model(processes: Processes, earlier: list[Process], job: Job) -> bool:
@@ -99,9 +90,9 @@ def _is_same_model(processes: Processes, earlier: list[Process], job: Job) -> bo
 
 
 def _resumed_step(files: Files, run: str, processes: Processes, job: Job) -> int | None:
-    """The step after the one on which the optimizer reached its count, if the user named none.
+    """Return the user's `start_step`, or the step after the optimizer reached its saved count.
 
-    The two differ where a GradScaler skipped steps, or several optimizers took turns.
+    Steps and counts differ where a GradScaler skipped steps, or several optimizers took turns.
     """
     if job.start_step is not None or not job.updates:
         return job.start_step
@@ -117,12 +108,12 @@ def _resumed_step(files: Files, run: str, processes: Processes, job: Job) -> int
 
 
 def _optimizer_counts(files: Files, run: str, processes: Processes) -> Iterator[dict[int, int]]:
-    """For each part of the first rank's scalars, the latest first: the count after each step."""
+    """Yield the first rank's optimizer count after each step, by part, the latest part first."""
     folder, rank = layout.run_folder(run), min((p.rank for p in processes.all), default=0)
     writers = {process.writer for process in processes.all if process.rank == rank}
     stored = layout.parts_of(files, folder, "scalars")
     for part in sorted(stored, key=lambda part: (part.attempt, part.last_step), reverse=True):
-        if part.first_id // layout.IDS_PER_WRITER in writers:
+        if part.writer in writers:
             [path] = files.local([f"{folder}/scalars/{part}"])
             rows = parts.read(path, "scalars", ["step", "name", "value"]).to_pylist()
             # The count is stored only where it is not the number of steps so far.

@@ -12,7 +12,7 @@ from numscope.schema.records import Site, TensorRecord
 
 _VARYING = ("micro_batch", "execution_order", "tokens")
 _site_key = operator.attrgetter(*(c.name for c in columns_of(Site) if c.name not in _VARYING))
-_use_key = operator.attrgetter("recipe", "operand_recipe", "axis", "gemm")
+_cast_key = operator.attrgetter("recipe", "operand_recipe", "axis", "gemm")
 
 
 @dataclass
@@ -30,14 +30,14 @@ class MicroBatchMerger:
         self._now = (-1, -1)
 
     def add(self, record: TensorRecord) -> list[TensorRecord]:
-        """The records that are finished: those of earlier steps, and this one if it can't merge."""
+        """Add a record. Return those of earlier steps, and this one if it cannot be merged."""
         site, finished = record.site, []
         if (site.attempt, site.step) > self._now:
             finished, self._now = self.drain(), (site.attempt, site.step)
         if site.micro_batch is None or record.raw is not None or record.statistics:
             return [*finished, record]
         summary = record.summary
-        key = _site_key(site), summary.dtype, tuple(map(_use_key, record.errors))
+        key = _site_key(site), summary.dtype, tuple(map(_cast_key, record.errors))
         if not (group := self._groups.get(key)):
             whole = dataclasses.replace(record, site=dataclasses.replace(site, micro_batch=None))
             self._groups[key] = _Group(whole, [summary.fingerprint])
@@ -57,6 +57,6 @@ class MicroBatchMerger:
         return finished
 
     def drain(self) -> list[TensorRecord]:
-        """Everything held. Micro-batches that still follow make a second row for their step."""
+        """Return every held record. Later micro-batches make a second row for their step."""
         groups, self._groups = self._groups, {}
         return [group.record for group in groups.values()]

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import json
-import os
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,9 +11,9 @@ from typing import Any
 from numscope.errors import StoreError
 from numscope.schema.jobs import Admission, Details, Job
 from numscope.schema.records import Record, Run, TensorRecord
-from numscope.store import encoding, layout, parts
+from numscope.store import arrays, catalog, layout, parts
+from numscope.store.filesystem import Location, open_files
 from numscope.store.filesystem.checksums import checksum
-from numscope.store.filesystem.files import files_at, location_of
 from numscope.store.live_status import LiveStatus
 from numscope.store.processes import Mark, Process, Registration
 from numscope.store.write import jobs
@@ -31,14 +30,14 @@ class _Commit:
 
 
 class RunWriter:
-    """A `Sink`. Arrays are written first; the part that points to them is the commit."""
+    """The `Sink` that writes to a store. A part commits the arrays that were written before it."""
 
-    def __init__(self, store: str | os.PathLike[str] | None) -> None:
-        self._files = files_at(location_of(store))
+    def __init__(self, store: Location) -> None:
+        self._files = open_files(store)
         self._next_id = self._end_id = 0
         # The records of a write that failed halfway, which a retry must not store again.
         self._committed: dict[int, Record] = {}
-        self._unsettled: _Commit | None = None
+        self._in_doubt: _Commit | None = None
         self._registration: Registration | None = None
 
     def admit(self, job: Job) -> Admission | None:
@@ -49,12 +48,11 @@ class RunWriter:
     def begin(self, run: Run, rank: int) -> None:
         self._run, self._rank, self._folder = run, rank, layout.run_folder(run.run)
         with self._opening(run.run):
-            about = json.dumps(dataclasses.asdict(run)).encode()
-            self._files.create(f"{self._folder}/{layout.RUN_FILE}", about)
+            catalog.write_description(self._files, run)
             self._claim_ids()
 
     def register(self, admission: Admission, details: Details) -> None:
-        """After `begin`, in a training process: readers then notice if it fails to `end`."""
+        """Register a training process after `begin`, so that readers notice if it never ends."""
         writer = self._next_id // layout.IDS_PER_WRITER
         place = admission.job, self._rank, admission.attempt, admission.start_step
         with self._opening(self._run.run):
@@ -104,14 +102,14 @@ class RunWriter:
                 self._registration.mark(mark, max(steps) if mark else 0)
 
     def _write(self, records: Sequence[Record]) -> None:
-        self._settle()
+        self._resolve_failed_commit()
         for table, rows in _by_part([r for r in records if id(r) not in self._committed]):
-            commit = self._unsettled = _Commit(table, rows)
+            commit = self._in_doubt = _Commit(table, rows)
             try:
                 self._commit(commit)
             except OSError as error:
                 with contextlib.suppress(OSError):
-                    self._settle()
+                    self._resolve_failed_commit()
                 if isinstance(error, StoreError):
                     raise
                 failure = StoreError(f"Cannot write to the store {self._files.locate()}: {error}.")
@@ -119,9 +117,9 @@ class RunWriter:
             self._acknowledge(commit)
         self._committed.clear()
 
-    def _settle(self) -> None:
-        """A write that reported an error may have landed all the same: only the store can say."""
-        if not (commit := self._unsettled):
+    def _resolve_failed_commit(self) -> None:
+        """Find out whether a write that reported an error was stored anyway, and else undo it."""
+        if not (commit := self._in_doubt):
             return
         if commit.part and self._files.exists(f"{self._folder}/{commit.table}/{commit.part}"):
             self._acknowledge(commit)
@@ -129,11 +127,11 @@ class RunWriter:
         # On a full disk, retries would otherwise take whatever room is freed.
         for array in commit.arrays:
             self._files.remove(f"{self._folder}/{array}")
-        self._unsettled = None
+        self._in_doubt = None
 
     def _acknowledge(self, commit: _Commit) -> None:
         self._committed.update((id(row), row) for row in commit.rows)
-        self._unsettled = None
+        self._in_doubt = None
         # The rows are safe whether or not this succeeds.
         with contextlib.suppress(OSError):
             self._files.create(layout.receipt_file(self._folder, commit.table, str(commit.part)))
@@ -171,35 +169,33 @@ class RunWriter:
         self._files.create(f"{self._folder}/{table}/{commit.part}", data)
 
     def _write_arrays(self, first_id: int, commit: _Commit) -> dict[str, list[Any]]:
-        records: list[TensorRecord] = commit.rows
-        fingerprints = [record.summary.fingerprint for record in records]
+        """Write the records' arrays, and return the columns that say where each tensor lies."""
+        fingerprints = [record.summary.fingerprint for record in commit.rows]
         fingerprint_array = f"fingerprints/{first_id:015d}"
         commit.arrays.append(fingerprint_array)
-        encoding.write_fingerprints(
-            self._files, f"{self._folder}/{fingerprint_array}", fingerprints
-        )
+        arrays.write_fingerprints(self._files, f"{self._folder}/{fingerprint_array}", fingerprints)
         rows, offset = [], 0
-        raw_arrays: dict[str, list[Any]] = {}
-        raw_ends: dict[str, int] = {}
-        for record, fingerprint in zip(records, fingerprints, strict=True):
+        raw_arrays = collections.defaultdict(list)
+        raw_ends: collections.Counter[str] = collections.Counter()
+        for record, fingerprint in zip(commit.rows, fingerprints, strict=True):
             raw: tuple[Any, ...] = (None,) * 4
             if (words := record.raw) is not None:
                 array = f"raw/{first_id:015d}-{words.dtype.name}"
-                raw_arrays.setdefault(array, []).append(words)
-                raw = array, raw_ends.get(array, 0), len(words), encoding.raw_checksum(words)
-                raw_ends[array] = raw[1] + len(words)
+                raw = array, raw_ends[array], len(words), arrays.raw_checksum(words)
+                raw_arrays[array].append(words)
+                raw_ends[array] += len(words)
             length = len(fingerprint.patterns)
             rows.append((fingerprint.encoding.value, fingerprint_array, offset, length, *raw))
             offset += 2 * length
         for array, tensors in raw_arrays.items():
             commit.arrays.append(array)
-            encoding.write_raw(self._files, f"{self._folder}/{array}", tensors)
+            arrays.write_raw(self._files, f"{self._folder}/{array}", tensors)
         columns = zip(parts.LOCATORS, zip(*rows, strict=True), strict=True)
         return {column.name: list(values) for column, values in columns}
 
 
 def _by_part(records: Sequence[Record]) -> Iterator[tuple[str, list[Any]]]:
-    """A part holds one attempt, as readers tell from its name where that attempt began."""
+    """Group records by table and attempt. Readers take an attempt's steps from its parts' names."""
     for table, kind in _RECORDS.items():
         by_attempt = collections.defaultdict(list)
         for record in records:

@@ -1,0 +1,48 @@
+"""`numscope sql`."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from numscope.cli.options import JsonOption, StoreOption
+from numscope.cli.printing import print_json, print_table
+from numscope.config.user_files import decoded
+from numscope.errors import InputError
+
+# Laying out a table takes about a millisecond a row, and no one reads a million of them.
+TABLE_ROWS = 2000
+
+
+def sql(
+    query: Annotated[
+        str, typer.Argument(help="DuckDB SQL, or - to read it from stdin.", show_default=False)
+    ],
+    store: StoreOption = None,
+    json: JsonOption = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Query a store's tables. `show tables` lists them, and `describe tensors` the columns.
+
+    Example: numscope sql "select module, max(amax) from tensors group by 1"
+    """
+    from numscope.exchange.tables import write_csv
+    from numscope.store.read.store import open_store
+    from numscope.store.sql.query import row_objects, row_tuples
+
+    if json and csv:
+        raise InputError("Choose one of --json and --csv.")
+    opened = open_store(store)
+    result = opened.sql(decoded(sys.stdin.buffer.read(), "The query") if query == "-" else query)
+    if json:
+        print_json(list(row_objects(result)))
+    elif csv:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", newline="")
+        write_csv(result, sys.stdout)
+    else:
+        print_table(result.column_names, row_tuples(result.slice(0, TABLE_ROWS)))
+        if len(result) > TABLE_ROWS:
+            note = f"The first {TABLE_ROWS:,} of {len(result):,} rows. --csv and --json print all."
+            print(note, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Opens files of tensors without running any code that they name."""
