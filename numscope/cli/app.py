@@ -12,6 +12,7 @@ import numscope
 from numscope.cli import analyses, cost, demo, doctor, formats, health, plan, run, serve
 from numscope.cli.data import exchange, runs, sql
 from numscope.cli.exit_status import failures_reported
+from numscope.cli.options import LazyCommand
 from numscope.errors import NumscopeError
 
 
@@ -48,8 +49,8 @@ for command in (analyses.report, analyses.analyze, analyses.check):
     app.command(context_settings=analyses.CONTEXT)(command)
 app.command()(health.health)
 app.command()(health.trigger)
-app.command()(plan.plan)
-app.command()(cost.cost)
+app.command(cls=LazyCommand)(plan.plan)
+app.command(cls=LazyCommand)(cost.cost)
 app.command()(serve.serve)
 app.command()(formats.formats)
 app.command()(doctor.doctor)

@@ -10,11 +10,11 @@ import numscope
 from numscope import analysis
 from numscope.api.app import create_app
 from numscope.schema.records import Event, Scalar
-from numscope.store import catalog, layout, parts
+from numscope.store import layout, parts
 from numscope.store.maintenance.compaction import compact
 from numscope.store.maintenance.removal import delete_run, prune_raw
 from numscope.store.processes import Details, Process, Registration
-from numscope.store.read.versions import run_version
+from numscope.store.read.store import open_run
 from tests.records import record_of, writer_for
 
 
@@ -27,7 +27,7 @@ def store(tmp_path):
 
 
 def version(store, ignored=()):
-    return run_version(store.files, catalog.find_run(store.files, "run"), ignored)
+    return open_run(store, "run").version(ignored)
 
 
 @pytest.mark.parametrize("table", parts.SCHEMAS)
