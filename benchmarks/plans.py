@@ -16,9 +16,10 @@ import numscope
 from benchmarks.timing import report
 from numscope import analysis, capture
 from numscope.analysis.planning import baselines, files
-from numscope.analysis.planning.scores import load_units
+from numscope.analysis.planning.scores import read_scores
 from numscope.cli.demo import comparison, training
 from numscope.simulation.trials import kl_between
+from numscope.store.read.store import open_run
 
 HIGH, LOW, SHARE = "mxfp8", "mxfp4", 0.5
 TARGETS = {
@@ -31,14 +32,15 @@ TARGETS = {
 def rivals(store, gemms):
     """The plan and the rules, each with half of the FLOPs low. The head is left out."""
     planned = analysis.plan(store, recipes=[HIGH, LOW], low_share=SHARE, gemms=gemms)
-    units = [unit for unit in load_units(store, store._run(None)) if unit.key.gemm in gemms]
+    scored = [gemm for gemm in read_scores(open_run(store))[0] if gemm.key.gemm in gemms]
     orders = {
-        "by SQNR": sorted(units, key=lambda unit: unit.error_ratios[LOW]),
-        "at random": random.Random(0).sample(units, len(units)),
+        "by SQNR": sorted(scored, key=lambda gemm: gemm.error_ratios[LOW]),
+        "at random": random.Random(0).sample(scored, len(scored)),
     }
-    rules = {"first and last": baselines.first_and_last(units, HIGH, LOW, SHARE)}
+    rules = {"first and last": baselines.first_and_last(scored, HIGH, LOW, SHARE)}
     rules |= {k: baselines.lowered_in_order(order, HIGH, LOW, SHARE) for k, order in orders.items()}
-    return planned, {"plan": planned.plan} | {k: files.plan_of(rule) for k, rule in rules.items()}
+    plans = {name: files.plan_values(rule) for name, rule in rules.items()}
+    return planned, {"plan": planned.plan} | plans
 
 
 def pretrained(name: str, folder: str) -> None:

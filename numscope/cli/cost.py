@@ -1,16 +1,16 @@
 """`numscope cost`."""
 
 import dataclasses
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from numscope.cli.options import JsonOption, RunOption, StoreOption
+from numscope.cli.options import JsonOption, StoreOption, flags_from
 from numscope.cli.printing import print_json, print_table, print_text, visible
 from numscope.config.user_files import expanded
 from numscope.errors import InputError
+from numscope.schema import json_text
 
 if TYPE_CHECKING:
     from numscope.analysis.cost.results import Cost, LayoutSearch
@@ -19,60 +19,15 @@ SUFFIXES = (".xlsx", ".csv", ".json")
 GIB = 2**30
 
 
-def _number(text: str) -> Any:
-    return typer.Option(metavar="N", help=text, show_default=False)
-
-
+@flags_from("numscope.analysis:search_layouts", "numscope.analysis.cost.job:build_job")
 def cost(
     config: Annotated[
         str | None,
         typer.Argument(metavar="[CONFIG]", help="A config.json, or its folder. Default: a run."),
     ] = None,
-    run: RunOption = None,
     plan: Annotated[
-        str,
-        typer.Option("--plan", metavar="PLAN", help="A plan file, recipe or preset."),
+        str, typer.Option("--plan", metavar="PLAN", help="A plan file, recipe or preset.")
     ] = "bf16",
-    card: Annotated[
-        str, typer.Option(metavar="NAME", help="h100, h200, b200, or a YAML file.")
-    ] = "h100",
-    gpus: Annotated[int | None, _number("Cards in all: TP × PP × DP.")] = None,
-    tp: Annotated[int | None, _number("Tensor parallelism, with sequence parallelism.")] = None,
-    pp: Annotated[int | None, _number("Pipeline stages.")] = None,
-    ep: Annotated[int | None, _number("Expert parallelism, within DP.")] = None,
-    dp: Annotated[int | None, _number("Data parallelism. Default: what --gpus leaves.")] = None,
-    zero: Annotated[int | None, _number("ZeRO stage, 0 to 3. FSDP is 3. Default: 0.")] = None,
-    sequence: Annotated[int | None, _number("Its tokens. Default: the run's, or 4096.")] = None,
-    micro_batch: Annotated[int | None, _number("Sequences. Default: the run's, or 1.")] = None,
-    global_batch: Annotated[
-        int | None, _number("Sequences a step. Default: micro-batch × DP × PP.")
-    ] = None,
-    recompute: Annotated[
-        bool | None, typer.Option(help="Checkpoint every layer.", show_default=False)
-    ] = None,
-    fused: Annotated[
-        bool, typer.Option("--fused", help="Fused norms, activations and loss, as Megatron's.")
-    ] = False,
-    keep_bf16: Annotated[
-        bool,
-        typer.Option("--keep-bf16", help="Keep bf16 weights too, as TransformerEngine's default."),
-    ] = False,
-    gradients: Annotated[
-        str, typer.Option(metavar="RECIPE", help="How gradients are held; also fp32.")
-    ] = "bf16",
-    activations: Annotated[
-        str | None,
-        typer.Option(
-            metavar="RECIPES",
-            help="How they are kept: a recipe, or PART=RECIPE,... for attention, mlp, "
-            "routed_expert and shared_expert. Default: as the plan's GEMMs need them.",
-        ),
-    ] = None,
-    kv_cache: Annotated[str, typer.Option(metavar="RECIPE", help="Its format.")] = "bf16",
-    reserve: Annotated[
-        float, typer.Option(metavar="SHARE", help="Memory left for CUDA, NCCL and the allocator.")
-    ] = 0.1,
-    step: Annotated[int | None, _number("The step, if the plan changes with it.")] = None,
     search: Annotated[
         bool, typer.Option("--search", help="List the layouts that fit, fastest first.")
     ] = False,
@@ -83,6 +38,7 @@ def cost(
     ] = None,
     store: StoreOption = None,
     json: JsonOption = False,
+    **options: Any,
 ) -> None:
     """Model the memory, memory traffic and step time of each rank, or search for a layout.
 
@@ -90,25 +46,22 @@ def cost(
     Example: numscope cost config.json --plan fp8 --gpus 8 --zero 3 --sequence 8192
     Example: numscope cost --run baseline --plan plan.yaml --search --gpus 64 --global-batch 512
     """
-    from numscope.analysis.cost.estimate import estimate_cost
-    from numscope.analysis.cost.search import search_layouts
+    from numscope.analysis import estimate_cost, search_layouts
     from numscope.store.read.store import open_store
 
     if output and output.suffix.lower() not in SUFFIXES:
         raise InputError(f"Cannot write {output}. End it in {', '.join(SUFFIXES)}.")
     if output and expanded(output).exists():
-        inputs = [plan, card, *([config, f"{config}/config.json"] if config else [])]
+        inputs = [
+            plan,
+            options.get("card", ""),
+            *([config, f"{config}/config.json"] if config else []),
+        ]
         for read in map(expanded, inputs):
             if read.is_file() and read.samefile(expanded(output)):
                 raise InputError(f"{output} is an input of this command. Write to another file.")
-    if search and (gpus is None or global_batch is None):
+    if search and not options.keys() >= {"gpus", "global_batch"}:
         raise InputError("A search needs --gpus, and --global-batch to compare equal steps.")
-    given: dict[str, Any] = {"gpus": gpus, "tp": tp, "pp": pp, "ep": ep, "dp": dp, "zero": zero}
-    given |= {"micro_batch": micro_batch, "global_batch": global_batch, "recompute": recompute}
-    given |= {"run": run, "card": card, "sequence": sequence, "reserve": reserve, "step": step}
-    given |= {"gradients": gradients, "activations": _by_part(activations), "kv_cache": kv_cache}
-    given |= {"fused": fused, "keep_bf16": keep_bf16}
-    options = {key: value for key, value in given.items() if value is not None}
     source = open_store(store) if config is None else config
     result: Any = (search_layouts if search else estimate_cost)(source, plan, **options)
     if output:
@@ -125,40 +78,16 @@ def cost(
         print_text(f"Note: {visible(note)}")
 
 
-def _by_part(text: str | None) -> str | dict[str, str] | None:
-    if text is None or not re.match(r"[^:]*=", text):
-        return text
-    found: dict[str, str] = {}
-    for pair in text.split(","):
-        part, equals, recipe = (word.strip().lower() for word in pair.partition("="))
-        if not equals or part in found:
-            raise InputError(
-                f"Cannot read {pair!r} in --activations. Name each part once, as in "
-                "attention=fp8,routed_expert=mxfp4."
-            )
-        found[part] = recipe
-    return found
-
-
 def _write(result: "Cost | LayoutSearch", target: Path) -> None:
-    import pyarrow as pa
-
-    from numscope.analysis.cost.rows import rows_of
+    from numscope.analysis.cost.results import as_table
     from numscope.exchange.output import replacing
     from numscope.exchange.tables import export_table
-    from numscope.schema import json_text
 
     if target.suffix.lower() == ".json":
         with replacing(target) as draft:
             draft.write_text(json_text.dumps(result, indent=2) + "\n", encoding="utf-8")
-        return
-    rows = rows_of(result) or [{"basis": result.basis, "notes": "No layout fits."}]
-    # A step's FLOPs can be past int64.
-    columns = {name: [row[name] for row in rows] for name in rows[0]}
-    for name, values in columns.items():
-        if type(values[0]) is int and max(values) >= 10**15:
-            columns[name] = list(map(float, values))
-    export_table(pa.table(columns), target)
+    else:
+        export_table(as_table(result), target)
 
 
 def _print_subject(result: "Cost | LayoutSearch") -> None:
@@ -206,18 +135,19 @@ def _print_stages(result: "Cost") -> None:
 
 
 def _print_layouts(result: "LayoutSearch", top: int) -> None:
+    from numscope.analysis.cost.stages import LINKS
+
     usable = _size(result.usable_bytes)
     print_text(f"{len(result.layouts):,} of {result.possible:,} layouts fit in {usable}.\n")
     if not result.layouts:
         least = _size(result.least_bytes)
         print_text(f"The smallest needs a modelled {least}. Add GPUs, or shorten the sequence.")
         return
-    links = ("tp", "ep_within_nodes", "ep_between_nodes", "pp", "dp")
     rows = [
         [
             *dataclasses.astuple(found.layout),
             *map(_rounded, (found.peak_bytes / GIB, found.step_seconds * 1e3)),
-            _rounded(sum(found.seconds[name] for name in links) * 1e3),
+            _rounded(sum(found.seconds[name] for name in LINKS) * 1e3),
             _rounded(found.seconds["bubble"] * 1e3),
         ]
         for found in result.layouts[:top]

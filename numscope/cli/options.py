@@ -45,23 +45,23 @@ def add_flags(
 ) -> Callable[..., None]:
     """Give a command a flag for each option. They arrive unchecked, as text in its `**options`.
 
-    A flag that is left out is None, or with `typed` its default as a user would type it.
+    Those that are left out, or given their default, do not arrive. With `typed`, a flag's default
+    is its option's, as a user would type it.
     """
     kind = inspect.Parameter.KEYWORD_ONLY
-    parameters = [
-        inspect.Parameter(
-            name,
-            kind,
-            default=(typed and spell_default(default)) or None,
-            annotation=_flag(name, option, default),
+    parameters, defaults = [], {}
+    for name, (option, default) in options.items():
+        is_text = typed and option.item is not bool and not option.is_repeated
+        defaults[name] = (spell_default(default) if is_text else None) or None
+        annotation = _flag(name, option, default)
+        parameters.append(
+            inspect.Parameter(name, kind, default=defaults[name], annotation=annotation)
         )
-        for name, (option, default) in options.items()
-    ]
     own = inspect.signature(command).parameters.values()
     parameters += [p.replace(kind=kind) for p in own if p.kind is not p.VAR_KEYWORD]
 
     def call(**arguments: Any) -> None:
-        command(**arguments)
+        command(**{k: v for k, v in arguments.items() if k not in defaults or v != defaults[k]})
 
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -103,9 +103,6 @@ class LazyCommand(TyperCommand):
     @functools.cached_property
     def _complete(self) -> Any:
         app = typer.Typer(add_completion=False)
-        if not hasattr(self.callback, "complete"):  # TRANSITIONAL
-            app.command()(self.callback.__wrapped__)  # type: ignore[union-attr]
-            return get_command(app)
         app.command()(vars(self.callback)["complete"]())
         return get_command(app)
 

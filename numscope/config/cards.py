@@ -7,9 +7,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from numscope.config.documents import Document
+from numscope.config.options import Option
 from numscope.config.shapes import BadValueError, Keys, MapOf, Shape, walk
 from numscope.config.values import Parser, parse_whole, quoted
 from numscope.errors import InputError, did_you_mean
@@ -51,6 +52,10 @@ _B200 = replace(
     within_node_gb_per_s=900,
 )
 CARDS = {card.name: card for card in (_H100, _H200, _B200)}
+CardName = Annotated[
+    str | os.PathLike[str],
+    Option(f"The card to model: {', '.join(CARDS)}, or a card's file", Any, metavar="NAME"),
+]
 
 _PLAIN_NUMBER = re.compile(r"\+?[0-9]+(_[0-9]{3})*(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 # One multiplier takes either format of a pair.
@@ -58,9 +63,8 @@ _SIBLINGS = {"e5m2": "e4m3", "e5m2fnuz": "e4m3fnuz", "e3m2": "e2m3"}
 
 
 @functools.lru_cache(maxsize=1024)
-def hardware_kind(recipe: Recipe | None) -> tuple[str, str]:
+def hardware_kind(recipe: Recipe) -> tuple[str, str]:
     """A recipe's elements and layout of scales, which alone decide the speed of a GEMM."""
-    recipe = recipe or parse_recipe("bf16")
     element = _SIBLINGS.get(recipe.grid.name, recipe.grid.name)
     if recipe.is_layer_dtype:
         return element, element
@@ -69,7 +73,7 @@ def hardware_kind(recipe: Recipe | None) -> tuple[str, str]:
     return element, f"{recipe.scaling} {recipe.block}"
 
 
-def load_card(name_or_path: str | os.PathLike[str]) -> Card:
+def load_card(name_or_path: CardName) -> Card:
     """Look up a built-in card, or read a card's file."""
     text = os.fspath(name_or_path)
     if text.strip().lower() in CARDS or not (Path(text).suffix or os.path.exists(text)):  # noqa: PTH110

@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def printed(folder, capsys):
     def run(recipes, **options):
-        plan(str(folder), recipes=recipes, low_share=0.5, **options)
+        plan(store=str(folder), recipes=recipes, low_share=0.5, **options)
         return capsys.readouterr().out
 
     return run
@@ -52,10 +52,10 @@ def test_gemms_that_go_together_take_one_row(printed):
 def test_a_refused_export_names_no_python_keyword(folder, tmp_path):
     (file := tmp_path / "plan.yaml").write_text("default: mxfp8")
     with pytest.raises(InputError, match="again, with megatron as its target"):
-        plan(str(folder), load=file, target="megatron", export=tmp_path / "out.yaml")
+        plan(store=str(folder), load=file, target="megatron", export=tmp_path / "out.yaml")
 
 
 def test_an_export_of_a_file_warns_of_pipelines_too(folder, tmp_path, capsys):
     (file := tmp_path / "plan.yaml").write_text("{default: mxfp8, exclude: [lm_head]}")
-    plan(str(folder), load=file, target="megatron", export=tmp_path / "out.yaml")
+    plan(store=str(folder), load=file, target="megatron", export=tmp_path / "out.yaml")
     assert "Not for pipeline parallelism" in capsys.readouterr().out

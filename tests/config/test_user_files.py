@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from numscope.analysis.cost.families import read_config
+from numscope.analysis.cost.from_config import read_config
 from numscope.config.cards import load_card
 from numscope.config.plan_file import load_plan
 from numscope.config.settings import load_settings

@@ -1,6 +1,5 @@
 """Modelled memory, memory traffic and step time of a model on a card. Nothing here is measured.
 
 A config.json or a run becomes an `Architecture`, to which a plan gives recipes. `memory` and `work`
-cost one block, and `stages` adds blocks up. The public names are `estimate.estimate_cost` and
-`search.search_layouts`.
+cost one block on the card that `hardware` models, and `stages` adds blocks up. `estimate` answers.
 """

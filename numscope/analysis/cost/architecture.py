@@ -15,8 +15,8 @@ MLP_PARTS = ("mlp", "routed_expert", "shared_expert")
 # The parts whose activations can have a format of their own.
 PARTS = ("attention", *MLP_PARTS)
 # For each GEMM, the recipes of its left and right operand.
-Pairs = tuple[tuple[Recipe, Recipe], ...]
-UNPLANNED: Pairs = ((BF16, BF16),) * len(Gemm)
+GemmOperands = tuple[tuple[Recipe, Recipe], ...]
+UNPLANNED: GemmOperands = ((BF16, BF16),) * len(Gemm)
 Split = Literal["outputs", "inputs"] | None
 
 
@@ -41,7 +41,7 @@ class Matrix:
     tied: bool = False
     dtype: Recipe = BF16
     # From the plan: the operands' recipes, and the stored weight's, with its axis.
-    pairs: Pairs = UNPLANNED
+    pairs: GemmOperands = UNPLANNED
     stored: tuple[Recipe, int] | None = None
 
     @property
@@ -63,7 +63,9 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionShape:
+    """The sizes of a layer's attention, and the recipes of its two products."""
+
     module: str = field(compare=False)
     heads: int
     key_heads: int
@@ -72,21 +74,21 @@ class Attention:
     # Values a token that latent attention caches in place of keys and values.
     latent: int | None = None
     window: int | None = None
-    qk: Pairs = UNPLANNED
-    pv: Pairs = UNPLANNED
+    qk: GemmOperands = UNPLANNED
+    pv: GemmOperands = UNPLANNED
 
 
 @dataclass(frozen=True)
 class Norm:
     width: int
-    # Heads, for a norm of each head.
+    # The number of heads, if each head is normed by itself.
     rows: int = 1
-    # LayerNorm has one, and is a single kernel. transformers writes RMSNorm out op by op.
+    # LayerNorm has a bias, and is a single kernel. transformers writes RMSNorm out op by op.
     bias: bool = False
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedTensor:
     """A tensor that the backward pass needs, other than a GEMM's input or attention's operands."""
 
     part: str
@@ -98,11 +100,13 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class Block:
+class ModelBlock:
+    """A transformer layer, or all that comes before the first layer or after the last."""
+
     matrices: tuple[Matrix, ...] = ()
     norms: tuple[Norm, ...] = ()
-    attention: Attention | None = None
-    extras: tuple[Saved, ...] = ()
+    attention: AttentionShape | None = None
+    extras: tuple[SavedTensor, ...] = ()
     # Parameters that are in no matrix, bias or norm.
     loose: int = 0
 
@@ -115,18 +119,18 @@ class Block:
 class Architecture:
     name: str
     hidden: int
-    first: Block
-    layers: tuple[Block, ...]
-    last: Block
+    first: ModelBlock
+    layers: tuple[ModelBlock, ...]
+    last: ModelBlock
     notes: tuple[str, ...] = ()
-    # Of a run.
+    # A run shows these two.
     sequence: int | None = None
     micro_batch: int | None = None
-    # With learned positions.
+    # Set if positions are learned.
     longest_sequence: int | None = None
 
     @property
-    def blocks(self) -> Sequence[Block]:
+    def blocks(self) -> Sequence[ModelBlock]:
         return (self.first, *self.layers, self.last)
 
     @property

@@ -1,31 +1,30 @@
 """What is to be costed: a planned model, a card, and how the training job holds its tensors."""
 
-import numbers
-import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
 
 from numscope.analysis.cost.architecture import FP32, PARTS, Architecture
-from numscope.analysis.cost.families import read_config
-from numscope.analysis.cost.precision import held_as, planned
-from numscope.analysis.cost.roofline import native_tflops
-from numscope.config.cards import Card, load_card
+from numscope.analysis.cost.from_config import read_config
+from numscope.analysis.cost.from_run import read_run
+from numscope.analysis.cost.hardware import native_tflops
+from numscope.analysis.cost.precision import apply_plan, kept_format
+from numscope.config.cards import Card, CardName, load_card
 from numscope.config.model_config import ConfigSource
+from numscope.config.options import Option, RunName, checked
 from numscope.config.plan_file import load_plan
-from numscope.config.values import parse_whole
+from numscope.config.values import integer, real
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import Recipe, parse_recipe
-
-if TYPE_CHECKING:
-    from numscope.store.read.store import Store
+from numscope.store.read.store import Store, open_run
 
 DEFAULT_SEQUENCE = 4096
-MAX_GPUS, MAX_COUNT = 2**20, 2**24
+MAX_COUNT = 2**24
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     model: Architecture
     plan: str
     card: Card
@@ -39,69 +38,89 @@ class Job:
     notes: tuple[str, ...]
 
 
-def job_of(
-    source: "ConfigSource | Store",
+def count_option(meaning: str, least: int = 1, most: int = MAX_COUNT) -> Option:
+    rule = f"is a whole number from {least} to {most:,}"
+    return Option(meaning, integer(ge=least, le=most), rule=rule, metavar="N")
+
+
+def _recipes_by_part(value: Any) -> Any:
+    """Parse text such as `attention=fp8,mlp=mxfp4`. A lone recipe and a dict stay as they are."""
+    if not isinstance(value, str) or not re.match(r"[^:]*=", value):
+        return value
+    found: dict[str, str] = {}
+    for pair in value.split(","):
+        part, equals, recipe = (word.strip().lower() for word in pair.partition("="))
+        if not equals or part in found:
+            raise InputError(
+                f"Cannot read {pair!r}. Name each part once, as in attention=fp8,mlp=mxfp4."
+            )
+        found[part] = recipe
+    return found
+
+
+_SEQUENCE = count_option(
+    "Tokens. Default: the run's; or 4096, or the positions if fewer are learned"
+)
+_ACTIVATIONS = Option(
+    f"How activations are kept: a recipe, or `PART=RECIPE,...` for {', '.join(PARTS)}. "
+    "Default: as planned",
+    read=_recipes_by_part,
+    metavar="RECIPES",
+)
+_RESERVE = Option(
+    "The share of memory left for CUDA, NCCL and fragmentation",
+    real(ge=0, lt=1),
+    rule="is a share from 0 to below 1, such as 0.1",
+    metavar="SHARE",
+)
+
+
+@checked
+def build_job(
+    source: ConfigSource | Store,
     plan: Any,
     *,
-    run: str | None = None,
-    card: str | os.PathLike[str] = "h100",
-    sequence: int | None = None,
-    gradients: str = "bf16",
-    activations: str | Mapping[str, str] | None = None,
-    kv_cache: str = "bf16",
-    fused: bool = False,
-    keep_bf16: bool = False,
-    reserve: float = 0.1,
-    step: int | None = None,
-) -> Job:
-    if not isinstance(reserve, numbers.Real) or not 0 <= reserve < 1:
-        raise InputError(f"reserve is a share from 0 to below 1, such as 0.1, not {reserve!r}.")
-    loaded, hardware = load_plan("none" if plan is None else plan), load_card(os.fspath(card))
-    step = None if step is None else counted("step", step, least=0, most=2**53)
-    model = planned(_model_of(source, run), loaded, step)
-    if sequence is None:
-        sequence = model.sequence or min(DEFAULT_SEQUENCE, model.longest_sequence or MAX_COUNT)
+    run: RunName = None,
+    card: CardName = "h100",
+    sequence: Annotated[int | None, _SEQUENCE] = None,
+    gradients: Annotated[str, Option("How gradients are held: a recipe, or fp32", Any)] = "bf16",
+    activations: Annotated[str | Mapping[str, str] | None, _ACTIVATIONS] = None,
+    kv_cache: Annotated[str, Option("The recipe of the KV cache", Any)] = "bf16",
+    fused: Annotated[
+        bool, Option("Fused norms, activation functions and loss, as Megatron's")
+    ] = False,
+    keep_bf16: Annotated[bool, Option("Keep bf16 weights beside their rounded copies")] = False,
+    reserve: Annotated[float, _RESERVE] = 0.1,
+    step: Annotated[int | None, count_option("The step, if the plan has `steps`", 0, 2**53)] = None,
+) -> TrainingJob:
+    """Its options are those of `estimate_cost`, `search_layouts` and `numscope cost`."""
+    loaded, hardware = load_plan("none" if plan is None else plan), load_card(card)
+    if run is not None and not isinstance(source, Store):
+        raise InputError("Give a config.json or a run, not both. A run is read from a store.")
+    model = read_run(open_run(source, run)) if isinstance(source, Store) else read_config(source)
+    model, longest = apply_plan(model, loaded, step), model.longest_sequence or MAX_COUNT
+    sequence = sequence or model.sequence or min(DEFAULT_SEQUENCE, longest)
     in_fp32 = str(gradients).strip().lower() == "fp32"
-    return Job(
+    return TrainingJob(
         model,
         str(loaded),
         hardware,
-        counted("sequence", sequence, most=model.longest_sequence or MAX_COUNT),
-        gradients=FP32 if in_fp32 else held_as(parse_recipe(gradients)),
+        count_option("Tokens", most=longest).parse("sequence", sequence),
+        gradients=FP32 if in_fp32 else kept_format(parse_recipe(gradients)),
         activations=_activation_formats(activations, model),
-        kv_cache=held_as(parse_recipe(kv_cache)),
-        fused=bool(fused),
-        keep_bf16=bool(keep_bf16),
+        kv_cache=kept_format(parse_recipe(kv_cache)),
+        fused=fused,
+        keep_bf16=keep_bf16,
         usable_bytes=int(hardware.memory_gib * 2**30 * (1 - reserve)),
-        notes=model.notes + _lacking(model, hardware),
+        notes=model.notes + _notes_on_card(model, hardware),
     )
-
-
-def counted(name: str, value: Any, least: int = 1, most: int = MAX_COUNT) -> int:
-    try:
-        if least <= (number := parse_whole(value)) <= most:
-            return number
-    except InputError:
-        pass
-    raise InputError(f"{name} is a whole number from {least} to {most:,}, not {str(value)[:80]}.")
-
-
-def _model_of(source: "ConfigSource | Store", run: str | None) -> Architecture:
-    from numscope.analysis.cost.run_structure import read_run
-    from numscope.store.read.store import Store
-
-    if isinstance(source, Store):
-        return read_run(source, run)
-    if run is not None:
-        raise InputError("Give a config.json or a run, not both. A run is read from a store.")
-    return read_config(source)
 
 
 def _activation_formats(
     given: str | Mapping[str, str] | None, model: Architecture
 ) -> dict[str, Recipe]:
     if not isinstance(given, Mapping):
-        return {} if given is None else dict.fromkeys(PARTS, held_as(parse_recipe(given)))
+        return {} if given is None else dict.fromkeys(PARTS, kept_format(parse_recipe(given)))
     present = [part for part in PARTS if any(matrix.part == part for matrix in model.matrices)]
     for part in given:
         if part not in present:
@@ -109,10 +128,11 @@ def _activation_formats(
                 f"The model has no activations called {str(part)[:80]!r}."
                 f"{did_you_mean(str(part), present)} It has: {', '.join(present) or 'none'}."
             )
-    return {part: held_as(parse_recipe(text)) for part, text in given.items()}
+    return {part: kept_format(parse_recipe(text)) for part, text in given.items()}
 
 
-def _lacking(model: Architecture, card: Card) -> tuple[str, ...]:
+def _notes_on_card(model: Architecture, card: Card) -> tuple[str, ...]:
+    """A note on the planned recipes that the card cannot multiply, if there are any."""
     pairs = {pair for matrix in model.matrices for pair in matrix.pairs}
     for block in model.blocks:
         if block.attention:

@@ -23,7 +23,7 @@ class Layout:
         return self.tp * self.pp * self.dp
 
 
-def copies_of(layout: Layout, routed: bool) -> int:
+def replica_count(layout: Layout, routed: bool) -> int:
     """The ranks that have the same piece of a weight, and over which ZeRO shards it."""
     return layout.dp // layout.ep if routed else layout.dp
 
@@ -40,7 +40,7 @@ def stage_layers(layers: int, pp: int) -> list[range]:
     return [range(*pair) for pair in itertools.pairwise(edges)]
 
 
-def tp_fault(model: Architecture, tp: int, sequence: int) -> str | None:
+def tp_problem(model: Architecture, tp: int, sequence: int) -> str | None:
     sizes = []
     for block in model.layers:
         if attention := block.attention:
@@ -63,13 +63,13 @@ def tp_fault(model: Architecture, tp: int, sequence: int) -> str | None:
     return None
 
 
-def pp_fault(model: Architecture, pp: int) -> str | None:
+def pp_problem(model: Architecture, pp: int) -> str | None:
     if pp > max(len(model.layers), 1):
         return f"PP {pp} is more than the model's {len(model.layers)} layers. Use fewer stages."
     return None
 
 
-def ep_fault(model: Architecture, ep: int, dp: int) -> str | None:
+def ep_problem(model: Architecture, ep: int, dp: int) -> str | None:
     counts = sorted({matrix.experts for matrix in model.matrices if matrix.routed})
     if ep > 1 and not counts:
         return f"EP {ep} needs routed experts, and this model has none. Use EP 1."
@@ -84,7 +84,7 @@ def ep_fault(model: Architecture, ep: int, dp: int) -> str | None:
     return None
 
 
-def batch_fault(layout: Layout, global_batch: int) -> str | None:
+def batch_problem(layout: Layout, global_batch: int) -> str | None:
     if global_batch % (layout.dp * layout.micro_batch):
         return (
             f"The global batch of {global_batch:,} is no multiple of DP {layout.dp} × micro-batch "

@@ -10,16 +10,16 @@ from numscope.analysis.cost.architecture import (
     FP32,
     MLP_PARTS,
     PARTS,
-    Attention,
-    Block,
+    AttentionShape,
     Matrix,
-    Saved,
+    ModelBlock,
+    SavedTensor,
 )
-from numscope.analysis.cost.job import Job
+from numscope.analysis.cost.job import TrainingJob
 from numscope.analysis.cost.layout import Layout
 from numscope.formats import Gemm, Recipe, Scaling
 
-# A float32 master weight and two moments.
+# Bytes for each parameter: Adam holds a float32 master weight and two moments.
 ADAM_HOLDS = 12
 # It reads those and a 16-bit gradient, and writes those and a 16-bit weight.
 ADAM_MOVES = 28
@@ -27,36 +27,36 @@ ADAM_MOVES = 28
 Bytes = Counter[str]
 
 
-class Size(NamedTuple):
+class StoredBytes(NamedTuple):
     values: int
     scales: int
 
 
-def size_of(recipe: Recipe, rows: float, cols: float, axis: int = -1) -> Size:
-    """Of a matrix whose blocks run along `axis`. A ragged block has a whole scale."""
+def stored_bytes(recipe: Recipe, rows: float, cols: float, axis: int = -1) -> StoredBytes:
+    """The bytes of a matrix whose blocks run along `axis`. A ragged block has a whole scale."""
     values = math.ceil(rows * cols * recipe.element.bits / 8)
     across, along = (rows, cols) if axis == -1 else (cols, rows)
     if recipe.scaling is Scaling.NONE:
-        return Size(values, 0)
+        return StoredBytes(values, 0)
     if isinstance(recipe.block, str):
         each = 4 * (1 + (recipe.scaling is Scaling.INTEGER and not recipe.symmetric))
-        return Size(values, each * (math.ceil(across) if recipe.block == "row" else 1))
+        return StoredBytes(values, each * (math.ceil(across) if recipe.block == "row" else 1))
     height = recipe.block if recipe.square else 1
     each = round((recipe.bits_per_value - recipe.element.bits) * recipe.block * height / 8)
     blocks = math.ceil(across / height) * math.ceil(along / recipe.block)
-    return Size(values, each * blocks + 4 * (recipe.scaling is Scaling.NVFP4))
+    return StoredBytes(values, each * blocks + 4 * (recipe.scaling is Scaling.NVFP4))
 
 
-def copy_of(recipe: Recipe, axis: int) -> tuple[Recipe, int]:
+def copy_key(recipe: Recipe, axis: int) -> tuple[Recipe, int]:
     """Two GEMMs can read the same copy of a tensor if this is equal for them."""
     return recipe, axis if recipe.depends_on_axis else -1
 
 
-def state_bytes(job: Job, block: Block, layout: Layout, routed: bool) -> Bytes:
-    """Weights and gradients, and the count of `parameters`: of routed experts, or of the rest."""
+def state_bytes(job: TrainingJob, block: ModelBlock, layout: Layout, routed: bool) -> Bytes:
+    """The weights, gradients and number of `parameters` of routed experts, or of the rest."""
     total = Bytes()
 
-    def add(name: str, size: Size, scales: str, count: int = 1) -> None:
+    def add(name: str, size: StoredBytes, scales: str, count: int = 1) -> None:
         total.update({name: count * size.values, scales: count * size.scales})
 
     vectors = 0 if routed else block.vector_parameters
@@ -67,16 +67,18 @@ def state_bytes(job: Job, block: Block, layout: Layout, routed: bool) -> Bytes:
         # The last stage of a pipeline has a replica of the embedding.
         own = count * (not matrix.tied or layout.pp > 1)
         (recipe, axis), *copies = weight_copies(job, matrix)
-        add("weights", size_of(recipe, outputs, inputs, axis), "weight_scales", own)
+        add("weights", stored_bytes(recipe, outputs, inputs, axis), "weight_scales", own)
         for recipe, axis in copies:
-            add("weight_copies", size_of(recipe, outputs, inputs, axis), "weight_scales", count)
+            add(
+                "weight_copies", stored_bytes(recipe, outputs, inputs, axis), "weight_scales", count
+            )
         gradient = FP32 if matrix.dtype == FP32 else job.gradients
-        add("gradients", size_of(gradient, outputs, inputs), "gradient_scales", own)
+        add("gradients", stored_bytes(gradient, outputs, inputs), "gradient_scales", own)
         total["parameters"] += own * outputs * inputs
         vectors += count * outputs * matrix.bias
     gradient = FP32 if job.gradients == FP32 else BF16
     total.update(parameters=vectors, weights=2 * vectors)
-    total["gradients"] += size_of(gradient, 1, vectors).values
+    total["gradients"] += stored_bytes(gradient, 1, vectors).values
     return total
 
 
@@ -84,11 +86,11 @@ def experts_on_rank(matrix: Matrix, layout: Layout) -> int:
     return matrix.experts // layout.ep if matrix.routed else matrix.experts
 
 
-def weight_copies(job: Job, matrix: Matrix) -> list[tuple[Recipe, int]]:
+def weight_copies(job: TrainingJob, matrix: Matrix) -> list[tuple[Recipe, int]]:
     """The weight itself, and then each further form in which a GEMM reads it."""
-    plain = copy_of(*matrix.stored) if matrix.stored else (matrix.dtype, -1)
+    plain = copy_key(*matrix.stored) if matrix.stored else (matrix.dtype, -1)
     read = [
-        plain if recipe == BF16 else copy_of(recipe, axis)
+        plain if recipe == BF16 else copy_key(recipe, axis)
         for _, recipe, axis in matrix.uses("weight")
     ]
     if job.keep_bf16:
@@ -96,10 +98,10 @@ def weight_copies(job: Job, matrix: Matrix) -> list[tuple[Recipe, int]]:
     return list(dict.fromkeys([plain, *read] if matrix.tied or matrix.stored else read))
 
 
-def activation_bytes(job: Job, block: Block, layout: Layout) -> Bytes:
-    """What one micro-batch leaves for the backward pass."""
+def activation_bytes(job: TrainingJob, block: ModelBlock, layout: Layout) -> Bytes:
+    """The bytes that one micro-batch leaves for the backward pass."""
     tokens, total = job.sequence * layout.micro_batch, Bytes()
-    kept: dict[object, tuple[str, Size]] = {}
+    kept: dict[object, tuple[str, StoredBytes]] = {}
     for matrix in block.matrices:
         if matrix.source:
             [(recipe, axis)] = [(r, a) for g, r, a in matrix.uses("input") if g is Gemm.WGRAD]
@@ -110,74 +112,79 @@ def activation_bytes(job: Job, block: Block, layout: Layout) -> Bytes:
             rows, inputs = tokens * matrix.rows, matrix.shape(layout.tp)[1]
             # Sequence parallelism keeps a share of the tokens. Experts keep all that they got.
             rows /= 1 if matrix.split == "inputs" or matrix.routed else layout.tp
-            size = size_of(recipe, rows, inputs, axis)
-            kept[matrix.source, copy_of(recipe, axis)] = matrix.part, size
+            size = stored_bytes(recipe, rows, inputs, axis)
+            kept[matrix.source, copy_key(recipe, axis)] = matrix.part, size
     if attention := block.attention:
         recipe = job.activations.get("attention", BF16)
-        size = size_of(recipe, tokens, attention.heads * attention.value_width / layout.tp)
-        # Its result is the next matrix's input, and one tensor if both keep it in one format.
+        size = stored_bytes(recipe, tokens, attention.heads * attention.value_width / layout.tp)
+        # Attention's result is the next matrix's input: one tensor, if both keep one format.
         reader = next(
             (m for m in block.matrices if m.part == "attention" and m.split == "inputs"), None
         )
-        kept[reader and reader.source, copy_of(recipe, -1)] = "attention", size
+        kept[reader and reader.source, copy_key(recipe, -1)] = "attention", size
     for index, saved in enumerate(saved_tensors(job, block)):
         recipe = (
             saved.dtype if saved.dtype == FP32 else job.activations.get(saved.part, saved.dtype)
         )
-        kept[index] = saved.part, size_of(recipe, tokens * saved.rows / layout.tp, saved.width)
+        kept[index] = saved.part, stored_bytes(recipe, tokens * saved.rows / layout.tp, saved.width)
     for part, size in kept.values():
         total[f"{part if part in PARTS else 'other'}_activations"] += size.values
         total["activation_scales"] += size.scales
     return total
 
 
-def saved_tensors(job: Job, block: Block) -> list[Saved]:
-    """Tensor parallelism divides each of these, by its features or by its tokens."""
+def saved_tensors(job: TrainingJob, block: ModelBlock) -> list[SavedTensor]:
+    """The block's saved tensors. Tensor parallelism divides each, by features or by tokens."""
     found = [*block.extras, *_around_matrices(block)]
     if block.attention:
         found += _attention_operands(block, block.attention)
     for norm in block.norms:
-        found += [Saved("other", norm.width, norm.rows), Saved("other", 1, norm.rows, FP32)]
+        found += [
+            SavedTensor("other", norm.width, norm.rows),
+            SavedTensor("other", 1, norm.rows, FP32),
+        ]
         if not norm.bias:
-            found.append(Saved("other", norm.width, norm.rows, FP32, fused=False))
+            found.append(SavedTensor("other", norm.width, norm.rows, FP32, fused=False))
     return [saved for saved in found if saved.fused in (None, job.fused)]
 
 
-def _around_matrices(block: Block) -> Iterator[Saved]:
+def _around_matrices(block: ModelBlock) -> Iterator[SavedTensor]:
     for matrix in block.matrices:
         if matrix.part in ("head", "router"):
-            yield Saved("other", matrix.outputs, matrix.rows, FP32)
+            yield SavedTensor("other", matrix.outputs, matrix.rows, FP32)
         if matrix.part not in MLP_PARTS:
             continue
         if matrix.split == "outputs":
-            yield Saved(matrix.part, matrix.outputs, matrix.rows)
+            yield SavedTensor(matrix.part, matrix.outputs, matrix.rows)
             continue
         widened = [m for m in block.matrices if m.part == matrix.part and m.split == "outputs"]
         if sum(m.outputs for m in widened) == 2 * matrix.inputs:
             # The gate after its activation function.
-            yield Saved(matrix.part, matrix.inputs, matrix.rows, fused=False)
+            yield SavedTensor(matrix.part, matrix.inputs, matrix.rows, fused=False)
         gated = any(m.part == "router" and m.outputs == 1 for m in block.matrices)
         if matrix.routed or (matrix.part == "shared_expert" and gated):
             # The router's gradient needs what its scores multiplied.
-            yield Saved(matrix.part, matrix.outputs, matrix.rows)
+            yield SavedTensor(matrix.part, matrix.outputs, matrix.rows)
         if matrix.routed:
             # The results again, as they were before being put back in the tokens' order.
-            yield Saved(matrix.part, matrix.outputs, matrix.rows, fused=False)
+            yield SavedTensor(matrix.part, matrix.outputs, matrix.rows, fused=False)
 
 
-def _attention_operands(block: Block, attention: Attention) -> Iterator[Saved]:
+def _attention_operands(block: ModelBlock, attention: AttentionShape) -> Iterator[SavedTensor]:
     values = attention.key_heads * attention.value_width
-    yield Saved("attention", attention.heads * attention.key_width, dtype=attention.qk[0][0])
-    yield Saved("attention", attention.key_heads * attention.key_width, dtype=attention.qk[0][1])
-    yield Saved("attention", values, dtype=attention.pv[0][1])
-    yield Saved("attention", attention.heads, dtype=FP32)
+    yield SavedTensor("attention", attention.heads * attention.key_width, dtype=attention.qk[0][0])
+    yield SavedTensor(
+        "attention", attention.key_heads * attention.key_width, dtype=attention.qk[0][1]
+    )
+    yield SavedTensor("attention", values, dtype=attention.pv[0][1])
+    yield SavedTensor("attention", attention.heads, dtype=FP32)
     if attention.latent:
         # Values are a view, which keeps their whole matrix's result; and the result is copied.
         widened = [m for m in block.matrices if m.part == "attention" and m.split == "outputs"]
-        yield Saved("attention", widened[-1].outputs, fused=False)
+        yield SavedTensor("attention", widened[-1].outputs, fused=False)
 
 
-def cache_bytes(job: Job, block: Block, layout: Layout) -> Bytes:
+def cache_bytes(job: TrainingJob, block: ModelBlock, layout: Layout) -> Bytes:
     if not (attention := block.attention):
         return Bytes()
     tokens = layout.micro_batch * min(job.sequence, attention.window or job.sequence)
@@ -185,11 +192,11 @@ def cache_bytes(job: Job, block: Block, layout: Layout) -> Bytes:
     # Every head reads the whole latent, so each rank has all of it.
     shapes = [(tokens, attention.latent)] if attention.latent else []
     shapes = shapes or [(tokens * heads, w) for w in (attention.key_width, attention.value_width)]
-    sizes = [size_of(job.kv_cache, *shape) for shape in shapes]
+    sizes = [stored_bytes(job.kv_cache, *shape) for shape in shapes]
     return Bytes(values=sum(s.values for s in sizes), scales=sum(s.scales for s in sizes))
 
 
-def loss_bytes(job: Job, block: Block, layout: Layout) -> int:
-    """Logits and their gradients, which live for a moment beside the saved probabilities."""
+def loss_bytes(job: TrainingJob, block: ModelBlock, layout: Layout) -> int:
+    """The bytes of logits and their gradients, which live briefly beside the probabilities."""
     logits = sum(m.rows * m.shape(layout.tp)[0] for m in block.matrices if m.part == "head")
     return math.ceil(job.sequence * layout.micro_batch * logits * (2 if job.fused else 2 + 4 + 4))

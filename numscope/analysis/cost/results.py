@@ -1,12 +1,16 @@
 """What the cost model answers. docs/cost.md explains each term."""
 
+import dataclasses
 from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
 
 from numscope.analysis.cost.layout import Layout
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageCost:
     """The figures of each one of a pipeline stage's ranks, for one step."""
 
     stage: int
@@ -22,7 +26,9 @@ class Stage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class CostSubject:
+    """What was modelled."""
+
     basis: str = "modelled"
     model: str
     parameters: int
@@ -38,29 +44,62 @@ class Subject:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cost(Subject):
+class Cost(CostSubject):
     layout: Layout
     peak_bytes: int
     fits: bool
     step_seconds: float
     tokens_per_second: float
-    stages: tuple[Stage, ...]
+    stages: tuple[StageCost, ...]
 
 
 @dataclass(frozen=True)
-class Candidate:
+class LayoutCost:
     layout: Layout
     peak_bytes: int
     step_seconds: float
     tokens_per_second: float
-    # Of the busiest stage.
+    # The terms of the busiest stage.
     seconds: dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayoutSearch(Subject):
+class LayoutSearch(CostSubject):
     possible: int
-    # Of all possible layouts, whether they fit or not.
+    # The smallest peak of all possible layouts, whether they fit or not.
     least_bytes: int
-    # Those that fit, fastest first.
-    layouts: tuple[Candidate, ...]
+    # The layouts that fit, fastest first.
+    layouts: tuple[LayoutCost, ...]
+
+
+def as_table(result: Cost | LayoutSearch) -> pa.Table:
+    """A flat row for each pipeline stage, or each layout that fits, with what was modelled."""
+    subject = dataclasses.asdict(result)
+    items = subject.pop("stages" if isinstance(result, Cost) else "layouts")
+    # A plan's text can be longer than a spreadsheet's cell.
+    plan = subject.pop("plan")
+    texts = {
+        "plan": plan[:2000] + " ..." * (len(plan) > 2000),
+        "notes": " ".join(subject.pop("notes")),
+    }
+    rows = [_flat(subject | item) | texts for item in items]
+    rows = rows or [{"basis": result.basis, "notes": "No layout fits."}]
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    for name, values in columns.items():
+        # A step's FLOPs can be past int64.
+        if type(values[0]) is int and max(values) >= 10**15:
+            columns[name] = list(map(float, values))
+    return pa.table(columns)
+
+
+def _flat(values: dict[str, Any]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for key, value in values.items():
+        if key in ("layout", "assumptions"):
+            row |= value
+        elif isinstance(value, dict):
+            row |= {f"{key}_{term}": amount for term, amount in value.items()}
+            row[f"{key}_total"] = sum(value.values())
+        else:
+            row[key] = value
+    return row

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from numscope.analysis.cost.architecture import PARTS
-from numscope.analysis.cost.job import Job
-from numscope.analysis.cost.layout import Layout, copies_of, stage_layers
-from numscope.analysis.cost.links import Group
+from numscope.analysis.cost.hardware import RankGroup
+from numscope.analysis.cost.job import TrainingJob
+from numscope.analysis.cost.layout import Layout, replica_count, stage_layers
 from numscope.analysis.cost.memory import (
     ADAM_HOLDS,
     ADAM_MOVES,
@@ -17,8 +17,8 @@ from numscope.analysis.cost.memory import (
     loss_bytes,
     state_bytes,
 )
-from numscope.analysis.cost.results import Stage
-from numscope.analysis.cost.work import Work, micro_batch_work, weight_cast_bytes
+from numscope.analysis.cost.results import StageCost
+from numscope.analysis.cost.work import WorkTotals, micro_batch_work, weight_cast_bytes
 
 T = TypeVar("T")
 _WEIGHTS = ("weights", "weight_copies", "weight_scales")
@@ -27,14 +27,14 @@ _ACTIVATIONS = (*(f"{part}_activations" for part in (*PARTS, "other")), "activat
 MEMORY = (*_WEIGHTS, *_GRADIENTS, "optimizer", *_ACTIVATIONS, "workspace")
 # Terms whose time is that of their bytes.
 _STREAMED = ("casts", "elementwise", "accumulation", "optimizer")
-_LINKS = ("tp", "ep_within_nodes", "ep_between_nodes", "pp", "dp")
-SECONDS = ("gemms", "attention", *_STREAMED, *_LINKS, "bubble")
+LINKS = ("tp", "ep_within_nodes", "ep_between_nodes", "pp", "dp")
+SECONDS = ("gemms", "attention", *_STREAMED, *LINKS, "bubble")
 
 
 class Pipeline:
-    """Works each distinct block out once for each way of cutting it, as a search needs."""
+    """Adds blocks up into stages. A search is quick as equal blocks are worked out only once."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: TrainingJob) -> None:
         self._job = job
         kinds: dict[Any, int] = {}
         self._first, *self._layers, self._last = (
@@ -48,8 +48,8 @@ class Pipeline:
         for (kind, is_layer), count in self._contents(layout.pp)[stage].items():
             whole = Bytes()
             for routed in (False, True):
-                state = self._of(state_bytes, kind, layout, routed)
-                copies = copies_of(layout, routed)
+                state = self._cached(state_bytes, kind, layout, routed)
+                copies = replica_count(layout, routed)
                 for names, level in ((_WEIGHTS, 3), (_GRADIENTS, 2), (("parameters",), 1)):
                     shards = copies if layout.zero >= level else 1
                     for name in names:
@@ -58,18 +58,18 @@ class Pipeline:
             # The block at work is whole, and so are the next one's weights, fetched ahead.
             unsharded = 2 * sum(whole[n] for n in _WEIGHTS) + sum(whole[n] for n in _GRADIENTS)
             largest["unsharded"] = max(largest["unsharded"], unsharded)
-            kept = self._of(activation_bytes, kind, layout)
+            kept = self._cached(activation_bytes, kind, layout)
             if is_layer and layout.recompute:
                 largest["passing"] = max(largest["passing"], kept.total())
                 kept = Bytes(other_activations=self._boundary_bytes(layout))
-            largest["passing"] = max(largest["passing"], self._of(loss_bytes, kind, layout))
+            largest["passing"] = max(largest["passing"], self._cached(loss_bytes, kind, layout))
             for name, size in kept.items():
                 total[name] += count * in_flight * size
         total["optimizer"] = ADAM_HOLDS * total.pop("parameters")
         total["workspace"] = largest.total()
         return total
 
-    def stages(self, layout: Layout, micro_batches: int) -> list[Stage]:
+    def stages(self, layout: Layout, micro_batches: int) -> list[StageCost]:
         works = [self._work(layout, stage) for stage in range(layout.pp)]
         each = [_seconds(repeated) for repeated, _ in works]
         # The first micro-batch passes every stage, and the slowest then sets the pace.
@@ -82,10 +82,10 @@ class Pipeline:
             work["seconds", "bubble"] = max(step - _seconds(work), 0) if layout.pp > 1 else 0
             memory, cache = self.memory(layout, micro_batches, stage), Bytes()
             for (kind, _), count in self._contents(layout.pp)[stage].items():
-                for name, size in self._of(cache_bytes, kind, layout).items():
+                for name, size in self._cached(cache_bytes, kind, layout).items():
                     cache[name] += count * size
             found.append(
-                Stage(
+                StageCost(
                     stage,
                     first_rank=stage * ranks,
                     last_rank=(stage + 1) * ranks - 1,
@@ -99,16 +99,16 @@ class Pipeline:
             )
         return found
 
-    def _work(self, layout: Layout, stage: int) -> tuple[Work, Work]:
-        """That of each micro-batch, and that which a step has once."""
-        card, repeated, once = self._job.card, Work(float), Work(float)
+    def _work(self, layout: Layout, stage: int) -> tuple[WorkTotals, WorkTotals]:
+        """The stage's work for each micro-batch, and its work that a step has once."""
+        card, repeated, once = self._job.card, WorkTotals(float), WorkTotals(float)
         for (kind, is_layer), count in self._contents(layout.pp)[stage].items():
             recomputed = is_layer and layout.recompute
-            for key, amount in self._of(micro_batch_work, kind, layout, recomputed).items():
+            for key, amount in self._cached(micro_batch_work, kind, layout, recomputed).items():
                 repeated[key] += count * amount
             for routed in (False, True):
                 self._add_updates(repeated, once, layout, kind, routed, count)
-        pipeline = Group(card, layout.gpus, layout.pp, layout.tp * layout.dp)
+        pipeline = RankGroup(card, layout.gpus, layout.pp, layout.tp * layout.dp)
         neighbours = (stage > 0) + (stage < layout.pp - 1)
         repeated["seconds", "pp"] = neighbours * pipeline.send_seconds(self._boundary_bytes(layout))
         for matrix in self._job.model.last.matrices:
@@ -122,20 +122,29 @@ class Pipeline:
         return repeated, once
 
     def _add_updates(
-        self, repeated: Work, once: Work, layout: Layout, kind: int, routed: bool, count: int
+        self,
+        repeated: WorkTotals,
+        once: WorkTotals,
+        layout: Layout,
+        kind: int,
+        routed: bool,
+        count: int,
     ) -> None:
-        state, copies = self._of(state_bytes, kind, layout, routed), copies_of(layout, routed)
+        state, copies = (
+            self._cached(state_bytes, kind, layout, routed),
+            replica_count(layout, routed),
+        )
         if not state["parameters"] and not state["weight_copies"]:
             return
         stride = layout.tp * (layout.ep if routed else 1)
-        group = Group(self._job.card, layout.gpus, copies, stride)
+        group = RankGroup(self._job.card, layout.gpus, copies, stride)
         parameters = count * state["parameters"]
         gradients = count * sum(state[name] for name in _GRADIENTS)
         scatter, gather = group.gather_seconds(gradients), group.gather_seconds(2 * parameters)
         repeated["traffic", "accumulation"] += 2 * gradients / (copies if layout.zero > 1 else 1)
         once["traffic", "optimizer"] += ADAM_MOVES * parameters / (copies if layout.zero else 1)
         regathered = layout.zero == 3 and copies > 1
-        casts = count * self._of(weight_cast_bytes, kind, layout, routed)
+        casts = count * self._cached(weight_cast_bytes, kind, layout, routed)
         (repeated if regathered else once)["traffic", "casts"] += casts
         once["seconds", "dp"] += (2 * scatter, scatter + gather, gather, 0)[layout.zero]
         repeated["seconds", "dp"] += (0, 0, scatter, scatter + 2 * gather)[layout.zero]
@@ -154,13 +163,13 @@ class Pipeline:
             stages[-1][self._last, False] += 1
         return self._known[pp]
 
-    def _of(self, term: Callable[..., T], kind: int, layout: Layout, *more: bool) -> T:
-        # All that a block's terms read of a layout.
+    def _cached(self, term: Callable[..., T], kind: int, layout: Layout, *more: bool) -> T:
+        """Call `term` on a block, once for each value of all that it reads of a layout."""
         shape = layout.tp, layout.ep, layout.micro_batch, layout.gpus, layout.pp > 1
         if (key := (term, kind, shape, more)) not in self._known:
             self._known[key] = term(self._job, self._blocks[kind], layout, *more)
         return self._known[key]
 
 
-def _seconds(work: Work) -> float:
+def _seconds(work: WorkTotals) -> float:
     return sum(amount for (kind, _), amount in work.items() if kind == "seconds")

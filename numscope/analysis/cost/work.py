@@ -3,26 +3,28 @@
 import math
 from collections import defaultdict
 
-from numscope.analysis.cost.architecture import BF16, Attention, Block, Matrix
-from numscope.analysis.cost.job import Job
-from numscope.analysis.cost.layout import Layout
-from numscope.analysis.cost.links import Group
-from numscope.analysis.cost.memory import copy_of, experts_on_rank, saved_tensors, size_of
-from numscope.analysis.cost.roofline import (
-    cast_read_bytes,
+from numscope.analysis.cost.architecture import BF16, AttentionShape, Matrix, ModelBlock
+from numscope.analysis.cost.hardware import (
+    RankGroup,
+    cast_bytes,
     gemm_bytes,
     gemm_seconds,
     gemm_shape,
     native_tflops,
 )
+from numscope.analysis.cost.job import TrainingJob
+from numscope.analysis.cost.layout import Layout
+from numscope.analysis.cost.memory import copy_key, experts_on_rank, saved_tensors, stored_bytes
 from numscope.formats import Gemm
 
 # Keyed by "flops", "traffic" or "seconds", and then by the term.
-Work = defaultdict[tuple[str, str], float]
+WorkTotals = defaultdict[tuple[str, str], float]
 
 
-def micro_batch_work(job: Job, block: Block, layout: Layout, recomputed: bool) -> Work:
-    work, forwards = Work(float), 1 + recomputed
+def micro_batch_work(
+    job: TrainingJob, block: ModelBlock, layout: Layout, recomputed: bool
+) -> WorkTotals:
+    work, forwards = WorkTotals(float), 1 + recomputed
     tokens = job.sequence * layout.micro_batch
     cast_inputs = {}
     for matrix in block.matrices:
@@ -30,8 +32,10 @@ def micro_batch_work(job: Job, block: Block, layout: Layout, recomputed: bool) -
             _multiply(work, job, matrix, layout, forwards)
             rows, (outputs, inputs) = tokens * matrix.rows, matrix.shape(layout.tp)
             key = matrix.source, tuple(matrix.uses("input"))
-            cast_inputs[key] = _cast_bytes(job, matrix, "input", rows, inputs)
-            work["traffic", "casts"] += _cast_bytes(job, matrix, "grad_output", rows, outputs)
+            cast_inputs[key] = _operand_cast_bytes(job, matrix, "input", rows, inputs)
+            work["traffic", "casts"] += _operand_cast_bytes(
+                job, matrix, "grad_output", rows, outputs
+            )
     work["traffic", "casts"] += forwards * sum(cast_inputs.values())
     if block.attention:
         _attend(work, job, block.attention, layout, forwards)
@@ -42,16 +46,18 @@ def micro_batch_work(job: Job, block: Block, layout: Layout, recomputed: bool) -
     return work
 
 
-def weight_cast_bytes(job: Job, block: Block, layout: Layout, routed: bool) -> float:
-    """To round each weight once."""
+def weight_cast_bytes(job: TrainingJob, block: ModelBlock, layout: Layout, routed: bool) -> float:
+    """The traffic of rounding each weight once."""
     return sum(
-        experts_on_rank(m, layout) * _cast_bytes(job, m, "weight", *m.shape(layout.tp))
+        experts_on_rank(m, layout) * _operand_cast_bytes(job, m, "weight", *m.shape(layout.tp))
         for m in block.matrices
         if m.routed == routed
     )
 
 
-def _multiply(work: Work, job: Job, matrix: Matrix, layout: Layout, forwards: int) -> None:
+def _multiply(
+    work: WorkTotals, job: TrainingJob, matrix: Matrix, layout: Layout, forwards: int
+) -> None:
     count, (outputs, inputs) = experts_on_rank(matrix, layout), matrix.shape(layout.tp)
     # Routing is even, so a rank's experts get as many rows as it sends.
     rows = job.sequence * layout.micro_batch * matrix.rows / (1 if matrix.split else layout.tp)
@@ -63,20 +69,22 @@ def _multiply(work: Work, job: Job, matrix: Matrix, layout: Layout, forwards: in
         work["seconds", "gemms"] += times * count * gemm_seconds(job.card, *shape, *pair)
 
 
-def _cast_bytes(job: Job, matrix: Matrix, role: str, rows: float, cols: int) -> float:
+def _operand_cast_bytes(
+    job: TrainingJob, matrix: Matrix, role: str, rows: float, cols: int
+) -> float:
     pairs = dict(zip(Gemm, matrix.pairs, strict=True))
     copies = {
-        copy_of(recipe, axis)
+        copy_key(recipe, axis)
         for gemm, recipe, axis in matrix.uses(role)
         if recipe != BF16 and native_tflops(job.card, *pairs[gemm])
     }
-    if not copies:
-        return 0
-    written = sum(sum(size_of(recipe, rows, cols, axis)) for recipe, axis in copies)
-    return cast_read_bytes(recipe for recipe, _ in copies) * rows * cols + written
+    written = sum(sum(stored_bytes(recipe, rows, cols, axis)) for recipe, axis in copies)
+    return cast_bytes([recipe for recipe, _ in copies], rows * cols, written)
 
 
-def _attend(work: Work, job: Job, attention: Attention, layout: Layout, forwards: int) -> None:
+def _attend(
+    work: WorkTotals, job: TrainingJob, attention: AttentionShape, layout: Layout, forwards: int
+) -> None:
     reach = min(job.sequence, attention.window or job.sequence)
     scores = reach * (reach + 1) // 2 + (job.sequence - reach) * reach
     scores *= layout.micro_batch * attention.heads // layout.tp
@@ -92,7 +100,9 @@ def _attend(work: Work, job: Job, attention: Attention, layout: Layout, forwards
             work["seconds", "attention"] += flops / (rate * 1e12)
 
 
-def _exchange(work: Work, job: Job, block: Block, layout: Layout, forwards: int) -> None:
+def _exchange(
+    work: WorkTotals, job: TrainingJob, block: ModelBlock, layout: Layout, forwards: int
+) -> None:
     tokens = job.sequence * layout.micro_batch
     gathered, scattered = {}, 0.0
     for matrix in block.matrices:
@@ -103,15 +113,15 @@ def _exchange(work: Work, job: Job, block: Block, layout: Layout, forwards: int)
         elif matrix.split:
             width = matrix.outputs if matrix.source else matrix.inputs
             scattered += (forwards + 1) * matrix.rows * width
-    tensor = Group(job.card, layout.gpus, layout.tp, 1)
+    tensor = RankGroup(job.card, layout.gpus, layout.tp, 1)
     values = tokens * (sum(gathered.values()) + scattered)
     work["seconds", "tp"] += tensor.gather_seconds(2 * values)
     if routed := next((matrix for matrix in block.matrices if matrix.routed), None):
         shape = tokens * routed.rows / layout.tp, routed.inputs
-        sent = sum(size_of(job.activations.get("routed_expert", BF16), *shape))
+        sent = sum(stored_bytes(job.activations.get("routed_expert", BF16), *shape))
         # Tokens go out and results come back, and then the gradients of both.
-        size = forwards * sent + (forwards + 2) * size_of(BF16, *shape).values
-        experts = Group(job.card, layout.gpus, layout.ep, layout.tp)
+        size = forwards * sent + (forwards + 2) * stored_bytes(BF16, *shape).values
+        experts = RankGroup(job.card, layout.gpus, layout.ep, layout.tp)
         within, between = experts.all_to_all_seconds(size)
         work["seconds", "ep_within_nodes"] += within
         work["seconds", "ep_between_nodes"] += between

@@ -1,7 +1,6 @@
-"""From sensitivity scores to a precision plan, and from that to other tools' configs.
+"""Turns sensitivity scores into a precision plan, and a plan into other tools' configs.
 
-`scores` turns a run's rows into each GEMM's damage under each recipe. `unscored` adds the GEMMs
-without one. `budgets` says what a recipe costs, and `targets` which choices a tool can express.
-`solver` picks among the `options`, `planner` explains that, and `files` and `exports` write it.
-`baselines` are the rules of thumb.
+`scores` reads each GEMM's damage under each recipe. `budgets` says what a recipe costs, by the cost
+model, and `targets` what a tool can express. `solver` picks among the `alternatives`, `planner`
+explains its choice, and `files` and `exports` write it. `baselines` are the rules of thumb.
 """

@@ -1,7 +1,6 @@
 """A plan as the config of Megatron, TransformerEngine or torchao. Nothing is left out silently."""
 
 import glob
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,14 +8,13 @@ from importlib import resources
 from typing import Any
 
 from numscope.analysis.planning import files, te_config
-from numscope.analysis.planning.scores import NONE, Unit
-from numscope.analysis.planning.targets import Target, is_megatrons, target_named
-from numscope.analysis.planning.unscored import load_all_units
+from numscope.analysis.planning.scores import NONE, ScoredGemm, read_gemms
+from numscope.analysis.planning.targets import Target, is_megatron_module, target_named
 from numscope.config.plan import PRODUCT_NAMES, Plan, matches_any
 from numscope.config.plan_file import load_plan
 from numscope.errors import InputError
-from numscope.schema.records import Run
-from numscope.store.read.store import Store
+from numscope.store.read.run import RunReader
+from numscope.store.read.store import Store, open_run
 
 # For each of the tool's modules that is quantized, its recipe by GEMM.
 Layers = dict[str, dict[str, str]]
@@ -43,21 +41,21 @@ _MEGATRON_FLAGS = {
 def export_plan(
     store: Store, run: str | None = None, *, plan: Any, target: str, python: bool = False
 ) -> str:
-    """The text of the target's config. `plan` is as for `simulate`; the run names the layers.
+    """Return the target's config. `plan` is as for `simulate`; the run names the layers.
 
     With `python`, it is a module with `apply(model)` instead of YAML, as torchao's always is.
     """
-    tool, found, loaded = target_named(target), store._run(run), load_plan(plan)
-    units = load_all_units(store, found)
-    _check_scope(loaded, units, found, tool)
-    layers = _layers_of(loaded, units, tool)
+    tool, reader, loaded = target_named(target), open_run(store, run), load_plan(plan)
+    gemms = read_gemms(reader)
+    _check_scope(loaded, gemms, reader, tool)
+    layers = _quantized_layers(loaded, gemms, tool)
     if tool.name == "torchao":
         return _torchao_module(layers, tool)
     if tool.name == "te":
-        return _te_module(layers, tool) if python else _te_yaml(layers, units, tool)
+        return _te_module(layers, tool) if python else _te_yaml(layers, gemms, tool)
     if python:
         return _megatron_module(layers, tool)
-    if store._sql(_PIPELINED, None, [found])["pipelined"][0].as_py():
+    if reader.rows(_PIPELINED)[0]["pipelined"]:
         raise InputError(
             "The run is pipelined, and Megatron's YAML file counts layers from 0 on every stage, "
             "so it cannot tell them apart. Export to a .py file, whose layer numbers are global."
@@ -65,45 +63,45 @@ def export_plan(
     return _megatron_yaml(layers, tool)
 
 
-def _check_scope(plan: Plan, units: list[Unit], run: Run, tool: Target) -> None:
+def _check_scope(plan: Plan, gemms: list[ScoredGemm], run: RunReader, tool: Target) -> None:
     if plan.gemms_in(PRODUCT_NAMES["attention"]):
         raise InputError(
             f"The plan rounds attention, which {tool.name}'s config cannot. Leave it out."
         )
-    config, modules = json.loads(run.config), {unit.key.module for unit in units}
+    config, modules = run.config, {gemm.key.module for gemm in gemms}
     if any(scheme for _, scheme in plan.default) and (config["include"] or config["exclude"]):
         raise InputError(
-            f"The plan has a default, but run {run.run!r} left layers out, so they cannot be "
+            f"The plan has a default, but run {run.name!r} left layers out, so they cannot be "
             "listed. Use `default: none` and patterns, or capture every layer."
         )
     for rule in plan.layers:
         rounds = any(scheme for _, scheme in rule.schemes)
         if rounds and not matches_any(rule.pattern, modules):
             raise InputError(
-                f"The plan's {rule.pattern!r} matches no layer that run {run.run!r} scored. "
+                f"The plan's {rule.pattern!r} matches no layer that run {run.name!r} scored. "
                 "Choose the run that the plan was made from."
             )
 
 
-def _layers_of(plan: Plan, units: list[Unit], tool: Target) -> Layers:
-    assignment = files.assignment_of(plan, units)
+def _quantized_layers(plan: Plan, gemms: list[ScoredGemm], tool: Target) -> Layers:
+    assignment = files.assign_recipes(plan, gemms)
     tool.check_recipes(list(assignment.values()))
     layers: Layers = defaultdict(dict)
     first: dict[str, str] = {}
     advice = f"Make the plan again, with {tool.name} as its target."
-    for unit in units:
-        (module, _, gemm), recipe = unit.key, assignment[unit.key]
-        if obstacle := tool.obstacle(unit, recipe):
+    for gemm in gemms:
+        (module, _, kind), recipe = gemm.key, assignment[gemm.key]
+        if obstacle := tool.obstacle(gemm, recipe):
             raise InputError(f"{module} has {recipe}, but {obstacle}. {advice}")
-        for name in tool.names_of(unit):
+        for name in tool.module_names(gemm):
             other = first.setdefault(name, module)
-            if layers[name].setdefault(gemm, recipe) != recipe:
+            if layers[name].setdefault(kind, recipe) != recipe:
                 raise InputError(
                     f"{other} and {module} differ, but {tool.name} fuses them as {name}. {advice}"
                 )
     for name, recipes in layers.items():
         if not tool.allows(recipes):
-            spelt = ", ".join(f"{gemm} {recipe}" for gemm, recipe in recipes.items())
+            spelt = ", ".join(f"{kind} {recipe}" for kind, recipe in recipes.items())
             raise InputError(f"{first[name]} has {spelt}, but {tool.gemm_rule}. {advice}")
     return {name: recipes for name, recipes in layers.items() if set(recipes.values()) != {NONE}}
 
@@ -147,9 +145,9 @@ def _megatron_module(layers: Layers, tool: Target) -> str:
     return _module(values, "megatron_plan", "named_modules")
 
 
-def _te_yaml(layers: Layers, units: list[Unit], tool: Target) -> str:
-    known = list(dict.fromkeys(unit.key.module for unit in units))
-    in_megatron, recipe = any(map(is_megatrons, known)), _only_recipe(layers)
+def _te_yaml(layers: Layers, gemms: list[ScoredGemm], tool: Target) -> str:
+    known = list(dict.fromkeys(gemm.key.module for gemm in gemms))
+    in_megatron, recipe = any(map(is_megatron_module, known)), _only_recipe(layers)
     if in_megatron and recipe == "te_delayed":
         raise InputError(
             "Megatron's delayed scaling remembers one maximum by default, where te_delayed "

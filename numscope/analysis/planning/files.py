@@ -1,4 +1,4 @@
-"""Between a recipe for each GEMM and the plan file that `simulate` reads."""
+"""Converts between a recipe for each GEMM and the plan file that `simulate` reads."""
 
 import glob
 from collections import defaultdict
@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from numscope.analysis.planning.scores import GEMMS, NONE, Assignment, Unit
+from numscope.analysis.planning.scores import GEMMS, NONE, Assignment, ScoredGemm
 from numscope.config.plan import Plan, Product
 from numscope.errors import InputError
 from numscope.formats import Gemm
@@ -15,7 +15,7 @@ from numscope.formats import Gemm
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
-def plan_of(assignment: Assignment) -> dict[str, Any]:
+def plan_values(assignment: Assignment) -> dict[str, Any]:
     by_module: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
     for (module, product, gemm), recipe in assignment.items():
         by_module[module].setdefault(product, dict.fromkeys(GEMMS, NONE))[gemm] = recipe
@@ -33,7 +33,7 @@ def yaml_text(values: Any, comments: Sequence[str]) -> str:
     return "".join(f"# {line}\n" for line in lines) + body
 
 
-def assignment_of(plan: Plan, units: Sequence[Unit]) -> Assignment:
+def assign_recipes(plan: Plan, gemms: Sequence[ScoredGemm]) -> Assignment:
     if plan.has_step_ranges:
         raise InputError("The plan changes with the step. Take out its step ranges.")
     if any(rule.recipe for rule in plan.weights):
@@ -41,8 +41,11 @@ def assignment_of(plan: Plan, units: Sequence[Unit]) -> Assignment:
             "The plan rounds stored weights, which is no GEMM's recipe. Take that out."
         )
     assignment = {}
-    for unit in units:
-        rules = plan.rules_for(unit.key.module, Product(unit.key.product))
-        scheme = rules[0].scheme.get(Gemm(unit.key.gemm)) if rules else None
-        assignment[unit.key] = scheme.name if scheme else NONE
+    for gemm in gemms:
+        rules = plan.rules_for(gemm.key.module, Product(gemm.key.product))
+        scheme = rules[0].scheme.get(Gemm(gemm.key.gemm)) if rules else None
+        assignment[gemm.key] = scheme.name if scheme else NONE
     return assignment
+
+
+plan_of, assignment_of = plan_values, assign_recipes  # TRANSITIONAL

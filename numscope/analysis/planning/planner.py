@@ -2,209 +2,174 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Annotated, Any
 
-from numscope.analysis.planning import files, solver
+from numscope.analysis.planning import files, results, solver
+from numscope.analysis.planning.alternatives import group_gemms, list_alternatives
 from numscope.analysis.planning.budgets import (
     Budget,
-    budget_from,
-    lowest_of,
+    build_budget,
+    lowest_recipe,
     spell_cost,
 )
-from numscope.analysis.planning.options import groups_of, options_of
+from numscope.analysis.planning.results import CurvePoint, GemmChoice, PlanResult
 from numscope.analysis.planning.scores import (
     GEMMS,
     NONE,
-    Key,
-    Unit,
+    GemmKey,
+    ScoredGemm,
     predict,
+    read_gemms,
 )
-from numscope.analysis.planning.solver import Option
-from numscope.analysis.planning.targets import Target, target_named
-from numscope.analysis.planning.unscored import load_all_units
-from numscope.config.shapes import NUMBERS, walk
+from numscope.analysis.planning.solver import Alternative
+from numscope.analysis.planning.targets import TARGETS, target_named
+from numscope.config.cards import CardName
+from numscope.config.options import Option, RunName, checked
+from numscope.config.shapes import GLOBS, NUMBERS, ListOf, MapOf, as_list
+from numscope.config.values import is_none, real
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import parse_scheme
-from numscope.store.read.store import Store
+from numscope.store.read.store import Store, open_run
 
 Names = str | Sequence[str]
 
 
-@dataclass(frozen=True)
-class Choice:
-    module: str
-    product: str
-    gemm: str
-    recipe: str
-    flops_share: float
-    damage: float
-    # Why it does not have the lowest recipe.
-    reason: str | None
+def _as_names(names: Names) -> list[Any]:
+    given = names.split(",") if isinstance(names, str) else as_list(names)
+    return [name for name in given if str(name).strip()]
 
 
-@dataclass(frozen=True)
-class Point:
-    """On the curve: the plan before it, with these GEMMs changed. The first lists them all."""
-
-    cost: float
-    damage: float
-    changes: tuple[tuple[str, str, str, str], ...]
+def _as_pins(pins: Any) -> Any:
+    """The command line gives a list of `GLOB=RECIPE`."""
+    if not isinstance(pins, list) or not all("=" in str(pin) for pin in pins):
+        return pins
+    return dict(str(pin).split("=", 1) for pin in pins)
 
 
-@dataclass(frozen=True)
-class Planned:
-    run: str
-    low: str
-    low_share: float
-    # `high_share`, `bytes` or `seconds`. The last two are modelled.
-    cost_unit: str
-    budget: float
-    cost: float
-    damage: float
-    predicted_loss_gap: float
-    predicted_gradient_error: float
-    choices: tuple[Choice, ...]
-    curve: tuple[Point, ...]
-    # Layers with a GEMM whose score is missing, on all steps or some. Such GEMMs stay as they are.
-    unscored: tuple[str, ...]
-    unscored_gemms: int
-    # How many of those are of unknown size, and so are in neither `low_share` nor the budget.
-    unsized_gemms: int
-    # What a plan file holds. `simulate`, `validate` and `export_plan` take it.
-    plan: dict[str, Any]
+def _recipe_name(value: Any) -> str:
+    return NONE if is_none(value) else parse_scheme(value).name
 
 
+def _gemm_names(value: Names) -> tuple[str, ...]:
+    names = tuple(str(name).strip().lower() for name in _as_names(value))
+    if not names or set(names) - set(GEMMS):
+        raise InputError("It is not a list of GEMMs.")
+    return names
+
+
+_RECIPES = Option(
+    "Two or more that the run scored. `none` leaves a GEMM alone",
+    read=ListOf(_recipe_name, _as_names),
+    metavar="LIST",
+)
+_LOW_SHARE = Option(
+    "Budget: the least share of the planned FLOPs in the recipe with the fewest bits",
+    real(ge=0, le=1),
+    rule="lies between 0 and 1, as in 0.5",
+    metavar="SHARE",
+)
+_MEMORY = Option("Budget: the GEMMs' stored operands, as in 2GB or 40%", Any, metavar="SIZE")
+_STEP_TIME = Option("Budget: the GEMMs' modelled time, as in 350ms or 60%", Any, metavar="TIME")
+_GEMMS = Option("Plan only these", read=_gemm_names, rule=f"takes some of {', '.join(GEMMS)}")
+_PIN = Option(
+    "Fix these layers, as in `lm_head=none`. The first match wins",
+    read=MapOf(_recipe_name, "It takes a glob and a recipe, as in --pin 'lm_head=none'.", _as_pins),
+    metavar="GLOB=RECIPE",
+)
+_EXCLUDE = Option("Leave these layers alone, and out of the budget", read=GLOBS, metavar="GLOB")
+_STEPS = Option(
+    "The steps to average, as in 100-. Default: all with finite gradients", read=NUMBERS
+)
+_TARGET = Option(f"Keep to what this tool can express: {', '.join(TARGETS)}", metavar="TOOL")
+
+
+@checked
 def plan(
     store: Store,
-    run: str | None = None,
+    run: RunName = None,
     *,
-    recipes: Names,
-    low_share: float | None = None,
-    memory: str | None = None,
-    step_time: str | None = None,
-    card: str = "h100",
-    gemms: Names = GEMMS,
-    attention: bool = False,
-    pin: Mapping[str, str] | None = None,
-    exclude: Names = (),
-    steps: Any = None,
-    target: str | None = None,
-) -> Planned:
-    """The plan that does the least predicted damage within one budget. See docs/planning.md."""
-    found, tool = store._run(run), target_named(target) if target else None
-    names = list(dict.fromkeys(map(_recipe_name, _listed(recipes))))
-    pins = {pattern: _recipe_name(recipe) for pattern, recipe in (pin or {}).items()}
+    recipes: Annotated[Names, _RECIPES],
+    low_share: Annotated[float | None, _LOW_SHARE] = None,
+    memory: Annotated[str | None, _MEMORY] = None,
+    step_time: Annotated[str | None, _STEP_TIME] = None,
+    card: CardName = "h100",
+    gemms: Annotated[Names, _GEMMS] = GEMMS,
+    attention: Annotated[bool, Option("Plan attention's products too")] = False,
+    pin: Annotated[Mapping[str, str] | None, _PIN] = None,
+    exclude: Annotated[Names, _EXCLUDE] = (),
+    steps: Annotated[Any, _STEPS] = None,
+    target: Annotated[str | None, _TARGET] = None,
+) -> PlanResult:
+    """Find the plan that does the least predicted damage within a budget. See docs/planning.md."""
+    reader, tool = open_run(store, run), target_named(target) if target else None
+    names, pins = list(dict.fromkeys(recipes)), pin or {}
     if len(names) < 2:
         raise InputError("Give two or more recipes to choose from, as in mxfp8,mxfp4 or none,fp8.")
     if tool:
         tool.check_recipes([*names, *pins.values()])
-        planned_gemms = {gemm.lower() for gemm in _listed(gemms)}
-        for name in names if tool.switches_gemms else ():
-            if not tool.allows({gemm: name if gemm in planned_gemms else NONE for gemm in GEMMS}):
-                raise InputError(f"{tool.gemm_rule}, such as {name}. Leave out gemms.")
-    chosen = None if steps is None else walk(NUMBERS, steps)
-    every = load_all_units(store, found, chosen)
-    units = _selected(
-        every,
-        _listed(gemms),
-        attention,
-        [exclude] if isinstance(exclude, str) else exclude,
-        pins,
-        tool,
-    )
-    scored = [unit for unit in units if not unit.unscored]
-    unscored = [unit for unit in units if unit.unscored]
+        tool.check_gemms(names, gemms)
+    selected = _selected(read_gemms(reader, steps), gemms, attention, exclude, pins)
+    scored = [gemm for gemm in selected if not gemm.unscored]
+    unscored = [gemm for gemm in selected if gemm.unscored]
     if not scored:
         raise InputError(
-            f"None of the {len(units):,} GEMMs can be planned. In {units[0].key.module}, "
-            f"{units[0].unscored}. Choose other steps, or capture again."
+            f"None of the {len(selected):,} GEMMs can be planned. In {selected[0].key.module}, "
+            f"{selected[0].unscored}. Choose other steps, or capture again."
         )
-    low = lowest_of(names)
-    budget = budget_from(units, low, low_share, memory, step_time, card)
+    low = lowest_recipe(names)
+    budget = build_budget(selected, low, low_share, memory, step_time, card)
 
-    limits: dict[Key, str] = {}
+    limits: dict[GemmKey, str] = {}
     groups = [
-        options_of(group, names, low, pins, tool, budget, limits)
-        for group in groups_of(units, tool)
+        list_alternatives(group, names, low, pins, tool, budget, limits)
+        for group in group_gemms(selected, tool)
     ]
-    options = solver.solve(groups, budget.limit)
-    if options is None:
-        least = sum(min(option.cost for option in group) for group in groups)
+    chosen = solver.solve(groups, budget.limit)
+    if chosen is None:
+        least = sum(min(alternative.cost for alternative in group) for group in groups)
         problem = _out_of_reach(budget, least, low, list(dict.fromkeys(limits.values())))
         if unscored:
             problem += f" Or exclude the layers of the {len(unscored):,} GEMMs that lack a score."
         raise InputError(problem)
-    assignment = {key: recipe for option in options for key, recipe in option.recipes.items()}
-    assignment = {unit.key: assignment[unit.key] for unit in scored}
-    reasons = _reasons(groups, options, low) | limits
-    total = sum(unit.flops for unit in units)
+    assignment = {key: recipe for own in chosen for key, recipe in own.recipes.items()}
+    assignment = {gemm.key: assignment[gemm.key] for gemm in scored}
+    reasons = _reasons(groups, chosen, low) | limits
+    total = sum(gemm.flops for gemm in selected)
     choices = tuple(
-        Choice(
-            *u.key,
+        GemmChoice(
+            *gemm.key,
             recipe,
-            u.flops / total,
-            u.damage[recipe],
-            None if recipe == low else reasons[u.key],
+            gemm.flops / total,
+            gemm.damage[recipe],
+            None if recipe == low else reasons[gemm.key],
         )
-        for u, recipe in zip(scored, assignment.values(), strict=True)
+        for gemm, recipe in zip(scored, assignment.values(), strict=True)
     )
-    return Planned(
-        found.run,
+    return PlanResult(
+        reader.name,
         low,
-        sum(unit.flops for unit in scored if assignment[unit.key] == low) / total,
+        sum(gemm.flops for gemm in scored if assignment[gemm.key] == low) / total,
         budget.unit,
         budget.limit,
-        sum(option.cost for option in options),
-        sum(option.damage for option in options),
+        sum(alternative.cost for alternative in chosen),
+        sum(alternative.damage for alternative in chosen),
         *predict(scored, assignment),
         choices,
         _curve(groups),
-        tuple(dict.fromkeys(unit.key.module for unit in unscored)),
+        tuple(dict.fromkeys(gemm.key.module for gemm in unscored)),
         len(unscored),
-        sum(not unit.shapes for unit in unscored),
-        files.plan_of(assignment),
+        sum(not gemm.shapes for gemm in unscored),
+        files.plan_values(assignment),
     )
-
-
-def unscored_note(planned: Planned) -> str | None:
-    """Says how many GEMMs the plan could not judge, and what that means for its figures."""
-    if not planned.unscored:
-        return None
-    note = (
-        f"{planned.unscored_gemms:,} GEMMs in {len(planned.unscored):,} layers, such as "
-        f"{planned.unscored[0]}, have no score on some or all steps, and stay as they are. "
-        "Capture missed them, or no gradient reached them."
-    )
-    if planned.unsized_gemms:
-        note += f" The size of {planned.unsized_gemms:,} is unknown, so no figure counts them."
-    return note
-
-
-def _listed(names: Names) -> list[str]:
-    given = names.split(",") if isinstance(names, str) else names
-    return [str(name).strip() for name in given if str(name).strip()]
-
-
-def _recipe_name(text: str) -> str:
-    return NONE if str(text).strip().lower() == NONE else parse_scheme(text).name
 
 
 def _selected(
-    units: list[Unit],
-    gemms: list[str],
-    attention: bool,
-    exclude: Sequence[str],
-    pins: Mapping[str, str],
-    tool: Target | None,
-) -> list[Unit]:
-    gemms, modules = [gemm.lower() for gemm in gemms], {unit.key.module for unit in units}
-    if not gemms or set(gemms) - set(GEMMS):
-        raise InputError(f"gemms takes some of {', '.join(GEMMS)}, not {','.join(gemms)[:80]!r}.")
-    if tool and not tool.switches_gemms and set(gemms) != set(GEMMS):
-        raise InputError(f"{tool.name} gives a layer one recipe for all GEMMs. Leave out gemms.")
-    if attention and all(unit.key.product == "linear" for unit in units):
+    gemms: list[ScoredGemm], kinds: Names, attention: bool, exclude: Names, pins: Mapping[str, str]
+) -> list[ScoredGemm]:
+    """The GEMMs to plan. A pattern that matches none of them is refused."""
+    modules = {gemm.key.module for gemm in gemms}
+    if attention and all(gemm.key.product == "linear" for gemm in gemms):
         raise InputError("The run has no scores of attention. Capture with sensitivity='both'.")
     for pattern in exclude:
         if not any(fnmatchcase(module, pattern) for module in modules):
@@ -213,15 +178,15 @@ def _selected(
                 " Patterns match whole names, as in '*.down_proj'."
             )
     selected = [
-        unit
-        for unit in units
-        if unit.key.gemm in gemms
-        and (attention or unit.key.product == "linear")
-        and not any(fnmatchcase(unit.key.module, pattern) for pattern in exclude)
+        gemm
+        for gemm in gemms
+        if gemm.key.gemm in kinds
+        and (attention or gemm.key.product == "linear")
+        and not any(fnmatchcase(gemm.key.module, pattern) for pattern in exclude)
     ]
     if not selected:
         raise InputError("gemms and exclude leave nothing to plan. Widen them.")
-    free = {unit.key.module for unit in selected}
+    free = {gemm.key.module for gemm in selected}
     for pattern in pins:
         if not (pinned := {module for module in free if fnmatchcase(module, pattern)}):
             raise InputError(
@@ -232,36 +197,42 @@ def _selected(
     return selected
 
 
-def _reasons(groups: list[list[Option]], chosen: list[Option], low: str) -> dict[Key, str]:
-    damage, reasons = sum(option.damage for option in chosen), dict[Key, str]()
-    for group, option in zip(groups, chosen, strict=True):
+def _reasons(
+    groups: list[list[Alternative]], chosen: list[Alternative], low: str
+) -> dict[GemmKey, str]:
+    """Say why each GEMM that could be low is not."""
+    damage, reasons = sum(alternative.damage for alternative in chosen), dict[GemmKey, str]()
+    for group, alternative in zip(groups, chosen, strict=True):
         lowest = [other for other in group if set(other.recipes.values()) == {low}]
-        if not lowest or lowest[0] is option:
+        if not lowest or lowest[0] is alternative:
             continue
-        added = lowest[0].damage - option.damage
-        if lowest[0].cost >= option.cost:
+        added = lowest[0].damage - alternative.damage
+        if lowest[0].cost >= alternative.cost:
             reason = f"{low} would save nothing"
         elif damage:
-            together = f" in its {len(option.recipes)} GEMMs" if len(option.recipes) > 1 else ""
+            count = len(alternative.recipes)
+            together = f" in its {count} GEMMs" if count > 1 else ""
             share = 100 * added / damage
             digits = f"{share:,.0f}" if abs(share) >= 100 else f"{share:.3g}"
             reason = f"{low}{together} would add {digits}% to the plan's damage"
         else:
             reason = "the budget is met without it"
-        reasons |= dict.fromkeys(option.recipes, reason)
+        reasons |= dict.fromkeys(alternative.recipes, reason)
     return reasons
 
 
-def _curve(groups: list[list[Option]]) -> tuple[Point, ...]:
-    def changes(options: list[Option]) -> tuple[tuple[str, str, str, str], ...]:
-        return tuple((*key, recipe) for o in options for key, recipe in o.recipes.items())
+def _curve(groups: list[list[Alternative]]) -> tuple[CurvePoint, ...]:
+    def changes(alternatives: list[Alternative]) -> tuple[tuple[str, str, str, str], ...]:
+        return tuple((*key, recipe) for own in alternatives for key, recipe in own.recipes.items())
 
     start = solver.safest(groups)
-    points = [Point(sum(o.cost for o in start), sum(o.damage for o in start), changes(start))]
+    points = [
+        CurvePoint(sum(own.cost for own in start), sum(own.damage for own in start), changes(start))
+    ]
     for step in solver.descent(groups):
         cost = max(0.0, points[-1].cost + step.after.cost - step.before.cost)
         damage = points[-1].damage + step.after.damage - step.before.damage
-        points.append(Point(cost, damage, changes([step.after])))
+        points.append(CurvePoint(cost, damage, changes([step.after])))
     return tuple(points)
 
 
@@ -278,3 +249,7 @@ def _out_of_reach(budget: Budget, least: float, low: str, limits: list[str]) -> 
         f"The cheapest plan takes {spell_cost(budget.unit, least)}, over the budget of "
         f"{spell_cost(budget.unit, budget.limit)}.{why} Raise it, or add a lower recipe."
     )
+
+
+Planned = PlanResult  # TRANSITIONAL
+unscored_note = results.unscored_note  # TRANSITIONAL

@@ -1,36 +1,37 @@
-"""Each GEMM of a run: its size, and the damage that each recipe would do in it."""
+"""Each GEMM of a run: its size, and the damage that each recipe would do in it, if known."""
 
-import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numscope.analysis.engine.skipped_steps import skipped_steps
-from numscope.config.values import Numbers, parse_span
+from numscope.config.shapes import NUMBERS, walk
+from numscope.config.values import Numbers
 from numscope.errors import InputError
-from numscope.schema.naming import natural_order
-from numscope.schema.records import Run
+from numscope.formats import Gemm
+from numscope.schema.naming import describe, natural_order
 from numscope.store.attempts import CURRENT
+from numscope.store.read.run import RunReader
 from numscope.store.read.store import Store
 
 NONE = "none"
-GEMMS = ("fprop", "dgrad", "wgrad")
+GEMMS = tuple(map(str, Gemm))
 # How much more an error in fprop disturbs the gradients than it does the loss and the outputs.
 # docs/planning.md has the measurements.
 FORWARD_GAIN = 3.0
 
 
-class Key(NamedTuple):
+class GemmKey(NamedTuple):
     module: str
     product: str
     gemm: str
 
 
-class Shape(NamedTuple):
-    """One weight's products in a step. A module of fused experts has many."""
+class WeightShape(NamedTuple):
+    """The sizes of one weight's GEMMs in a step. A module of fused experts has many weights."""
 
     calls: float
     tokens: float
@@ -39,13 +40,13 @@ class Shape(NamedTuple):
 
 
 @dataclass
-class Unit:
-    """One GEMM of one module: the least that a plan can give a recipe."""
+class ScoredGemm:
+    """One GEMM of one module, which is the smallest thing that a plan gives a recipe."""
 
-    key: Key
+    key: GemmKey
     module_type: str
     layer: int | None
-    shapes: dict[object, Shape] = field(default_factory=dict)
+    shapes: dict[object, WeightShape] = field(default_factory=dict)
     # By recipe. Damage is what it adds to the squared relative error of the weights' gradients.
     damage: dict[str, float] = field(default_factory=lambda: {NONE: 0.0})
     loss_gaps: dict[str, float] = field(default_factory=lambda: {NONE: 0.0})
@@ -58,90 +59,130 @@ class Unit:
         return sum(2 * s.tokens * s.in_features * s.out_features for s in self.shapes.values())
 
 
-Assignment = Mapping[Key, str]
+Assignment = Mapping[GemmKey, str]
 
 
-def load_units(store: Store, run: Run, steps: Numbers | None = None) -> list[Unit]:
-    """The GEMMs that have scores, averaged over the steps, in the model's order."""
-    return load_scores(store, run, steps)[0]
-
-
-def load_scores(store: Store, run: Run, steps: Numbers | None) -> tuple[list[Unit], list[int]]:
-    """The same, and the steps that they are from."""
+def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[ScoredGemm], list[int]]:
+    """The GEMMs that have scores, averaged over the usable steps, and those steps."""
     query = f"""
         SELECT attempt, step, bool_and(isfinite(signal)) AS finite FROM sensitivity WHERE {CURRENT}
         GROUP BY ALL
     """
-    skipped = set(skipped_steps(store, run))
+    store = Store.__new__(Store)  # TRANSITIONAL: until skipped_steps takes a RunReader.
+    store.files = store._files = run.files
+    skipped = set(skipped_steps(store, run.info))
     stored = {
         row["step"]: row["finite"] and (row["attempt"], row["step"]) not in skipped
-        for row in store._sql(query, None, [run]).to_pylist()
+        for row in run.rows(query)
     }
     if not stored:
         raise InputError(
-            f"Run {run.run!r} has no sensitivity scores. Capture a backward pass with "
+            f"Run {run.name!r} has no sensitivity scores. Capture a backward pass with "
             "capture.attach(model, sensitivity=True, recipes=[the recipes to choose from])."
         )
     # A step whose gradients overflowed, even in a parameter without a score, says nothing.
     wanted = [step for step in sorted(stored) if stored[step] and (steps is None or step in steps)]
-    query = resources.files(__package__).joinpath("scores.sql").read_text()
-    rows = store._sql(query, [wanted or [-1]], [run]).to_pylist()
+    rows = _query_file(run, "scores.sql", wanted or [-1])
     if not rows:
         listed = ", ".join(map(str, sorted(stored)[:20]))
         raise InputError(
             f"None of the chosen steps has finite gradients and scores. Steps scored: {listed}."
         )
-    units: dict[Key, Unit] = {}
+    gemms: dict[GemmKey, ScoredGemm] = {}
     scheduled_share = _scheduled_share(run, wanted)
     for row in rows:
-        key, recipe = Key(row["module"], row["product"], row["gemm"]), row["recipe"]
-        unit = units.setdefault(key, Unit(key, row["module_type"], row["layer"]))
+        key, recipe = GemmKey(row["module"], row["product"], row["gemm"]), row["recipe"]
+        gemm = gemms.setdefault(key, ScoredGemm(key, row["module_type"], row["layer"]))
         if row["relative"] is None:
-            unit.unscored = "no weight has a gradient to measure its error against"
+            gemm.unscored = "no weight has a gradient to measure its error against"
         share = scheduled_share(key.module)
         for mean in ("calls", "tokens", "loss_gap", "relative"):
             row[mean] = (row[mean] or 0.0) / share
-        unit.shapes[row["name"], row["expert"], row["shard"]] = Shape(
-            *(row[f] for f in Shape._fields)
-        )
+        _add_shape(gemm, row)
         damage = (row["loss_gap"] + row["relative"]) * (FORWARD_GAIN if key.gemm == "fprop" else 1)
         # A recipe that makes a NaN of finite values is out of the question.
         damage = math.inf if math.isnan(damage) else damage
-        unit.damage[recipe] = unit.damage.get(recipe, 0.0) + damage
-        unit.loss_gaps[recipe] = unit.loss_gaps.get(recipe, 0.0) + row["loss_gap"]
-        unit.error_ratios[recipe] = max(unit.error_ratios.get(recipe, 0.0), row["error_ratio"])
-    return in_model_order(units.values()), wanted
+        gemm.damage[recipe] = gemm.damage.get(recipe, 0.0) + damage
+        gemm.loss_gaps[recipe] = gemm.loss_gaps.get(recipe, 0.0) + row["loss_gap"]
+        gemm.error_ratios[recipe] = max(gemm.error_ratios.get(recipe, 0.0), row["error_ratio"])
+    return sorted(gemms.values(), key=_model_order), wanted
 
 
-def _scheduled_share(run: Run, steps: list[int]) -> Callable[[str], float]:
+def read_gemms(run: RunReader, steps: Numbers | None = None) -> list[ScoredGemm]:
+    """Every GEMM that is known to have run. Those that cannot be judged have `unscored` set."""
+    scored, chosen = read_scores(run, steps)
+    gemms = {gemm.key: gemm for gemm in scored}
+    modules = {gemm.key.module for gemm in scored}
+    gaps = {row["module"]: row for row in _query_file(run, "gaps.sql", chosen)}
+    for gemm in scored:
+        if gap := gaps.get(gemm.key.module):
+            gemm.unscored = f"its score is missing on step {gap['step']}"
+            # It ran on the steps without scores too, which its mean size took for zeros.
+            factor = len(chosen) / (len(chosen) - gap["empty_steps"])
+            gemm.shapes = {
+                weight: shape._replace(calls=shape.calls * factor, tokens=shape.tokens * factor)
+                for weight, shape in gemm.shapes.items()
+            }
+    sizes = _query_file(run, "unscored_sizes.sql", chosen) if gaps.keys() - modules else []
+    for module in gaps.keys() - modules:
+        failed, backward = gaps[module]["missed"], gaps[module]["backward"]
+        reason = "capture missed it" if failed else "it has no score"
+        for kind in GEMMS if failed or backward else GEMMS[:1]:
+            key = GemmKey(module, "linear", kind)
+            gemms[key] = ScoredGemm(key, "", describe(module).layer, unscored=reason)
+    for row in sizes:
+        for kind in GEMMS if row["module"] not in modules else ():
+            if found := gemms.get(GemmKey(row["module"], "linear", kind)):
+                _add_shape(found, row)
+    return sorted(gemms.values(), key=_model_order)
+
+
+def _scheduled_share(run: RunReader, steps: list[int]) -> Callable[[str], float]:
     """For a module, the share of the steps on which its section of the settings captures it."""
     shares = {}
-    for pattern, section in (json.loads(run.config).get("layers") or {}).items():
-        spans = Numbers(tuple(map(parse_span, (section["steps"] or "0-").split(", "))))
+    for pattern, section in (run.config.get("layers") or {}).items():
+        spans = walk(NUMBERS, section["steps"] or "0-")
         shares[pattern] = sum(step in spans for step in steps) / len(steps)
     return lambda module: next((s for p, s in shares.items() if fnmatchcase(module, p)), 1) or 1
 
 
-def unscored_modules(store: Store, run: Run) -> tuple[str, ...]:
-    """Layers that ran and have no score, such as frozen ones before any that trains."""
+def list_unscored_modules(run: RunReader) -> tuple[str, ...]:
+    """List the layers that ran and have no score, such as frozen ones before any trained."""
     query = """
         SELECT module FROM tensors WHERE training AND tokens > 0
         EXCEPT SELECT module FROM sensitivity
     """
-    return tuple(sorted(store._sql(query, None, [run])["module"].to_pylist(), key=natural_order))
+    return tuple(sorted(run.sql(query)["module"].to_pylist(), key=natural_order))
 
 
-def predict(units: list[Unit], assignment: Assignment) -> tuple[float, float]:
-    """The loss gap, and the relative error of the weights' gradients."""
-    chosen = [(unit, assignment.get(unit.key, NONE)) for unit in units]
-    damage = sum(unit.damage[recipe] for unit, recipe in chosen)
-    return sum(unit.loss_gaps[recipe] for unit, recipe in chosen), math.sqrt(damage)
+def predict(gemms: list[ScoredGemm], assignment: Assignment) -> tuple[float, float]:
+    """Predict the loss gap, and the relative error of the weights' gradients."""
+    chosen = [(gemm, assignment.get(gemm.key, NONE)) for gemm in gemms]
+    damage = sum(gemm.damage[recipe] for gemm, recipe in chosen)
+    return sum(gemm.loss_gaps[recipe] for gemm, recipe in chosen), math.sqrt(damage)
 
 
-def in_model_order(units: Iterable[Unit]) -> list[Unit]:
-    return sorted(units, key=_order)
+def _query_file(run: RunReader, file: str, steps: list[int]) -> list[dict[str, Any]]:
+    return run.rows(resources.files(__package__).joinpath(file).read_text(), [steps])
 
 
-def _order(unit: Unit) -> tuple[object, ...]:
-    module, product, gemm = unit.key
-    return unit.layer is None, unit.layer or 0, natural_order(module), product, GEMMS.index(gemm)
+def _add_shape(gemm: ScoredGemm, row: dict[str, Any]) -> None:
+    shape = WeightShape(*(row[name] for name in WeightShape._fields))
+    gemm.shapes[row["name"], row["expert"], row["shard"]] = shape
+
+
+def _model_order(gemm: ScoredGemm) -> tuple[object, ...]:
+    module, product, kind = gemm.key
+    return gemm.layer is None, gemm.layer or 0, natural_order(module), product, GEMMS.index(kind)
+
+
+Unit = ScoredGemm  # TRANSITIONAL
+Key = GemmKey  # TRANSITIONAL
+
+
+def load_units(store: Any, run: Any) -> list[ScoredGemm]:  # TRANSITIONAL
+    return read_scores(RunReader(store.files, run))[0]
+
+
+def unscored_modules(store: Any, run: Any) -> tuple[str, ...]:  # TRANSITIONAL
+    return list_unscored_modules(RunReader(store.files, run))

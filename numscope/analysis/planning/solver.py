@@ -1,6 +1,6 @@
-"""Picks one option in each group, for the least damage within a budget."""
+"""Picks one alternative in each group, for the least damage within a budget."""
 
-import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,55 +14,54 @@ SLACK = 1e-12
 
 
 @dataclass(frozen=True)
-class Option:
+class Alternative:
+    """One way to give recipes to a group of GEMMs that are chosen together."""
+
     recipes: Assignment
     cost: float
     damage: float
 
 
-Group = Sequence[Option]
+Alternatives = Sequence[Alternative]
 
 
 @dataclass(frozen=True)
-class Step:
-    """From one option of a group to a cheaper one."""
+class Downgrade:
+    """A change from one alternative of a group to a cheaper one."""
 
     group: int
-    before: Option
-    after: Option
+    before: Alternative
+    after: Alternative
 
     @property
     def price(self) -> float:
         return (self.after.damage - self.before.damage) / (self.before.cost - self.after.cost)
 
 
-def safest(groups: Sequence[Group]) -> list[Option]:
-    return [min(group, key=lambda option: (option.damage, option.cost)) for group in groups]
+def safest(groups: Sequence[Alternatives]) -> list[Alternative]:
+    return [min(group, key=lambda own: (own.damage, own.cost)) for group in groups]
 
 
-def descent(groups: Sequence[Group]) -> list[Step]:
-    """From the safest plan to the cheapest. After each step, no plan as cheap does less damage."""
-    steps = []
-    for index, (group, option) in enumerate(zip(groups, safest(groups), strict=True)):
-        while cheaper := [
-            Step(index, option, other) for other in group if other.cost < option.cost
-        ]:
-            steps.append(min(cheaper, key=lambda step: (step.price, -step.after.cost)))
-            option = steps[-1].after
-    # A group's prices rise, but rounding must not put its steps out of order.
-    keyed: list[tuple[float, Step]] = []
-    for _, own in itertools.groupby(steps, lambda step: step.group):
-        listed = list(own)
-        keyed += zip(
-            itertools.accumulate((step.price for step in listed), max), listed, strict=True
-        )
-    return [step for _, step in sorted(keyed, key=lambda pair: pair[0])]
+def descent(groups: Sequence[Alternatives]) -> list[Downgrade]:
+    """List the changes from the safest plan to the cheapest.
+
+    After each change, no plan that is as cheap does less damage.
+    """
+    priced: list[tuple[float, Downgrade]] = []
+    for index, (group, now) in enumerate(zip(groups, safest(groups), strict=True)):
+        price = -math.inf
+        while cheaper := [Downgrade(index, now, other) for other in group if other.cost < now.cost]:
+            step = min(cheaper, key=lambda step: (step.price, -step.after.cost))
+            # A group's prices rise, but rounding must not put its changes out of order.
+            price, now = max(price, step.price), step.after
+            priced.append((price, step))
+    return [step for _, step in sorted(priced, key=lambda pair: pair[0])]
 
 
-def solve(groups: Sequence[Group], limit: float) -> list[Option] | None:
-    """None if even the cheapest plan is over the limit."""
+def solve(groups: Sequence[Alternatives], limit: float) -> list[Alternative] | None:
+    """Choose an alternative in each group, or return None if none is cheap enough."""
     chosen = safest(groups)
-    cost = whole = sum(option.cost for option in chosen)
+    cost = whole = sum(alternative.cost for alternative in chosen)
     limit += SLACK * whole
     if cost <= limit:
         return chosen
@@ -73,32 +72,32 @@ def solve(groups: Sequence[Group], limit: float) -> list[Option] | None:
     else:
         return None
     # The descent may overshoot by one step. The solver fills the budget, if that does better.
-    exact = _by_milp(groups, limit, sum(option.damage for option in chosen))
-    plans = [plan for plan in (exact, chosen) if plan and sum(o.cost for o in plan) <= limit]
-    return min(plans or [chosen], key=lambda plan: sum(option.damage for option in plan))
+    exact = _by_milp(groups, limit, sum(alternative.damage for alternative in chosen))
+    plans = [plan for plan in (exact, chosen) if plan and sum(own.cost for own in plan) <= limit]
+    return min(plans or [chosen], key=lambda plan: sum(alternative.damage for alternative in plan))
 
 
-def _by_milp(groups: Sequence[Group], limit: float, bound: float) -> list[Option] | None:
-    # It takes a third of a second to load, which no other analysis should wait for.
+def _by_milp(
+    groups: Sequence[Alternatives], limit: float, bound: float
+) -> list[Alternative] | None:
+    # SciPy takes a third of a second to load, which no other analysis should wait for.
     from scipy import sparse
     from scipy.optimize import Bounds, LinearConstraint, milp
 
     if not bound or not limit > 0:
         return None
     # Damages span many orders of magnitude, and the solver's tolerances are absolute.
-    options = [
-        (i, option) for i, group in enumerate(groups) for option in group if option.damage <= bound
-    ]
-    rows = [index for index, _ in options]
+    usable = [(i, own) for i, group in enumerate(groups) for own in group if own.damage <= bound]
+    rows = [index for index, _ in usable]
     one_each = sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))))
-    costs = np.array([[option.cost / limit * 1e6 for _, option in options]])
+    costs = np.array([[own.cost / limit * 1e6 for _, own in usable]])
     result = milp(
-        np.array([option.damage / bound * 1e6 for _, option in options]),
+        np.array([own.damage / bound * 1e6 for _, own in usable]),
         constraints=[LinearConstraint(one_each, 1, 1), LinearConstraint(costs, ub=1e6)],
-        integrality=np.ones(len(options)),
+        integrality=np.ones(len(usable)),
         bounds=Bounds(0, 1),
         options={"time_limit": SOLVER_SECONDS, "mip_rel_gap": 1e-4},
     )
     if result.x is None:
         return None
-    return [option for (_, option), taken in zip(options, result.x, strict=True) if taken > 0.5]
+    return [own for (_, own), taken in zip(usable, result.x, strict=True) if taken > 0.5]

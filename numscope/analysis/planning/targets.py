@@ -1,65 +1,52 @@
 """What each training tool can express: its recipes, and which GEMMs must share one."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from numscope.analysis.planning.scores import GEMMS, NONE, Unit
+from numscope.analysis.planning.scores import GEMMS, NONE, ScoredGemm
 from numscope.errors import InputError, did_you_mean
-
-# The modules of Hugging Face's models, as Megatron names them. Several may be one there.
-_MEGATRON_NAMES = {
-    r"(self_attn\.[qkv]_proj|self_attn\.qkv_proj|attn\.c_attn)": ["self_attention.linear_qkv"],
-    r"(self_attn\.o_proj|attn\.c_proj)": ["self_attention.linear_proj"],
-    r"mlp\.(gate_proj|up_proj|gate_up_proj|c_fc)": ["mlp.linear_fc1"],
-    r"mlp\.(down_proj|c_proj)": ["mlp.linear_fc2"],
-    r"mlp\.shared_experts?\.(gate|up)_proj": ["mlp.shared_experts.linear_fc1"],
-    r"mlp\.shared_experts?\.down_proj": ["mlp.shared_experts.linear_fc2"],
-    r"mlp\.experts": ["mlp.experts.linear_fc1", "mlp.experts.linear_fc2"],
-}
+from numscope.schema.naming import megatron_names
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    # Its own words for each recipe that it has.
+    # The tool's own words for each recipe that it has.
     recipes: Mapping[str, str]
     # Whether a model has only one recipe, which single GEMMs may go without.
     switches_gemms: bool = False
     # Recipes that it also has without wgrad.
     without_wgrad: tuple[str, ...] = ()
 
-    def names_of(self, unit: Unit) -> list[str]:
-        """What the tool calls the module. None at all if it cannot quantize it."""
-        module = unit.key.module
-        if unit.key.product != "linear":
+    def module_names(self, gemm: ScoredGemm) -> list[str]:
+        """The tool's names for the module. There are none if the tool cannot quantize it."""
+        module = gemm.key.module
+        if gemm.key.product != "linear":
             return []
         if self.name == "torchao":
-            return [module] if unit.module_type == "Linear" and module else []
-        if is_megatrons(module):
+            return [module] if gemm.module_type == "Linear" and module else []
+        if is_megatron_module(module):
             return [module] if module.rpartition(".")[2].startswith("linear_") else []
         if self.name == "te":
             # Megatron's head stays its own class, whatever the layer spec.
-            is_head = unit.module_type == "ColumnParallelLinear"
-            return [module] if unit.module_type.endswith("Linear") and not is_head else []
-        for pattern, names in _MEGATRON_NAMES.items():
-            if match := re.fullmatch(rf".*?\.(?P<layer>\d+)\.{pattern}", module):
-                return [f"decoder.layers.{match['layer']}.{name}" for name in names]
-        return []
+            is_head = gemm.module_type == "ColumnParallelLinear"
+            return [module] if gemm.module_type.endswith("Linear") and not is_head else []
+        return megatron_names(module)
 
-    def obstacle(self, unit: Unit, recipe: str) -> str | None:
-        """Why the module cannot have the recipe there."""
+    def obstacle(self, gemm: ScoredGemm, recipe: str) -> str | None:
+        """Why the tool cannot give the module this recipe, or None if it can."""
         if recipe == NONE:
             return None
-        if not self.names_of(unit) and not unit.module_type:
+        if not self.module_names(gemm) and not gemm.module_type:
             return "the run has no score of it, and so does not know its class"
-        if not self.names_of(unit):
-            what = unit.module_type if unit.key.product == "linear" else "attention product"
+        if not self.module_names(gemm):
+            what = gemm.module_type if gemm.key.product == "linear" else "attention product"
             return f"{self.name} cannot quantize this {what}"
         multiple = (
             128 if (self.name, recipe) == ("torchao", "te_nvfp4") else _MULTIPLES.get(recipe, 16)
         )
-        sizes = [n for s in unit.shapes.values() for n in (s.in_features, s.out_features)]
+        sizes = [n for s in gemm.shapes.values() for n in (s.in_features, s.out_features)]
         if any(size % multiple for size in sizes):
             return f"{self.name} needs sizes that {multiple} divides"
         return None
@@ -95,6 +82,14 @@ class Target:
                 f"TransformerEngine's debug file only turns quantization off, so it cannot mix "
                 f"{' and '.join(used)}. Plan with one of them and none, or for megatron."
             )
+
+    def check_gemms(self, recipes: Sequence[str], gemms: Collection[str]) -> None:
+        """Refuse to plan only some GEMMs, if the tool cannot leave the others alone."""
+        if not self.switches_gemms and set(gemms) != set(GEMMS):
+            raise InputError(f"{self.gemm_rule} for all GEMMs. Leave out gemms.")
+        for name in recipes:
+            if not self.allows({gemm: name if gemm in gemms else NONE for gemm in GEMMS}):
+                raise InputError(f"{self.gemm_rule}, such as {name}. Leave out gemms.")
 
 
 # In TransformerEngine 2.18's debug mode, backward raises for these if wgrad is off beside a GEMM
@@ -148,5 +143,5 @@ def target_named(name: str) -> Target:
     return TARGETS[key]
 
 
-def is_megatrons(module: str) -> bool:
+def is_megatron_module(module: str) -> bool:
     return module.startswith("decoder.layers.") and ".linear_" in module

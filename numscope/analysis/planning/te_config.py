@@ -6,13 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from numscope.analysis.planning.scores import GEMMS, NONE
+from numscope.schema.naming import TE_NUMBERED_LAYER
 
-# Layers in blocks that have a `layer_number`: Megatron's, and those of `te.TransformerLayer`.
-_NUMBERED = re.compile(
-    r"(?P<stack>(.*?\.)??)(?P<index>\d+)\.(?P<rest>(.*\.)?("
-    r"linear_(qkv|proj|fc[12]|\w+_proj)|layernorm_mlp"
-    r"|(self|inter)_attention\.(layernorm_qkv|qkv|layernorm_query|query_layer|key_value|proj)))"
-)
 _PREFIX, _SUFFIX = r"(model\.)?(module\.)*", r"(\.gemm_\d+)?$"
 _MISNAMED = (
     "numscope's plan cannot tell which layer this is. Call "
@@ -25,36 +20,38 @@ _MISNAMED = (
 def sections_for_inferred_names(
     layers: Mapping[str, Mapping[str, str]], known: Iterable[str]
 ) -> dict[str, Any]:
-    """For the names that `infer_and_assign_layer_names` gives, to the modules in `known`."""
+    """The sections for the names that `infer_and_assign_layer_names` gives the `known` modules."""
     renamed = {_inferred(name): recipes for name, recipes in layers.items()}
-    stacks = dict.fromkeys(found["stack"] for name in known if (found := _NUMBERED.fullmatch(name)))
+    stacks = dict.fromkeys(
+        found["stack"] for name in known if (found := TE_NUMBERED_LAYER.fullmatch(name))
+    )
     # TransformerEngine's own default names, and those of wrapped modules.
     signs = [r"Layer_\d+\b", r".*\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\."]
     if stacks:
-        signs.append(rf"{_PREFIX}({_any_of(stacks)})(0|None)\.")
+        signs.append(rf"{_PREFIX}({_regex_for_any(stacks)})(0|None)\.")
     if renamed:
-        others = f"{_PREFIX}({_any_of(map(_inferred, known))}){_SUFFIX}"
-        signs.append(rf"(?!{others}).*\.({_any_of(renamed)}){_SUFFIX}")
+        others = f"{_PREFIX}({_regex_for_any(map(_inferred, known))}){_SUFFIX}"
+        signs.append(rf"(?!{others}).*\.({_regex_for_any(renamed)}){_SUFFIX}")
     return _sections(renamed, _PREFIX, "|".join(signs))
 
 
 def sections_for_exact_names(layers: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
-    """For the names that the exported module's `apply` gives."""
+    """The sections for the names that the exported module's `apply` gives."""
     return _sections(layers, "", r"Layer_\d+\b", "Call the plan's apply(model) before training.")
 
 
 def _sections(
     layers: Mapping[str, Mapping[str, str]], prefix: str, misnamed: str, advice: str = _MISNAMED
 ) -> dict[str, Any]:
-    def section(regex: str, feature: str, options: dict[str, Any]) -> dict[str, Any]:
+    def section(regex: str, feature: str, alternatives: dict[str, Any]) -> dict[str, Any]:
         return {
             "enabled": True,
             "layers": {"layer_name_regex_pattern": regex},
-            "transformer_engine": {feature: {"enabled": True, **options}},
+            "transformer_engine": {feature: {"enabled": True, **alternatives}},
         }
 
     def pattern(names: Iterable[str]) -> str:
-        return f"{prefix}({_any_of(names)}){_SUFFIX}"
+        return f"{prefix}({_regex_for_any(names)}){_SUFFIX}"
 
     unplanned = f"^(?!{misnamed}|{pattern(layers)})"
     sections = {
@@ -73,9 +70,9 @@ def _sections(
 
 
 def _inferred(name: str) -> str:
-    found = _NUMBERED.fullmatch(name)
+    found = TE_NUMBERED_LAYER.fullmatch(name)
     return f"{found['stack']}{int(found['index']) + 1}.{found['rest']}" if found else name
 
 
-def _any_of(names: Iterable[str]) -> str:
+def _regex_for_any(names: Iterable[str]) -> str:
     return "|".join(map(re.escape, names))

@@ -2,7 +2,8 @@
 
 import pytest
 
-from numscope.analysis.cost.roofline import gemm_seconds
+from numscope.analysis.cost.architecture import BF16
+from numscope.analysis.cost.hardware import gemm_seconds
 from numscope.config.cards import load_card
 from numscope.errors import InputError
 from numscope.formats import parse_recipe
@@ -11,14 +12,14 @@ from numscope.formats import parse_recipe
 def speedup(card, left, right=None, size=8192):
     pair = parse_recipe(left), parse_recipe(right or left)
     card, shape = load_card(card), (size, 8192, 8192)
-    return gemm_seconds(card, *shape, None, None) / gemm_seconds(card, *shape, *pair)
+    return gemm_seconds(card, *shape, BF16, BF16) / gemm_seconds(card, *shape, *pair)
 
 
 def test_a_large_gemm_takes_its_flops_and_a_thin_one_its_bytes():
     card = load_card("H100")
-    assert gemm_seconds(card, 8192, 8192, 8192, None, None) == pytest.approx(2 * 8192**3 / 989e12)
+    assert gemm_seconds(card, 8192, 8192, 8192, BF16, BF16) == pytest.approx(2 * 8192**3 / 989e12)
     moved = 2 * (8192**2 + 2 * 8192)
-    assert gemm_seconds(card, 1, 8192, 8192, None, None) == pytest.approx(moved / 3.35e12)
+    assert gemm_seconds(card, 1, 8192, 8192, BF16, BF16) == pytest.approx(moved / 3.35e12)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from numscope.analysis.cost.families import FAMILIES
+from numscope.analysis.cost.from_config import FAMILIES
 from numscope.analysis.cost.stages import MEMORY, SECONDS
 from numscope.cli.cost import cost
+from numscope.cli.options import LazyCommand
 from numscope.config.cards import CARDS, load_card
 from numscope.errors import InputError
 from tests.analysis.cost.configs import DEEPSEEK_LITE, LLAMA_8B
@@ -30,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 
 def run(line):
     app = typer.Typer()
-    app.command()(cost)
+    app.command(cls=LazyCommand)(cost)
     result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.output

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from numscope.analysis.cost.estimate import estimate_cost
-from numscope.analysis.cost.memory import size_of
+from numscope.analysis.cost.memory import stored_bytes
 from numscope.errors import InputError
 from numscope.formats import parse_recipe
 from tests.analysis.cost.configs import DEEPSEEK_LITE, LLAMA_1B, LLAMA_8B, SMALL
@@ -24,7 +24,7 @@ def test_mx_sizes_equal_torchaos(name, dtype):
     from torchao.prototype.mx_formats.mx_tensor import to_mx
 
     scales, values = to_mx(torch.ones(6, 96), dtype, 32)
-    assert size_of(parse_recipe(name), 6, 96) == (values.nbytes, scales.nbytes)
+    assert stored_bytes(parse_recipe(name), 6, 96) == (values.nbytes, scales.nbytes)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_mx_sizes_equal_torchaos(name, dtype):
     ],
 )
 def test_ragged_blocks_have_whole_scales(name, axis, size):
-    assert size_of(parse_recipe(name), 130, 200, axis) == size
+    assert stored_bytes(parse_recipe(name), 130, 200, axis) == size
 
 
 def test_weights_shrink_but_master_weights_and_gradients_do_not():

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numscope.analysis.cost.estimate import estimate_cost
+from numscope.analysis.cost.estimate import estimate_cost, search_layouts
 from numscope.analysis.cost.layout import stage_layers
-from numscope.analysis.cost.search import search_layouts
 from numscope.errors import InputError
 from tests.analysis.cost.configs import DEEPSEEK_LITE, LLAMA_1B, LLAMA_8B, SMALL
 

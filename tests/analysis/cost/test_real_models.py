@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from numscope.analysis.cost.estimate import estimate_cost
-from numscope.analysis.cost.families import FAMILIES, read_config
+from numscope.analysis.cost.from_config import FAMILIES, read_config
 from tests.analysis.cost.configs import DEEPSEEK_LITE, LLAMA_1B, LLAMA_8B, SMALL, build
 
 BATCH, SEQUENCE = 2, 32

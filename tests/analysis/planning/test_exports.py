@@ -1,6 +1,7 @@
 """Each tool's own loader reads the export, and must select exactly the planned layers."""
 
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from numscope import analysis
 from numscope.errors import InputError
 from tests.analysis.planning.scored import recipes_of, scored, wide_llama
 from tests.capture.loops import inputs, tiny
-from tests.processes import python
+from tests.store.command_line import numscope
 
 RECIPES = ["mxfp8", "te_nvfp4", "te_current", "fp8_rowwise", "mxfp4"]
 FUSED = {
@@ -194,23 +195,17 @@ def test_conv1d_is_not_torchaos(tmp_path):
         analysis.export_plan(store, plan="mxfp8", target="torchao")
 
 
-def test_the_command_exports_a_new_plan_or_a_file(llama, folder):
-    command, cwd = ("-m", "numscope", "plan", "--target", "megatron", "--export"), folder.parent
-    python(
-        *command,
-        "a.yaml",
-        "--recipes",
-        "mxfp8,te_nvfp4",
-        "--low-share",
-        "0.5",
-        "-o",
-        "p.yaml",
-        cwd=cwd,
-    )
-    python(*command, "b.yaml", "--load", "p.yaml", cwd=cwd)
-    assert (cwd / "a.yaml").read_text() == (cwd / "b.yaml").read_text()
-    assert set(yaml.safe_load((cwd / "a.yaml").read_text())["configs"]) == {
-        "mxfp8",
-        "te_nvfp4",
-        "none",
-    }
+def test_the_command_exports_a_new_plan_or_a_file(llama, folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    command = "plan", "--target", "megatron", "--export"
+    numscope(*command, "a.yaml", "--recipes", "mxfp8,te_nvfp4", "--low-share", 0.5, "-o", "p.yaml")
+    numscope(*command, "b.yaml", "--load", "p.yaml")
+    text = Path("a.yaml").read_text()
+    assert Path("b.yaml").read_text() == text
+    assert set(yaml.safe_load(text)["configs"]) == {"mxfp8", "te_nvfp4", "none"}
+
+
+@pytest.mark.parametrize("flag", ["--recipes=none,fp8", "--gemms=fprop", "--attention"])
+def test_the_export_of_a_file_takes_no_option_of_planning(llama, folder, flag):
+    flags = "--store", folder, "--target", "te", "--export", "a.yaml", "--load", "p.yaml"
+    assert "takes no option of planning" in numscope("plan", *flags, flag, status=2)[1]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from numscope.analysis.planning.files import plan_of, yaml_text
-from numscope.analysis.planning.scores import GEMMS, Key
+from numscope.analysis.planning.files import plan_values, yaml_text
+from numscope.analysis.planning.scores import GEMMS, GemmKey
 from numscope.cli.plan import plan
 from numscope.config.plan import Product
 from numscope.config.plan_file import load_plan
@@ -43,14 +43,14 @@ def recipes_in(loaded, name):
 
 @pytest.mark.parametrize("file", ["plan.yaml", "plan.json"])
 def test_any_name_survives(folder, tmp_path, file):
-    plan(folder, **LOW, output=tmp_path / file)
+    plan(store=folder, **LOW, output=tmp_path / file)
     loaded = load_plan(tmp_path / file)
     assert {name: recipes_in(loaded, name) for name in NAMES} == {n: ["mxfp8"] * 3 for n in NAMES}
 
 
 @pytest.mark.parametrize("target", ["te", "torchao"])
 def test_any_name_survives_in_a_module(folder, tmp_path, target):
-    plan(folder, **LOW, target=target, export=(file := tmp_path / "precision.py"))
+    plan(store=folder, **LOW, target=target, export=(file := tmp_path / "precision.py"))
     [assignment] = [
         node
         for node in ast.parse(file.read_bytes()).body
@@ -80,7 +80,7 @@ def test_the_plan_of_a_large_model_reads_back(tmp_path, file, blocks, experts):
         for name in ("gate", "up", "down")
     ]
     wanted = {module: ["mxfp4" if i % 7 else "mxfp8"] * 3 for i, module in enumerate(modules)}
-    values = plan_of({Key(m, "linear", g): wanted[m][0] for m in modules for g in GEMMS})
+    values = plan_values({GemmKey(m, "linear", g): wanted[m][0] for m in modules for g in GEMMS})
     text = json_text.dumps(values, 2) if file.endswith(".json") else yaml_text(values, [])
     assert len(text) > 2**20
     (tmp_path / file).write_text(text)
@@ -95,7 +95,7 @@ def test_the_first_match_wins_among_names_and_globs():
 
 def test_a_link_is_written_through(folder, tmp_path):
     (link := tmp_path / "latest.yaml").symlink_to(tmp_path / "plan.yaml")
-    plan(folder, **LOW, output=link)
+    plan(store=folder, **LOW, output=link)
     assert link.is_symlink()
     assert recipes_in(load_plan(tmp_path / "plan.yaml"), "no") == ["mxfp8"] * 3
 
@@ -103,7 +103,7 @@ def test_a_link_is_written_through(folder, tmp_path):
 def test_a_pipe_is_not_replaced(folder, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        plan(folder, **LOW, output=pipe)
+        plan(store=folder, **LOW, output=pipe)
         assert b"default: none" in reader.read()
 
 
@@ -115,7 +115,7 @@ def test_a_full_disk_leaves_the_old_plan(folder, tmp_path, monkeypatch):
     (file := tmp_path / "plan.yaml").write_text("default: fp8")
     monkeypatch.setattr(Path, "write_text", write_half)
     with pytest.raises(InputError, match="No space left"):
-        plan(folder, **LOW, output=file)
+        plan(store=folder, **LOW, output=file)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
         "plan.yaml": "default: fp8"
     }

@@ -10,16 +10,16 @@ from torch import nn
 import numscope
 from numscope import analysis, capture
 from numscope.analysis.planning import solver
-from numscope.analysis.planning.budgets import budget_from
+from numscope.analysis.planning.budgets import build_budget
 from numscope.analysis.planning.planner import _reasons
-from numscope.analysis.planning.scores import Key, Shape, Unit
-from numscope.analysis.planning.solver import Option
+from numscope.analysis.planning.scores import GemmKey, ScoredGemm, WeightShape
+from numscope.analysis.planning.solver import Alternative
 from numscope.config.cards import load_card
 from numscope.errors import InputError
 from tests.analysis.planning.scored import recipes_of, scored, wide_llama
 from tests.capture.loops import bits, inputs, language_loss, mlp, mlp_loss, tiny, tokens, train_mlp
 from tests.pretrained import DISTILGPT2, load, token_batches
-from tests.processes import python
+from tests.store.command_line import numscope as command
 
 MX = "mxfp8,mxfp4"
 
@@ -41,7 +41,7 @@ def test_the_solver_and_its_curve_equal_brute_force(seed):
     draw = random.Random(seed)
     groups = [
         [
-            Option({}, draw.randint(0, 9), 10 ** draw.uniform(-9, 0))
+            Alternative({}, draw.randint(0, 9), 10 ** draw.uniform(-9, 0))
             for _ in range(draw.randint(1, 3))
         ]
         for _ in range(6)
@@ -134,11 +134,13 @@ def test_memory_and_time_budgets(store):
 
 
 def test_a_large_gemm_gains_time_only_on_a_card_that_has_the_format():
-    unit = Unit(Key("big", "linear", "fprop"), "Linear", 0, {0: Shape(1, 8192, 8192, 8192)})
+    gemm = ScoredGemm(
+        GemmKey("big", "linear", "fprop"), "Linear", 0, {0: WeightShape(1, 8192, 8192, 8192)}
+    )
 
     def share(card):
-        cost = budget_from([unit], "mxfp8", None, None, "100%", card).cost
-        return cost(unit, "mxfp8") / cost(unit, "none")
+        cost = build_budget([gemm], "mxfp8", None, None, "100%", card).cost
+        return cost(gemm, "mxfp8") / cost(gemm, "none")
 
     b200 = load_card("b200")
     casts = 2 * 8192**2 * (1 + 8.25 / 8) / (b200.memory_gb_per_s * 1e9)
@@ -149,11 +151,13 @@ def test_a_large_gemm_gains_time_only_on_a_card_that_has_the_format():
 
 
 def test_a_scale_over_the_whole_tensor_costs_a_second_read():
-    unit = Unit(Key("big", "linear", "fprop"), "Linear", 0, {0: Shape(1, 8192, 8192, 8192)})
-    cost = budget_from([unit], "fp8", None, None, "100%", "h100").cost
+    gemm = ScoredGemm(
+        GemmKey("big", "linear", "fprop"), "Linear", 0, {0: WeightShape(1, 8192, 8192, 8192)}
+    )
+    cost = build_budget([gemm], "fp8", None, None, "100%", "h100").cost
     # Half of a 2-byte read of each of two operands, as another GEMM shares each cast.
     extra = 2 * 8192**2 / (load_card("h100").memory_gb_per_s * 1e9)
-    assert cost(unit, "fp8") - cost(unit, "fp8_delayed") == pytest.approx(extra)
+    assert cost(gemm, "fp8") - cost(gemm, "fp8_delayed") == pytest.approx(extra)
 
 
 def test_frozen_layers_are_named_and_never_passed_over(tmp_path):
@@ -243,8 +247,8 @@ def test_fused_experts_are_planned_as_their_module(tmp_path):
 
 
 def test_the_command_writes_the_plan(folder, store):
-    command = "-m", "numscope", "plan", "--recipes", MX, "--low-share", "0.5", "--gemms", "fprop"
-    text = python(*command, "--pin", "lm_head=none", "-o", "plan.yaml", cwd=folder.parent).stdout
+    flags = "--store", folder, "--recipes", MX, "--low-share", "0.5", "--gemms", "fprop"
+    text, _ = command("plan", *flags, "--pin", "lm_head=none", "-o", folder.parent / "plan.yaml")
     assert "pinned by lm_head" in text
     planned = analysis.plan(
         store, recipes=MX, low_share=0.5, gemms="fprop", pin={"lm_head": "none"}
@@ -253,8 +257,8 @@ def test_the_command_writes_the_plan(folder, store):
 
 
 def test_a_reason_has_no_exponent():
-    key = Key("fragile", "linear", "fprop")
-    high, low = Option({key: "mxfp8"}, 1, 1), Option({key: "mxfp4"}, 0, 13.8)
+    key = GemmKey("fragile", "linear", "fprop")
+    high, low = Alternative({key: "mxfp8"}, 1, 1), Alternative({key: "mxfp4"}, 0, 13.8)
     assert "would add 1,280% to" in _reasons([[high, low]], [high], "mxfp4")[key]
 
 

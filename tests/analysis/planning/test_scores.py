@@ -3,7 +3,8 @@ import torch
 from torch import nn
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx
 
-from numscope.analysis.planning.scores import load_units
+from numscope.analysis.planning.scores import read_scores
+from numscope.store.read.store import open_run
 from tests.analysis.planning.scored import scored
 from tests.capture.loops import (
     ARCHITECTURES,
@@ -136,6 +137,6 @@ def test_damage_does_not_depend_on_how_a_layer_is_scaled(tmp_path):
         mlp.up_proj.weight.data *= factor
         mlp.down_proj.weight.data /= factor
         store = scored(model, tmp_path / str(factor), loss_of=language_loss, stop_after=1)
-        return {unit.key: unit.damage["mxfp4"] for unit in load_units(store, store._run(None))}
+        return {gemm.key: gemm.damage["mxfp4"] for gemm in read_scores(open_run(store))[0]}
 
     assert damages(64) == pytest.approx(damages(1), rel=1e-5)

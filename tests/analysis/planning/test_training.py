@@ -9,7 +9,7 @@ import pytest
 from numscope import analysis
 from numscope.errors import InputError
 from tests.analysis.planning.scored import write_scores
-from tests.processes import python
+from tests.processes import warm_python
 
 LINEARS = [
     "self_attention.linear_qkv",
@@ -46,7 +46,7 @@ def outcomes(gpt, tmp_path_factory):
     ):
         text = analysis.export_plan(store, plan=plan, target=target, python=file.endswith(".py"))
         (folder / file).write_text(text)
-    python("-m", "tests.analysis.planning.under_exports", cwd=folder, CUDA_VISIBLE_DEVICES="")
+    warm_python("-m", "tests.analysis.planning.under_exports", cwd=folder, CUDA_VISIBLE_DEVICES="")
     return json.loads((folder / "outcomes.json").read_text())
 
 

@@ -75,7 +75,7 @@ def test_a_layer_is_not_low_if_the_target_fuses_it_with_an_unscored_one(tmp_path
 
 def test_the_command_says_how_many_there_are(tmp_path, capsys):
     write_scores(tmp_path, ["b"], more=[missed(0, "a")])
-    plan(str(tmp_path), recipes=FP8, low_share=0.5)
+    plan(store=str(tmp_path), recipes=FP8, low_share=0.5)
     printed = " ".join(capsys.readouterr().out.split())
     assert "3 GEMMs in 1 layers, such as a, have no score" in printed
     assert "The size of 3 is unknown" in printed
