@@ -105,7 +105,7 @@ def write_peer(folder, rank, barrier):
     barrier.wait()
 
 
-def seconds_of(work, folder):
+def time_writes(work, folder):
     context = multiprocessing.get_context("spawn")
     barrier = context.Barrier(RANKS + 1, timeout=600)
     ranks = [context.Process(target=work, args=(folder, r, barrier)) for r in range(RANKS)]
@@ -132,8 +132,8 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "records").write_bytes(pickle.dumps(records))
-        ours = total / seconds_of(write_store, folder)
-        peer = RANKS * PEER_SAMPLE / seconds_of(write_peer, folder)
+        ours = total / time_writes(write_store, folder)
+        peer = RANKS * PEER_SAMPLE / time_writes(write_peer, folder)
         stored = numscope.open(folder / "store").sql(
             "select count(distinct tensor_id) from tensors"
         )

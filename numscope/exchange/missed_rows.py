@@ -46,17 +46,15 @@ class MissedRows:
         writer = RunWriter(self._store)
         writer.begin(self._run, 0)
         run = open_run(open_store(self._store), self._run.run)
-        folder, parts = layout.run_folder(run.name), run.parts("missed")
+        parts = run.parts("missed")
         found = run.rows("SELECT * EXCLUDE (run) FROM missed") if parts else []
         stored = {Missed(**row) for row in found}
         wanted |= {row for row in stored if not self._is_replaced(row, is_rerun)}
         if wanted != stored:
-            # New rows first, and receipts before parts: a stop anywhere hides no gap and leaves
-            # no part that seems lost.
+            # New rows go first, so that a stop anywhere hides no gap.
             writer.write(sorted(wanted, key=lambda row: (row.step, row.message, str(row.module))))
             for part in parts:
-                run.files.remove(layout.receipt_file(folder, "missed", str(part)))
-                run.files.remove(f"{folder}/missed/{part}")
+                layout.remove_part(run.files, layout.run_folder(run.name), "missed", part)
 
     def _rows(self, skipped: Skipped) -> Iterable[Missed]:
         cause = "failed" if skipped.failed else "unsupported"

@@ -125,3 +125,9 @@ def parse_parts(names: Iterable[str]) -> list[PartName]:
 
 def parts_of(files: Files, folder: str, table: str) -> list[PartName]:
     return parse_parts(committed(files, folder, table))
+
+
+def remove_part(files: Files, folder: str, table: str, part: PartName) -> None:
+    # The receipt goes first, so that a stop in between leaves no part that seems lost.
+    files.remove(receipt_file(folder, table, str(part)))
+    files.remove(f"{folder}/{table}/{part}")

@@ -19,7 +19,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
-def test_the_demo_learns_and_reports_every_layer(tmp_path):
+def test_the_demo_learns_and_reports_every_layer(tmp_path, monkeypatch):
+    monkeypatch.setattr("numscope.cli.demo.training.LENGTH", 32)
     printed = command("demo", "--no-serve", "--steps", 9)[0]
     store = numscope.open(tmp_path / "numscope-data")
     query = "select value from scalars where name = 'loss' order by step"
@@ -29,7 +30,8 @@ def test_the_demo_learns_and_reports_every_layer(tmp_path):
     assert rows(store, "select * from events") == []
     assert command("report")[0] == printed
     report = json.loads(command("report", "--json")[0])
-    assert (report["recipes"], report["steps"]) == (list(DEFAULT_RECIPES), [0, 1, 2, 4, 8])
+    assert report["recipes"] == list(DEFAULT_RECIPES)
+    assert report["steps"] == [0, 1, 2, 4, 8]
     assert len(report["verdicts"]) == (4 * 8 + 1) * len(DEFAULT_RECIPES)
     [head] = [line for line in printed.splitlines() if line.startswith("lm_head")]
     cells = [
@@ -62,13 +64,15 @@ def test_formats_lists_built_in_and_defined_recipes(tmp_path):
     listed = python("-m", "numscope", *arguments, cwd=tmp_path).stdout
     found = {row["recipe"]: (row["bits_per_value"], row["max"]) for row in json.loads(listed)}
     assert list(found) == [*RECIPES, "mine"]
-    assert (found["nvfp4"], found["mine"]) == ((4.5, 6), (8.5, 31))
+    assert found["nvfp4"] == (4.5, 6)
+    assert found["mine"] == (8.5, 31)
     assert "nvfp4:hadamard=true" in command("formats")[0]
 
 
 def test_doctor_names_the_back_end():
     cpu = json.loads(command("doctor", "--json")[0])["devices"][0]
-    assert (cpu["backend"], cpu["failures"]) == ("numba", [])
+    assert cpu["backend"] == "numba"
+    assert cpu["failures"] == []
     assert cpu["summary_gb_s"] > 0
 
 

@@ -5,8 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 import numscope
-from numscope.exchange.storing import ImportWriter
+from numscope.exchange.importer import ImportWriter
 from tests.records import rows
+
+pytestmark = pytest.mark.quick
 
 GAPS = "select step, cause, module from missed order by all"
 
@@ -44,7 +46,7 @@ def test_stacked_experts_are_missed(source, imported):
 
 
 def test_an_import_that_was_stopped_is_a_gap_until_it_is_finished(imported, tmp_path, monkeypatch):
-    def stop(storing, jobs):
+    def stop(writer, jobs):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

@@ -10,6 +10,8 @@ import pytest
 from numscope.errors import InputError
 from numscope.exchange.tables import export_table
 
+pytestmark = pytest.mark.quick
+
 NAMES = ['=HYPERLINK("x")', "+1", "-1", "@a", "\t=1", " =1", "{=1}", 'a,"b"\nc', "é", "007"]
 TABLE = pa.table(
     {
@@ -59,4 +61,5 @@ def test_what_a_sheet_cannot_hold_is_refused_and_the_old_file_stays(tmp_path, co
     (target := tmp_path / "t.xlsx").write_text("old")
     with pytest.raises(InputError, match=cause):
         export_table(pa.table({"a": column}), target)
-    assert (list(tmp_path.iterdir()), target.read_text()) == ([target], "old")
+    assert list(tmp_path.iterdir()) == [target]
+    assert target.read_text() == "old"

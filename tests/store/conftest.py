@@ -3,13 +3,12 @@ import secrets
 import socket
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 
 import fsspec
 import pytest
 
-from tests.processes import free_port
+from tests.processes import free_port, wait_until
 
 
 @dataclass
@@ -46,11 +45,8 @@ def s3_server():
         for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
             patch.delenv(name, raising=False)
         try:
-            deadline = time.monotonic() + 60
-            while not _listening(port):
-                assert server.poll() is None
-                assert time.monotonic() < deadline
-                time.sleep(0.1)
+            wait_until(lambda: _listening(port) or server.poll() is not None)
+            assert server.poll() is None
             fs = fsspec.filesystem("s3", use_listings_cache=False)
             fs.mkdir("bucket")
             yield fs

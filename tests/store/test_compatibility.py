@@ -94,7 +94,9 @@ def test_released_raw_and_packed_tensors_have_the_same_bytes(released):
 
 def test_released_heartbeats_are_read(released):
     [beat] = open_run(released, "resumed").live_status().heartbeats()
-    assert (beat.attempt, beat.step, beat.state) == (1, 3, "closed")
+    assert beat.attempt == 1
+    assert beat.step == 3
+    assert beat.state == "closed"
 
 
 def test_the_released_store_verifies(released):

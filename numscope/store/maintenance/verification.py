@@ -56,7 +56,7 @@ def _problems(files: Files, found: catalog.RunFolder) -> Iterator[_Problem]:
             except DamageError as error:
                 steps = f"steps {part.first_step} to {part.last_step}"
                 message = f"{error} Discarding it loses {part.rows:,} rows of {table}, of {steps}."
-                yield message, functools.partial(_remove_part, files, found, table, part)
+                yield message, functools.partial(_discard_part, files, found, table, part)
         for pack in packs.list_packs(files, folder, table):
             try:
                 for flat in pack.checksums:
@@ -84,7 +84,9 @@ def _array_problems(segment: Segment, pruned: set[str]) -> Iterator[_Problem]:
             yield str(error), functools.partial(remove_array, files, folder, array)
 
 
-def _remove_part(files: Files, found: catalog.RunFolder, table: str, part: layout.PartName) -> None:
+def _discard_part(
+    files: Files, found: catalog.RunFolder, table: str, part: layout.PartName
+) -> None:
     """Remove a part. Its steps are first stored as missed, or the run would look complete."""
     # A damaged description has been rebuilt by now.
     run = found.run or catalog.find_run(files, found.name).run
@@ -95,8 +97,7 @@ def _remove_part(files: Files, found: catalog.RunFolder, table: str, part: layou
     writer = RunWriter(files.locate())
     writer.begin(run, rank)
     writer.write([Missed(part.attempt, step, rank, "dropped", message) for step in steps])
-    files.remove(f"{found.folder}/{table}/{part}")
-    files.remove(layout.receipt_file(found.folder, table, str(part)))
+    layout.remove_part(files, found.folder, table, part)
 
 
 def _claim(files: Files, found: catalog.RunFolder, writer: int) -> tuple[int, str] | None:

@@ -19,10 +19,12 @@ def folder(tmp_path, monkeypatch):
 
 def test_the_exit_status_tells_of_a_bad_file(folder):
     out, err = numscope("import", "model", "--run", "it's")
-    assert ("2 tensors imported" in out, "Measuring tensors: 2 of 2" in err) == (True, True)
+    assert "2 tensors imported" in out
+    assert "Measuring tensors: 2 of 2" in err
     (folder / "bad.pt").write_text("not a checkpoint")
     out, err = numscope("import", "model", "--run", "it's", "--json", status=1)
-    assert (json.loads(out)["already_there"], "Skipped bad.pt" in err) == (2, True)
+    assert json.loads(out)["already_there"] == 2
+    assert "Skipped bad.pt" in err
     assert "Nothing" in numscope("import", "model/bad.pt", status=2)[1]
 
 
@@ -37,6 +39,7 @@ def test_the_command_says_what_it_dequantized(folder):
     assert "now scaled: 1 from int8" in numscope("import", "model")[0]
 
 
+@pytest.mark.quick
 def test_options_choose_what_is_imported_and_exported():
     numscope("import", "model", "--run", "a", "--recipes", "mxfp4, fp8", "--step", 5)
     numscope("import", "model", "--run", "b", "--no-raw")

@@ -6,6 +6,8 @@ import torch
 from tests.records import record_of, writer_for
 from tests.store.command_line import numscope
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def store(tmp_path):
@@ -53,7 +55,9 @@ def test_compact_prune_and_delete_touch_only_the_run_named(store):
     numscope("runs", "compact", "a/b", "--store", store)
     numscope("runs", "prune", "a/b", "--store", store)
     changed = sizes(store)["a/b"]
-    assert (changed["pack_bytes"] > 0, changed["raw_bytes"], changed["tensors"]) == (True, 0, 2)
+    assert changed["pack_bytes"] > 0
+    assert changed["raw_bytes"] == 0
+    assert changed["tensors"] == 2
     freed = json.loads(numscope("runs", "delete", "a/b", "--store", store, "--json")[0])
     assert freed == {"run": "a/b", "freed_bytes": changed["bytes"]}
     for name in ("..", "", "../runs/first", "frist"):

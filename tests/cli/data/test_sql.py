@@ -16,6 +16,7 @@ def store(tmp_path, monkeypatch):
     writer_for(tmp_path).write([record_of(torch.tensor([-2.5]), module="=[b]\x1b,é")])
 
 
+@pytest.mark.quick
 def test_a_result_prints_as_a_table_csv_or_json():
     table = numscope("sql", QUERY)[0]
     assert table.split() == ["module", "amax", "x", "=[b]\\x1b,é", "2.5", "inf"]
@@ -32,7 +33,8 @@ def test_a_query_can_come_from_a_file_as_editors_save_it(encoding):
 
 def test_a_long_table_says_that_it_was_cut():
     out, err = numscope("sql", "from range(2001)")
-    assert (len(out.splitlines()), "2,000 of 2,001" in err) == (2001, True)
+    assert len(out.splitlines()) == 2001
+    assert "2,000 of 2,001" in err
 
 
 def test_every_table_is_listed():

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import numscope
 from numscope.errors import InputError, StoreError
-from numscope.exchange import importer, storing
+from numscope.exchange import importer
 from numscope.exchange.entries import Skipped
 from numscope.exchange.tensors import export_tensors
 from numscope.schema.records import TensorRecord
@@ -46,7 +46,9 @@ def test_smollm2_comes_back_bit_for_bit(tmp_path):
     export_tensors(store, store.sql("from tensors"), target)
     with safe_open(original, "pt") as before, safe_open(target, "pt") as after:
         keys = before.keys()
-        assert (after.keys(), result.imported, result.skipped) == (keys, 272, [])
+        assert after.keys() == keys
+        assert result.imported == 272
+        assert result.skipped == []
         assert all(bits(before.get_tensor(key)) == bits(after.get_tensor(key)) for key in keys)
         weight = before.get_tensor("model.layers.11.mlp.down_proj.weight")
     query = """select layer, component, e.underflows from tensors join format_errors e using
@@ -67,7 +69,8 @@ def test_a_sharded_gpt2_is_turned_to_output_by_input_and_back(source, imported, 
     assert [(s.file, s.reason) for s in result.skipped] == [(shards[1].name, "it is missing")]
     lost.rename(shards[1])
     again, _ = imported()
-    assert (again.already_there, again.imported) == (result.imported, len(load_file(shards[1])))
+    assert again.already_there == result.imported
+    assert again.imported == len(load_file(shards[1]))
     assert rows(store, "select distinct shape from tensors where name like '%c_fc.weight'") == [
         ([32, 8],)
     ]
@@ -76,6 +79,7 @@ def test_a_sharded_gpt2_is_turned_to_output_by_input_and_back(source, imported, 
     assert rows(store, query) == [(len(wanted),)]
 
 
+@pytest.mark.quick
 def test_every_dtype_comes_back(source, imported, tmp_path):
     names = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int64 int32 int8 uint8 bool"
     tensors = {name: torch.rand(3, 5).mul(9).to(getattr(torch, name)) for name in names.split()}
@@ -138,7 +142,8 @@ def test_a_model_folder_counts_its_model_once(source, imported):
     for name in ("pytorch_model.bin", "optimizer.pt", "._model.safetensors"):
         torch.save({"a.weight": torch.ones(2, 2)}, source / name)
     result, _ = imported()
-    assert (result.imported, [s.failed for s in result.skipped]) == (1, [False, False])
+    assert result.imported == 1
+    assert [s.failed for s in result.skipped] == [False, False]
 
 
 def test_a_gap_among_shards_is_named_without_an_index(source, imported):
@@ -242,7 +247,8 @@ def test_no_file_runs_code_and_each_bad_one_is_named(source, imported, tmp_path)
     torch.save(torch.ones(2), source / "good.pt")
     result, _ = imported()
     reasons = {skipped.file: skipped.reason for skipped in result.skipped if skipped.failed}
-    assert (reasons.keys(), result.imported) == (bad, 1)
+    assert reasons.keys() == bad
+    assert result.imported == 1
     assert not list(tmp_path.glob("ran*"))
     assert "would run code" in reasons["code.pt"]
     assert "git lfs pull" in reasons["lfs.safetensors"]
@@ -253,7 +259,8 @@ def test_other_values_for_the_same_place_are_refused_not_added(source, imported)
     imported()
     save_file({"a.weight": torch.zeros(2, 2)}, source / "model.safetensors")
     result, store = imported()
-    assert (result.imported, "--step" in result.skipped[0].reason) == (0, True)
+    assert result.imported == 0
+    assert "--step" in result.skipped[0].reason
     imported(step=10)
     assert rows(store, "select step, max from merged_tensors order by 1") == [(0, 1), (10, 0)]
 
@@ -268,12 +275,13 @@ def test_an_import_that_was_cut_short_is_finished_without_duplicates(source, imp
         write(writer, records)
 
     with monkeypatch.context() as patch:
-        patch.setattr(storing, "FLUSH_TENSORS", 4)
+        patch.setattr(importer, "FLUSH_TENSORS", 4)
         patch.setattr(RunWriter, "write", fail_later)
         with pytest.raises(StoreError):
             imported(jobs=3)
     result, store = imported(jobs=3)
-    assert (result.already_there, result.imported) == (12, 28)
+    assert result.already_there == 12
+    assert result.imported == 28
     assert rows(store, "select count(*), count(distinct name) from tensors") == [(40, 40)]
 
 

@@ -20,7 +20,9 @@ def test_pruning_frees_old_raw_tensors_and_keeps_the_rest(place):
     [after] = removal.run_sizes(store)
     assert 0 < freed == before.raw_bytes - after.raw_bytes == before.bytes - after.bytes
     [(old, gone), (new, kept)] = rows(store, "select tensor_id, has_raw from tensors order by step")
-    assert (gone, kept, store.tensor(new).tolist()) == (False, True, [1, 1])
+    assert not (gone)
+    assert kept
+    assert store.tensor(new).tolist() == [1, 1]
     assert store.fingerprint(old).numel == 2
     with pytest.raises(NotFoundError, match="pruned"):
         store.tensor(old)
@@ -44,7 +46,8 @@ def test_deleting_removes_one_run_and_frees_its_name(place):
     store = store_with(place, 1)
     size = {size.run: size.bytes for size in removal.run_sizes(store)}["run"]
     assert removal.delete_run(store, "run") == size
-    assert (rows(store, "select run from tensors"), place.glob("runs/run/**")) == ([("run2",)], [])
+    assert rows(store, "select run from tensors") == [("run2",)]
+    assert place.glob("runs/run/**") == []
     with pytest.raises(NotFoundError, match="Did you mean 'run2'"):
         removal.delete_run(store, "run")
     assert next_attempt(store.files, "run", 0) == 0

@@ -55,7 +55,8 @@ def test_a_damaged_part_is_named_and_blocks_no_other_run(place, harm):
         open_run(store, "Bad").segments()[-1].rows()
     assert [name in " ".join(result.faults) for result in compact(store)] == [True, False]
     found = faults(store, discard=True)
-    assert (name in found["Bad"], found["good"]) == (True, "")
+    assert name in found["Bad"]
+    assert found["good"] == ""
     assert rows(store, "select step from tensors where run = 'Bad'") == [(0,)]
 
 

@@ -43,7 +43,9 @@ def test_records_come_back_as_they_were_written(place):
         assert row.items() >= (dataclasses.asdict(record.site) | summary).items()
         assert store.fingerprint(row["tensor_id"]) == record.summary.fingerprint
         raw = store.tensor(row["tensor_id"])
-        assert (raw.dtype, raw.shape, row["has_raw"]) == (x.dtype, x.shape, True)
+        assert raw.dtype == x.dtype
+        assert raw.shape == x.shape
+        assert row["has_raw"]
         assert torch.equal(as_bytes(raw), as_bytes(x))
         query = "select * from format_errors where tensor_id = ? order by recipe, axis"
         found = store.sql(query, [row["tensor_id"]]).to_pylist()
@@ -66,6 +68,7 @@ def test_counts_past_32_bits_are_kept(place):
 
 
 @pytest.mark.parametrize("run", ["../../out", "A", 'it\'s "é"', "x=1/[y]*"])
+@pytest.mark.quick
 def test_any_name_is_kept_and_a_store_can_be_moved(tmp_path, run):
     writer_for(tmp_path / "first", run).write([record_of(torch.ones(2), raw=True, module=run)])
     assert [path.name for path in tmp_path.iterdir()] == ["first"]

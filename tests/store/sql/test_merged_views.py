@@ -13,6 +13,8 @@ from numscope.store.write.micro_batches import MicroBatchMerger
 from tests.kernels.engines import heavy_tailed
 from tests.records import record_of, rows, writer_for
 
+pytestmark = pytest.mark.quick
+
 NAN = math.nan
 PIECES = {
     "unequal": [heavy_tailed(32, 64), heavy_tailed(64, 64) * 3 + 1, heavy_tailed(32, 64) / 99],
@@ -56,8 +58,10 @@ def test_merged_statistics_are_those_of_the_joined_tensor(tmp_path, pieces):
     [record] = merged_at_capture(records)
     for found in (row, fields(record.summary)):
         assert {name: found[name] for name in wanted} == close_to(wanted)
-    assert (record.summary.shape, record.summary.fingerprint) == (whole.shape, whole.fingerprint)
-    assert (record.site.micro_batch, row["pieces"]) == (None, len(pieces))
+    assert record.summary.shape == whole.shape
+    assert record.summary.fingerprint == whole.fingerprint
+    assert record.site.micro_batch is None
+    assert row["pieces"] == len(pieces)
 
 
 def test_merged_errors_are_those_of_the_joined_tensor(tmp_path):

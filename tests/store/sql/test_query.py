@@ -6,15 +6,23 @@ import torch
 
 import numscope
 from numscope.schema.tables import TABLES
+from numscope.store import catalog
 from numscope.store.filesystem import open_files
+from numscope.store.sql import views
 from numscope.store.sql.sandbox import Limits, run_untrusted
+from numscope.store.sql.snapshot import take_snapshot
 from tests.records import record_of, rows, writer_for
 
 
 def test_an_empty_run_has_every_table_and_column(place):
     writer_for(place.url)
+    store = numscope.open(place.url)
+    snapshot = take_snapshot(store.files, catalog.run_folders(store.files), list(TABLES))
+    connection = views.connect(snapshot, {}, views.read_parquet)
     for table in TABLES.values():
-        result = numscope.open(place.url).sql(f"select * from {table.name}")
+        query = f"select * from {table.name}"
+        # Each query lists the store again, which is slow on S3 and no different.
+        result = connection.sql(query).to_arrow_table() if "s3:" in place.url else store.sql(query)
         assert result.column_names == [column.name for column in table.columns]
         assert len(result) == (table.name == "runs")
 
@@ -30,4 +38,5 @@ def test_a_query_that_cannot_spill_is_not_held_to_the_memory_limit(tmp_path, mon
     writer_for(tmp_path)
     query = "select len(list(range)), current_setting('memory_limit') from range(10000000)"
     [(count, limit)] = rows(numscope.open(tmp_path), query)
-    assert (count, limit.endswith("MiB")) == (10_000_000, False)
+    assert count == 10_000_000
+    assert not (limit.endswith("MiB"))

@@ -2,12 +2,15 @@
 
 import dataclasses
 
+import pytest
 import torch
 
 import numscope
 from numscope.schema.fingerprint import merge
 from numscope.store.write.micro_batches import MicroBatchMerger
 from tests.records import record_of
+
+pytestmark = pytest.mark.quick
 
 
 def test_the_merger_hands_back_what_is_finished():
@@ -18,6 +21,7 @@ def test_the_merger_hands_back_what_is_finished():
         assert merger.add(alone) == [alone]
     [first] = merger.add(record_of(x, step=1))
     prints = [numscope.summarize(piece).fingerprint for piece in (x, 2 * x)]
-    assert (first.site.step, first.summary.fingerprint) == (0, merge(prints))
+    assert first.site.step == 0
+    assert first.summary.fingerprint == merge(prints)
     assert [record.site.step for record in merger.drain()] == [1]
     assert merger.drain() == []

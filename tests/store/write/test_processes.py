@@ -59,6 +59,8 @@ def test_a_reader_sees_whole_flushes_while_writers_and_compactors_work(place, mo
             assert count == ids >= counts[-1]
             assert count % BATCH == 0
             counts.append(count)
+            if not count:
+                time.sleep(0.3)  # The writers are still starting, and need the cores.
             for writer in writers if count else ():
                 writer.stdin.close()
     for writer in writers:
@@ -102,5 +104,6 @@ def test_a_full_disk_loses_nothing_and_writing_goes_on(tmp_path):
 
 def test_a_write_at_exit_lands_and_loads_no_heavy_library(place):
     done = subprocess.run([*WRITER, "at_exit", place.url], capture_output=True, text=True, cwd=ROOT)
-    assert (done.stdout, done.stderr) == ("\n", "")
+    assert done.stdout == "\n"
+    assert done.stderr == ""
     assert whole_flushes(numscope.open(place.url)) == {(0, 0)}

@@ -10,6 +10,7 @@ from numscope.store.filesystem import open_files
 from tests.records import record_of, rows, writer_for
 
 
+@pytest.mark.quick
 def test_a_retried_write_stores_nothing_twice(tmp_path):
     writer, records = writer_for(tmp_path), [record_of(torch.ones(1)), Scalar(0, 0, 0, "x", 1.0)]
     obstacle = tmp_path / "runs/run/scalars"
