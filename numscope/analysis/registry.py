@@ -9,10 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from numscope import analysis
+from numscope.analysis.planning.curve import CurveOptions
 from numscope.config.options import Option, declared_options, options_with_defaults
 
 # Arguments that are records, whose fields become options of their own.
-_RECORDS: dict[str, Any] = {"thresholds": analysis.Thresholds, "where": analysis.Filter}
+_RECORDS: dict[str, Any] = {
+    "thresholds": analysis.Thresholds,
+    "curve": CurveOptions,
+    "where": analysis.Filter,
+}
 
 
 @dataclass(frozen=True)
@@ -34,17 +39,17 @@ class Analysis:
 
     @functools.cached_property
     def options(self) -> dict[str, tuple[Option, Any]]:
-        """Each option with its default. The function's own hides a record's of the same name."""
+        """Each option with its default. Of two with one name, the first hides the other."""
         return options_with_defaults([self.function, *self._records.values()])
 
     def arguments(self, flat: Mapping[str, Any]) -> dict[str, Any]:
         """Check flat options, and return the function's keywords. None stands for a default."""
         given = {name: value for name, value in flat.items() if value is not None}
         own = declared_options(self.function)
-        found = {name: own[name].parse(name, given[name]) for name in own if name in given}
+        found = {name: own[name].parse(name, given.pop(name)) for name in own if name in given}
         for name, record in self._records.items():
-            fields = [field.name for field in dataclasses.fields(record) if field.name not in own]
-            found[name] = record(**{field: given[field] for field in fields if field in given})
+            fields = [field.name for field in dataclasses.fields(record) if field.name in given]
+            found[name] = record(**{field: given.pop(field) for field in fields})
         return found
 
     @property

@@ -1,1 +1,1 @@
-"""The HTTP API. A route parses, calls one function and returns its result as JSON."""
+"""The HTTP API. A route parses its request, calls one function and returns the result as JSON."""

@@ -1,4 +1,4 @@
-"""Who may ask, and how much. It runs before any route."""
+"""Decides who may ask, and how much, before any route runs."""
 
 import hashlib
 import ipaddress
@@ -29,7 +29,7 @@ def is_loopback(host: str) -> bool:
 
 
 def token_for(address: str, given: str | None) -> str | None:
-    """For a server that listens on this address. Only on loopback may it go without."""
+    """Choose the token of a server on this address. Only on loopback may it go without one."""
     if given and not _TOKEN.fullmatch(given):
         raise InputError(
             "A token is 16 to 200 letters, digits and any of . _ ~ -. Make one with "
@@ -40,6 +40,8 @@ def token_for(address: str, given: str | None) -> str | None:
 
 @dataclass
 class Gate:
+    """Middleware that refuses requests which are too large, or come from someone not allowed."""
+
     app: ASGIApp
     token: str | None
 

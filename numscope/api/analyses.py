@@ -3,28 +3,30 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable, Hashable
 from typing import Annotated, Any
 
 import pydantic
 from fastapi import APIRouter, Body, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from numscope.analysis.engine.filters import items
+from numscope.analysis.engine.scope import open_tensor_run
 from numscope.analysis.registry import ANALYSES, Analysis
 from numscope.api.answers import DEFAULT_LIMIT, Limit, Offset, answer, listing
 from numscope.api.jobs import Jobs, JobStatus
 from numscope.config.options import refuse_switches
-from numscope.store import catalog
-from numscope.store.read.store import Store
-from numscope.store.read.versions import run_version
+from numscope.store.read.run import RunReader
+from numscope.store.read.store import open_run
 
 _STRICT = pydantic.ConfigDict(extra="forbid")
 
 
-def analysis_router(store: Store, waited: Jobs, background: Jobs) -> APIRouter:
-    """Two queues, so that long jobs do not hold up those who wait."""
+def analysis_router(waited: Jobs, background: Jobs) -> APIRouter:
+    """Make the routes. There are two queues, so that long jobs do not hold up those who wait."""
     router = APIRouter(prefix="/api")
     for analysis in ANALYSES.values():
-        _add_routes(router, analysis, store, waited, background)
+        _add_routes(router, analysis, waited, background)
     results: Any = functools.reduce(operator.or_, map(_page_type, ANALYSES.values()))
 
     @router.get("/jobs", response_model=list[JobStatus])
@@ -51,56 +53,57 @@ def analysis_router(store: Store, waited: Jobs, background: Jobs) -> APIRouter:
     return router
 
 
-def _add_routes(
-    router: APIRouter, analysis: Analysis, store: Store, waited: Jobs, background: Jobs
-) -> None:
-    query, body = request_type(analysis, in_url=True), request_type(analysis, in_url=False)
-    name = analysis.function.__name__
-
-    async def get(request: Request, options: Annotated[query, Query()]) -> Response:  # type: ignore[valid-type]
-        flat = dict(options)  # type: ignore[var-annotated]
-        page = flat.pop("offset"), flat.pop("limit")
-        arguments = analysis.arguments(flat)
-        if arguments.get("run") is None and not arguments["where"].tensor_ids:
-            # Another run may be the latest by the time that the job starts.
-            arguments["run"] = (await run_in_threadpool(store._run, None)).run
-        key = name, repr(arguments), await run_in_threadpool(_versions, store, arguments)
-        pages = await waited.awaited(waited.start(analysis, arguments, key), request)
-        return pages.page(*page)
+def _add_routes(router: APIRouter, analysis: Analysis, waited: Jobs, background: Jobs) -> None:
+    body, name = _request_type(analysis, in_url=False), analysis.function.__name__
 
     async def post(options: Annotated[body | None, Body()] = None) -> Response:  # type: ignore[valid-type]
         job = background.start(analysis, analysis.arguments(dict(options or {})))
         return answer(job.status, 202, {"Location": job.id})
 
-    path = name.replace("_", "-")
+    path, get = name.replace("_", "-"), waiting_route(analysis, waited, RunReader.version)
     about: dict[str, Any] = {"description": analysis.summary}
     router.get(f"/{path}", name=name, response_model=_page_type(analysis), **about)(get)
     about |= {"name": f"start_{name}", "response_model": JobStatus, "status_code": 202}
     router.post(f"/jobs/{path}", **about)(post)
 
 
-def _versions(store: Store, arguments: dict[str, Any]) -> tuple[str, ...]:
-    """The version of each run that the analysis may read. A `tensor_id` may be of any run."""
-    files = store._files
-    runs = catalog.select(files, arguments.get("run"))
-    if other := arguments.get("other_run"):
-        runs.append(catalog.find_run(files, other))
-    return tuple(run_version(files, run) for run in runs)
+def waiting_route(
+    analysis: Analysis, jobs: Jobs, version: Callable[[RunReader], str]
+) -> Callable[..., Any]:
+    """Make a GET that waits for its job. Equal requests share the job until `version` changes."""
+    query = _request_type(analysis, in_url=True)
+
+    def keyed(flat: dict[str, Any]) -> tuple[dict[str, Any], Hashable]:
+        arguments = analysis.arguments(flat)
+        ids = items(arguments["where"], "tensor_ids")
+        runs = [open_tensor_run(jobs.store, arguments.get("run"), ids)]
+        # Another run may be the latest by the time that the job starts.
+        arguments["run"] = runs[0].name
+        if other := arguments.get("other_run"):
+            runs.append(open_run(jobs.store, other))
+        return arguments, (analysis.name, repr(sorted(arguments.items())), *map(version, runs))
+
+    async def get(request: Request, options: Annotated[query, Query()]) -> Response:  # type: ignore[valid-type]
+        flat = dict(options)  # type: ignore[var-annotated]
+        pages = await jobs.awaited(
+            jobs.start(analysis, *await run_in_threadpool(keyed, flat)), request
+        )
+        return pages.page(flat["offset"], flat["limit"]) if analysis.rows else pages.whole()
+
+    return get
 
 
-def request_type(analysis: Analysis, in_url: bool) -> type[pydantic.BaseModel]:
+def _request_type(analysis: Analysis, in_url: bool) -> type[pydantic.BaseModel]:
     fields: dict[str, Any] = {}
     for name, (option, default) in analysis.options.items():
         kind: Any = option.item
         if option.most:
             # Text may hold several items, with commas.
             kind = list[str] if in_url else list[kind] | kind | str
-        default = ",".join(map(str, default)) if isinstance(default, tuple) else default
-        meaning = option.meaning + (f". Default: {default}" if default else "")
         kind = kind | None
         if option.item is not bool and not in_url:
             kind = Annotated[kind, pydantic.BeforeValidator(refuse_switches)]
-        fields[name] = (kind, pydantic.Field(None, description=meaning))
+        fields[name] = (kind, pydantic.Field(None, description=option.describe(default)))
     if in_url and analysis.rows:
         fields |= {"offset": (Offset, 0), "limit": (Limit, DEFAULT_LIMIT)}
     title = analysis.name.title().replace("-", "") + ("Query" if in_url else "Request")

@@ -41,7 +41,7 @@ def answer(value: Any, status: int = 200, headers: dict[str, str] | None = None)
 
 
 def listing(items: list[Any], offset: int, limit: int) -> Response:
-    """A plain list, with its paging in headers."""
+    """Answer with a page of a plain list, with the paging in headers."""
     headers = {"X-Total-Count": str(len(items))}
     if offset + limit < len(items):
         headers["Link"] = f'<?offset={offset + limit}&limit={limit}>; rel="next"'
@@ -49,7 +49,7 @@ def listing(items: list[Any], offset: int, limit: int) -> Response:
 
 
 class Pages:
-    """A result, encoded once. Without a field that is `paged`, it is only to be had `whole`."""
+    """A result that is encoded once and served in pages, or `whole` if no field is `paged`."""
 
     def __init__(self, result: Any, paged: str) -> None:
         fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
@@ -79,14 +79,14 @@ class Pages:
         return Response(body, media_type="application/json")
 
 
-def status_of(error: Exception) -> int:
+def http_status(error: Exception) -> int:
     statuses = ((NotFoundError, 404), (InputError, 400), (ClusterError, 503))
     return next((status for kind, status in statuses if isinstance(error, kind)), 500)
 
 
 def refusal(request: Request, error: Exception) -> Response:
     if not isinstance(error, RequestValidationError):
-        return answer(Problem(readable(error)), status_of(error))
+        return answer(Problem(readable(error)), http_status(error))
     # FastAPI's own answer repeats the input, which may be a NaN that it then cannot encode.
     first = error.errors()[0]
     place = next((part for part in first["loc"][1:] if isinstance(part, str)), first["loc"][0])
@@ -95,7 +95,7 @@ def refusal(request: Request, error: Exception) -> Response:
 
 
 async def refuse_unknown_options(request: Request) -> None:
-    """FastAPI passes over them, so a mistyped `run` would get the answer for another run."""
+    """Refuse them, as FastAPI would ignore a mistyped `run` and answer for another run."""
     fields = request.scope["route"].dependant.query_params
     models = [field.field_info.annotation for field in fields]
     known = {field.alias for field in fields}

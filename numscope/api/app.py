@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 from collections.abc import AsyncIterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -31,11 +30,11 @@ from numscope.api.jobs import Jobs
 from numscope.api.pages import add_pages
 from numscope.api.sql import sql_router
 from numscope.api.views import view_router
-from numscope.config.settings_file import load_settings
+from numscope.config.settings import load_settings
 from numscope.errors import NumscopeError
 from numscope.store import layout
 from numscope.store.maintenance.compaction import compacting
-from numscope.store.read.store import Store
+from numscope.store.read.store import Store, list_runs
 
 _NON_FINITE = {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]}
 
@@ -55,7 +54,7 @@ class RunRow:
 
 
 def create_app(store: Store, token: str | None = None, scheduler: str | None = None) -> FastAPI:
-    """Without a token it answers only to the names of loopback."""
+    """Make the application. Without a token it answers only to the names of loopback."""
     waited, background, views = (Jobs(store, scheduler) for _ in range(3))
     webhooks = load_settings(None, {}).webhooks
 
@@ -85,8 +84,8 @@ def create_app(store: Store, token: str | None = None, scheduler: str | None = N
     app.add_middleware(Gate, token=token)
     for kind in (NumscopeError, RequestValidationError):
         app.add_exception_handler(kind, refusal)
-    routers = [_data_routes(store), analysis_router(store, waited, background)]
-    routers += [sql_router(store), view_router(store, views)]
+    routers = [_data_routes(store), analysis_router(waited, background)]
+    routers += [sql_router(store), view_router(views)]
     for router in routers:
         app.include_router(router, dependencies=[Depends(refuse_unknown_options)])
     add_pages(app)
@@ -102,7 +101,7 @@ def _data_routes(store: Store) -> APIRouter:
     def alive() -> Response:
         """200 if the store can be read, and else 503. It needs no token."""
         try:
-            layout.check_version(store._files)
+            layout.check_version(store.files)
         except OSError:
             raise HTTPException(503, "The store cannot be read.") from None
         return answer(Alive("ok", numscope.__version__))
@@ -110,7 +109,7 @@ def _data_routes(store: Store) -> APIRouter:
     @router.get("/runs", response_model=list[RunRow])
     def runs(offset: Offset = 0, limit: Limit = DEFAULT_LIMIT) -> Response:
         """Every run, oldest first."""
-        found = [asdict(run) | {"config": json.loads(run.config)} for run in store._runs()]
+        found = [asdict(run.info) | {"config": run.config} for run in list_runs(store)]
         return listing(found, offset, limit)
 
     @router.get("/run-health", response_model=Health)
@@ -127,7 +126,7 @@ def _data_routes(store: Store) -> APIRouter:
 
 
 def _completed(schema: dict[str, Any], token: str | None) -> dict[str, Any]:
-    """With what FastAPI cannot see: the token, and that a figure may be the text "NaN"."""
+    """Add what FastAPI cannot see to the schema: the token, and that a figure may be "NaN"."""
 
     def widened(node: Any) -> Any:
         if isinstance(node, list):

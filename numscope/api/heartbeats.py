@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import threading
 import time
@@ -10,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from numscope.alerts.delivery import Delivery, Letter
-from numscope.config.settings import AlertRules, Webhook
+from numscope.config.settings import AlertRules
+from numscope.config.webhooks import Webhook
 from numscope.schema.live import Heartbeat
-from numscope.schema.records import Event, Run
-from numscope.store.live_status import LiveStatus
+from numscope.schema.records import Event
 from numscope.store.maintenance.background import repeating
-from numscope.store.read.store import Store
+from numscope.store.read.run import RunReader
+from numscope.store.read.store import Store, list_runs
 from numscope.store.write.writer import RunWriter
 
 log = logging.getLogger("numscope")
@@ -33,7 +33,7 @@ class _Trouble:
 
 
 class Heartbeats:
-    """Silence is timed by this process's clock, as a rank's own may be wrong."""
+    """Checks the heartbeats of all runs. It times silence itself, as a rank's clock may be off."""
 
     def __init__(
         self,
@@ -46,18 +46,18 @@ class Heartbeats:
         self._reported: set[tuple[str, str]] = set()
 
     def check(self) -> None:
-        for run in self._store._runs():
-            board, rules = LiveStatus(self._store._files, run.run), _rules_of(run)
-            found = (self._trouble(run, beat, rules) for beat in board.heartbeats())
-            new = [trouble for trouble in found if trouble and self._is_new(run, board, trouble)]
+        for run in list_runs(self._store):
+            rules = _alert_rules(run)
+            found = (self._trouble(run, beat, rules) for beat in run.live_status().heartbeats())
+            new = [trouble for trouble in found if trouble and self._is_new(run, trouble)]
             if new:
                 self._report(run, sorted(new, key=lambda trouble: trouble.beat.time))
 
-    def _trouble(self, run: Run, beat: Heartbeat, rules: AlertRules) -> _Trouble | None:
-        seen, since = self._since.get((run.run, beat.rank), (None, 0.0))
+    def _trouble(self, run: RunReader, beat: Heartbeat, rules: AlertRules) -> _Trouble | None:
+        seen, since = self._since.get((run.name, beat.rank), (None, 0.0))
         if seen != beat.time:
             since = self._clock()
-            self._since[run.run, beat.rank] = beat.time, since
+            self._since[run.name, beat.rank] = beat.time, since
         silence, idle = self._clock() - since, beat.time - beat.progress
         if beat.state == "failed" and rules.heartbeat:
             return _Trouble("heartbeat_stopped", beat, "ended with an exception")
@@ -72,19 +72,19 @@ class Heartbeats:
             return _Trouble("stalled", beat, words)
         return None
 
-    def _is_new(self, run: Run, board: LiveStatus, trouble: _Trouble) -> bool:
+    def _is_new(self, run: RunReader, trouble: _Trouble) -> bool:
         beat = trouble.beat
         topic = f"{trouble.kind}-{beat.rank}-{beat.progress * 1000:.0f}"
-        if (run.run, topic) in self._reported:
+        if (run.name, topic) in self._reported:
             return False
-        self._reported.add((run.run, topic))
+        self._reported.add((run.name, topic))
         try:
             # Another server, or this one before a restart, may have seen it.
-            return board.claim(topic)
+            return run.live_status().claim(topic)
         except OSError:
             return True
 
-    def _report(self, run: Run, troubles: Sequence[_Trouble]) -> None:
+    def _report(self, run: RunReader, troubles: Sequence[_Trouble]) -> None:
         events = [
             Event(
                 *(trouble.beat.attempt, trouble.beat.step, trouble.beat.rank, time.time()),
@@ -96,16 +96,16 @@ class Heartbeats:
         ]
         others = f" So did {len(events) - 1} more, later." if len(events) > 1 else ""
         first = dataclasses.replace(events[0], message=events[0].message + others)
-        log.warning("numscope: %s in run %r: %s", first.kind, run.run, first.message)
+        log.warning("numscope: %s in run %r: %s", first.kind, run.name, first.message)
         if time.time() - troubles[0].beat.time < NEWS_SECONDS:
-            self._send(Letter(run.run, first))
-        writer = RunWriter(self._store._files.locate())
-        writer.begin(run, rank=troubles[0].beat.rank)
+            self._send(Letter(run.name, first))
+        writer = RunWriter(run.files.locate())
+        writer.begin(run.info, rank=troubles[0].beat.rank)
         writer.write(events)
 
 
-def _rules_of(run: Run) -> AlertRules:
-    given = json.loads(run.config).get("alerts") or {}
+def _alert_rules(run: RunReader) -> AlertRules:
+    given = run.config.get("alerts") or {}
     return AlertRules(**{key: given[key] for key in ("heartbeat", "stall") if key in given})
 
 

@@ -13,7 +13,7 @@ from fastapi import HTTPException, Request
 
 from numscope.analysis.engine.tasks.execution import running
 from numscope.analysis.registry import Analysis
-from numscope.api.answers import Pages, readable, status_of
+from numscope.api.answers import Pages, http_status, readable
 from numscope.errors import NotFoundError, NumscopeError
 from numscope.store.read.store import Store
 
@@ -74,20 +74,21 @@ class Job:
 
 
 class Jobs:
+    """A queue of jobs, which keeps the latest results."""
+
     def __init__(self, store: Store, scheduler: str | None) -> None:
-        self._store, self._scheduler = store, scheduler
+        self.store, self._scheduler = store, scheduler
         self._jobs: dict[Hashable, Job] = {}
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(MAX_RUNNING, "numscope-job")
 
     def start(self, analysis: Analysis, arguments: dict[str, Any], key: Hashable = None) -> Job:
-        """Those who give the same key share one job, unless it has failed or was cancelled."""
+        """Start a job, or return the one with the same key, unless that failed or was cancelled."""
         with self._lock:
             job = self._jobs.pop(key, None)
             if job is None or job.failure or job.state == "cancelled":
-                if (
-                    live := sum(j.is_live for j in self._jobs.values())
-                ) >= MAX_RUNNING + MAX_WAITING:
+                live = sum(other.is_live for other in self._jobs.values())
+                if live >= MAX_RUNNING + MAX_WAITING:
                     message = f"{live} analyses are running or waiting. Try again."
                     raise HTTPException(429, message, {"Retry-After": "1"})
                 job = Job(analysis, arguments)
@@ -96,7 +97,7 @@ class Jobs:
             return job
 
     async def awaited(self, job: Job, request: Request) -> Pages:
-        """It is cancelled once all who asked have hung up, as a page does when a filter changes."""
+        """Wait for a job. It is cancelled once all who wait have hung up, as on a new filter."""
         job.waiters += 1
         ended = asyncio.wrap_future(job.future)
         try:
@@ -121,7 +122,7 @@ class Jobs:
         )
 
     def cancel(self, job: Job) -> None:
-        """Tasks that have begun run to their end, and no other starts."""
+        """Cancel a job. Its tasks that have begun run to their end, and no other starts."""
         with self._lock:
             if job.is_live:
                 job.state = "cancelled"
@@ -145,12 +146,12 @@ class Jobs:
         pages = failure = None
         try:
             with running(self._scheduler, progress):
-                result = job.analysis.function(self._store, **job.arguments)
+                result = job.analysis.function(self.store, **job.arguments)
             pages = Pages(result, job.analysis.rows)
         except _Cancelled:
             return
         except NumscopeError as error:
-            failure = status_of(error), readable(error)
+            failure = http_status(error), readable(error)
         except Exception as error:
             log.exception("numscope: the analysis %s failed", job.analysis.name)
             failure = 500, f"The analysis failed with {type(error).__name__}. See the server's log."
@@ -159,10 +160,10 @@ class Jobs:
                 job.pages, job.failure, job.state = pages, failure, "done" if pages else "failed"
                 self._forget_oldest(job)
 
-    def _forget_oldest(self, but: Job | None = None) -> None:
+    def _forget_oldest(self, spared: Job | None = None) -> None:
         count = size = 0
         for key, job in reversed(list(self._jobs.items())):
-            if not job.is_live and job is not but:
+            if not job.is_live and job is not spared:
                 count, size = count + 1, size + (job.pages.size if job.pages else 0)
                 if count >= MAX_KEPT or size > MAX_KEPT_BYTES:
                     del self._jobs[key]

@@ -16,7 +16,7 @@ SHUTDOWN_SECONDS = 3
 
 
 def listen(port: int, host: str = HOST) -> socket.socket:
-    """Port 0 takes any that is free."""
+    """Open the server's socket. Port 0 takes any that is free."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)

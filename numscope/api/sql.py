@@ -64,7 +64,9 @@ def sql_router(store: Store, limits: Limits = LIMITS) -> APIRouter:
     )
     async def sql(request: Request) -> Response:
         """Run one SELECT statement. The answer has `columns`, `rows` and `truncated`."""
-        return Response(await run(_query_of(await request.body())), media_type="application/json")
+        return Response(
+            await run(_parse_query(await request.body())), media_type="application/json"
+        )
 
     @router.get("/api/views/sql", response_model=SqlAnswer)
     async def view_sql(query: str) -> Response:
@@ -101,7 +103,7 @@ def _as_csv(body: bytes, limits: Limits) -> str:
     return file.getvalue()
 
 
-def _query_of(body: bytes) -> str:
+def _parse_query(body: bytes) -> str:
     try:
         query = json.loads(body)["query"]
     except (ValueError, KeyError, TypeError, RecursionError):

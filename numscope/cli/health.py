@@ -90,17 +90,15 @@ def trigger(
     Example: numscope trigger --steps 2 --include "*.layers.3.*" --raw
     """
     from numscope.schema.live import Request
-    from numscope.store.live_status import LiveStatus
-    from numscope.store.read.store import open_store
+    from numscope.store.read.store import open_run, open_store
 
-    opened = open_store(store)
-    name = opened._run(run).run
-    board = LiveStatus(opened._files, name)
-    if not any(beat.state == "running" for beat in board.heartbeats()):
+    found = open_run(open_store(store), run)
+    name, status = found.name, found.live_status()
+    if not any(beat.state == "running" for beat in status.heartbeats()):
         raise InputError(f"Run {name!r} is not running. Choose a live one with --run.")
-    request = board.ask(Request(steps, tuple(include or ["*"]), raw))
+    request = status.ask(Request(steps, tuple(include or ["*"]), raw))
     deadline = time.monotonic() + wait
-    while (answer := board.answer_to(request)) is None and time.monotonic() < deadline:
+    while (answer := status.answer_to(request)) is None and time.monotonic() < deadline:
         time.sleep(0.25)
     if answer and "refusal" in answer:
         raise InputError(f"{answer['refusal']} Patterns match whole names, as in '*.mlp.*'.")

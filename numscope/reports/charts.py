@@ -4,7 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
@@ -15,10 +15,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from numscope import analysis
+from numscope.analysis.distributions.distribution import Distribution
+from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.overflow import OverflowResult
-from numscope.analysis.precision.verdicts import BADNESS, GRADES, NON_FINITE, VerdictResult
+from numscope.analysis.precision.verdict_table import VerdictTable, layer_name
+from numscope.analysis.precision.verdicts import GRADES, Cause, VerdictResult
 from numscope.formats.roles import RoleKind, role_names
-from numscope.store.read.store import Store
 
 SIGNS = {"safe": "✓", "marginal": "~", "unsafe": "✕", "unknown": "?"}
 PNG_DPI = 300
@@ -69,27 +71,21 @@ def printable(value: Any) -> Any:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in value)
 
 
-def layer_name(module: str) -> str:
-    return module or "(the model itself)"
-
-
-def of_run(
-    store: Store, where: analysis.Filter, errors: OverflowResult, result: VerdictResult
+def draw_charts(
+    scope: Scope, errors: OverflowResult, result: VerdictResult, table: VerdictTable
 ) -> list[Chart]:
-    layers = list(dict.fromkeys(verdict.module for verdict in result.verdicts))
-    operands = (
-        where if where.roles else replace(where, roles=[*role_names(RoleKind.OPERAND), "custom"])
-    )
-    roles = {row.role for row in errors.rows if row.tensors} & set(operands.roles or ())
+    layers = list(table.rows)
+    operands = scope.where.roles or [*role_names(RoleKind.OPERAND), "custom"]
+    roles = {row.role for row in errors.rows if row.tensors} & set(operands)
     with matplotlib.rc_context(_STYLE):
         charts = [
-            _matrix(result, layers),
+            _matrix(result, table),
             _by_layer(result, layers, "sqnr_db", "sqnr", "Lowest SQNR, dB"),
             _by_layer(result, layers, "underflow_pct", "underflow", "Most underflow, %"),
             _by_layer(result, layers, "overflow_pct", "overflow", "Most overflow, %"),
         ]
         if roles:
-            pooled = analysis.distribution(store, result.run, where=operands, by=["role"])
+            pooled = analysis.distribution.on(scope.filtered(roles=operands), by=["role"])
             charts.append(_magnitudes(pooled.rows))
     return charts
 
@@ -99,33 +95,29 @@ def _label(text: str) -> str:
     return text if len(text) <= 60 else f"…{text[-59:]}"
 
 
-def _matrix(result: VerdictResult, layers: list[str]) -> Chart:
-    cells = {(verdict.module, verdict.recipe): verdict for verdict in result.verdicts}
-    levels = np.full((len(layers), len(result.recipes)), np.nan)
-    for (row, column), _ in np.ndenumerate(levels):
-        if verdict := cells.get((layers[row], result.recipes[column])):
-            levels[row, column] = BADNESS[verdict.verdict]
-    # One unsafe cell outweighs any number of milder ones.
-    weights = np.nansum(np.power(len(result.recipes) + 1.0, levels) - 1, 1)
-    shown = np.sort(np.argsort(-weights, kind="stable")[:MATRIX_ROWS])
+def _matrix(result: VerdictResult, table: VerdictTable) -> Chart:
+    worst = set(table.worst_layers()[:MATRIX_ROWS])
+    shown = {module: row for module, row in table.rows.items() if module in worst}
+    levels = np.full((len(shown), len(result.recipes)), np.nan)
     figure = Figure((0.95 * len(result.recipes), 0.19 * len(shown)))
     axes = figure.add_axes((0, 0, 1, 1))
-    colours = ListedColormap([_GRADE_COLOURS[g] for g in sorted(GRADES, key=BADNESS.__getitem__)])
-    axes.pcolormesh(levels[shown], cmap=colours, vmin=0, vmax=3, edgecolors="white", linewidth=0.5)
-    for y, row in enumerate(shown):
+    for y, row in enumerate(shown.values()):
         for x, recipe in enumerate(result.recipes):
-            if verdict := cells.get((layers[row], recipe)):
+            if verdict := row.get(recipe):
+                levels[y, x] = GRADES.index(verdict.verdict)
                 text = f"{SIGNS[verdict.verdict]} {verdict.figure}"
                 axes.text(x + 0.5, y + 0.55, text, ha="center", va="center", fontsize=7)
+    colours = ListedColormap([_GRADE_COLOURS[grade] for grade in GRADES])
+    axes.pcolormesh(levels, cmap=colours, vmin=0, vmax=3, edgecolors="white", linewidth=0.5)
     slant: dict[str, Any] = {"rotation": 30, "ha": "left"}
     slant = slant if max(map(len, result.recipes)) > 12 else {}
     axes.xaxis.tick_top()
     axes.set_xticks(np.arange(levels.shape[1]) + 0.5, list(map(_label, result.recipes)), **slant)
-    axes.set_yticks(np.arange(len(shown)) + 0.5, [_label(layers[row]) for row in shown])
+    axes.set_yticks(np.arange(len(shown)) + 0.5, list(map(_label, shown)))
     axes.invert_yaxis()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    which = "each layer" if len(shown) == len(layers) else f"the {len(shown)} worst layers"
+    which = "each layer" if len(shown) == len(table.rows) else f"the {len(shown)} worst layers"
     if result.non_finite:
         axes.set_xlabel(
             f"The run met NaN or inf on step {result.non_finite.step}.", color="#b84000"
@@ -162,18 +154,21 @@ def _by_layer(result: VerdictResult, layers: list[str], field: str, name: str, u
     axes.set_ylabel(unit)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     capped = f" Any over {top:g} is drawn at {top:g}." if name == "sqnr" else ""
-    broken = " NaN and inf are not shown." * any(v.figure == NON_FINITE for v in result.verdicts)
+    causes = {verdict.severity.cause for verdict in result.verdicts}
+    broken = " NaN and inf are not shown." * (Cause.NON_FINITE in causes)
     return Chart(name, f"{unit}, of any one tensor of each layer.{capped}{broken}", figure)
 
 
-def _magnitudes(rows: Sequence[Any]) -> Chart:
+def _magnitudes(rows: Sequence[Distribution]) -> Chart:
     figure, axes = _plot()
     rows = [row for row in rows if row.histogram.counts and row.rank is None]
     for index, row in enumerate(rows):
         counts = np.array(row.histogram.counts, float)
         shares = np.where(counts > 0, 100 * counts / counts.sum(), np.nan)
         x = np.log2(row.histogram.edges[:-1]) + 0.5
-        axes.plot(x, shares, linewidth=1, markersize=2.5, label=_label(row.role), **_look(index))
+        axes.plot(
+            x, shares, linewidth=1, markersize=2.5, label=_label(str(row.role)), **_look(index)
+        )
     axes.set_xlabel("log2 of magnitude")
     axes.set_ylabel("Share of non-zero values, %")
     if rows:

@@ -1,8 +1,6 @@
 """Gathers a report's contents, and fills the templates with them."""
 
 import base64
-import collections
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -14,45 +12,46 @@ import jinja2
 
 import numscope
 from numscope import analysis
-from numscope.analysis.engine.non_finite import first_reported
+from numscope.analysis.engine.interface import public_analysis
 from numscope.analysis.engine.schemes import Recipes
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.overflow import errors_by_layer
-from numscope.analysis.precision.verdicts import GRADES, VerdictResult, judge, lowest, severity
+from numscope.analysis.precision.verdict_table import VerdictTable, cell_text, layer_name
+from numscope.analysis.precision.verdicts import VerdictResult, judge
 from numscope.errors import InputError
 from numscope.reports import charts
-from numscope.store.read.store import Store
 
 REASONS_SHOWN = 10
 _TEMPLATES = {".html": "report.html.jinja", ".htm": "report.html.jinja", ".md": "report.md.jinja"}
 
 
+@public_analysis
 def report_files(
-    store: Store,
+    scope: Scope,
+    *,
     documents: Sequence[Path],
     figures: Path | None,
     figure_format: str,
     thresholds: analysis.Thresholds,
-    where: analysis.Filter,
-    run: str | None = None,
     recipes: Recipes = None,
     exact: bool = False,
 ) -> tuple[VerdictResult, dict[Path, bytes]]:
-    """The verdicts, and the bytes of each file to write."""
+    """Work out the verdicts, and the bytes of each file to write."""
     for path in documents:
         if path.suffix.lower() not in _TEMPLATES:
             raise InputError(f"A report is .html or .md, not {path.name!r}. Rename it.")
-    scope = Scope(store, run, where)
-    errors, first = errors_by_layer(scope, recipes, exact), first_reported(store, scope.run, where)
-    result = judge(scope.run, errors, scope.completeness, first, thresholds)
+    errors = errors_by_layer(scope, recipes, exact)
+    result = judge(scope, errors, thresholds)
     if not result.verdicts:
         problem = (
             f"Run {result.run!r} has no recipe errors to report. Capture a step first, or name "
             "recipes with --recipes."
         )
         raise InputError(" ".join([problem, *scope.completeness.doubts]))
-    drawn = charts.of_run(store, where, errors, result)
-    contents = _contents(result) | {"where": str(where), "version": numscope.__version__}
+    table = VerdictTable(result)
+    drawn = charts.draw_charts(scope, errors, result, table)
+    contents = {"result": result, "table": table, "where": str(scope.where), "signs": charts.SIGNS}
+    contents |= {"reasons_shown": REASONS_SHOWN, "version": numscope.__version__}
     files: dict[Path, bytes] = {}
 
     def saved(folder: Path) -> list[Path]:
@@ -76,29 +75,6 @@ def report_files(
     return result, files
 
 
-def _contents(result: VerdictResult) -> dict[str, Any]:
-    layers: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-    for verdict in result.verdicts:
-        layers[verdict.module][verdict.recipe] = verdict
-    recipes = []
-    for name in result.recipes:
-        own = [row[name] for row in layers.values() if name in row]
-        troubled = [verdict for verdict in own if verdict.verdict != "safe"]
-        troubled.sort(key=severity, reverse=True)
-        sqnr = lowest(verdict.sqnr_db for verdict in own)
-        recipes.append(
-            {
-                "name": name,
-                "counts": [result.counts[name][grade] for grade in GRADES],
-                # What was not seen may be lower.
-                "lowest": None if math.isnan(sqnr) or result.counts[name]["unknown"] else sqnr,
-                "worst": troubled[:REASONS_SHOWN],
-                "more": max(0, len(troubled) - REASONS_SHOWN),
-            }
-        )
-    return {"result": result, "layers": layers, "recipes": recipes, "signs": charts.SIGNS}
-
-
 def _template(suffix: str) -> jinja2.Template:
     is_markdown = suffix == ".md"
     environment = jinja2.Environment(
@@ -110,12 +86,12 @@ def _template(suffix: str) -> jinja2.Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["layer"] = charts.layer_name
+    environment.filters |= {"layer": layer_name, "cell": cell_text}
     return environment.get_template(_TEMPLATES[suffix])
 
 
 def _markdown_text(value: Any) -> Any:
-    """Everything that a template fills in is text. Links are marked safe."""
+    """Escape whatever a template fills in, unless it is marked safe, as links are."""
     if hasattr(value, "__html__"):
         return value
     # An underscore within a word means nothing. GitHub makes links of URLs and addresses.

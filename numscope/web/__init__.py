@@ -1,4 +1,4 @@
-"""The dashboard: static files that call the API, and the data of its views."""
+"""The dashboard: static files that call the API, and the views that shape answers for them."""
 
 import importlib.metadata
 from pathlib import Path
@@ -8,5 +8,5 @@ _SCRIPT = "plotly/package_data/plotly.min.js"
 
 
 def plotly_script() -> Path:
-    """Plotly's own copy, so the page needs no network. Finding it does not import Plotly."""
+    """Find Plotly's own script without importing Plotly, so that the page needs no network."""
     return Path(str(importlib.metadata.distribution("plotly").locate_file(_SCRIPT)))

@@ -162,8 +162,8 @@ def job(folder, steps, reached, every=1):
     store = numscope.open(folder)
     number = store.sql("select min(tensor_id) from tensors")[0][0].as_py() // layout.IDS_PER_WRITER
     details = Details("run", "Model", "digest", 1, every, None)
-    entry = Registration(store._files, "run", Process(0, 0, 0, 0, number), details)
-    LiveStatus(store._files, "run").beat(
+    entry = Registration(store.files, "run", Process(0, 0, 0, 0, number), details)
+    LiveStatus(store.files, "run").beat(
         Heartbeat(0, 0, reached, time.time(), time.time(), "running")
     )
     return store, entry
@@ -187,7 +187,7 @@ def test_steps_lost_to_a_full_disk_are_unknown(tmp_path, command):
 def test_a_killed_rank_counts_only_if_it_was_to_record(tmp_path, ranks, status):
     store = stored(tmp_path, *layers(), config={"recipes": ["e4m3"], "ranks": ranks})
     details = Details("run", "Model", "digest", 2, 1, None)
-    Registration(store._files, "run", Process(0, 1, 0, 0, 1), details).release()
+    Registration(store.files, "run", Process(0, 1, 0, 0, 1), details).release()
     assert analysis.check(store).status == status
 
 

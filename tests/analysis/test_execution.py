@@ -79,7 +79,7 @@ def upgrade():
 
 if sys.argv[1] == "after import":
     upgrade()
-from numscope.analysis.engine import cache
+from numscope.analysis.engine.tasks import cache
 kept = cache.Cache()
 if sys.argv[1] == "before a module loads":
     upgrade()

@@ -2,7 +2,6 @@
 
 import math
 import secrets
-import sys
 
 import numpy as np
 import pytest
@@ -13,6 +12,8 @@ from hypothesis import strategies as st
 import numscope
 from numscope import analysis, capture
 from numscope.analysis import Filter
+from numscope.analysis.engine import raw
+from numscope.analysis.precision import products
 from numscope.errors import InputError, NotFoundError, StoreError
 from numscope.store.maintenance.removal import prune_raw
 from tests.capture.loops import mlp, tiny, tokens, train, train_mlp
@@ -198,9 +199,9 @@ def test_later_answers_equal_those_of_capture(tmp_path, architecture):
     assert figures(analysis.overflow(store, "later", recipes=recipes, exact=True)) == expected
     assert analysis.overflow(store, "then", recipes="Mine").recipes == ("mine",)
     # Grouped-query attention and experts find both of their operands.
-    products = analysis.gemm_error(store, "later", recipes="bf16")
-    assert (products.notes, max(row.relative_error for row in products.rows) < 2**-8) == ((), True)
-    assert len(products.rows) == 6 + 3 * 7
+    errors = analysis.gemm_error(store, "later", recipes="bf16")
+    assert (errors.notes, max(row.relative_error for row in errors.rows) < 2**-8) == ((), True)
+    assert len(errors.rows) == 6 + 3 * 7
 
 
 def test_a_preset_is_put_together_from_captured_recipes(tmp_path):
@@ -234,8 +235,8 @@ def test_padding_is_in_a_recipes_errors_as_the_gemm_saw_it(tmp_path):
         with capture.attach(model, tmp_path, run, include="lm_head", roles="input", **settings):
             train(model, 1, loss_of=loss_of, autocast=torch.bfloat16)
     store = numscope.open(tmp_path)
-    then, raw, neither = (analysis.overflow(store, run, recipes="fp8") for run in runs)
-    assert (figures(raw), raw.rows[0].exact) == (figures(then), True)
+    then, kept, neither = (analysis.overflow(store, run, recipes="fp8") for run in runs)
+    assert (figures(kept), kept.rows[0].exact) == (figures(then), True)
     assert (neither.rows[0].exact, "skip_padding" in neither.notes[0]) == (False, True)
 
 
@@ -334,6 +335,6 @@ def test_tensors_that_are_worked_on_in_pieces_give_the_same_answers(tmp_path, mo
         ]
 
     whole = answers()
-    for name in ("products", "block_loss", "outliers"):
-        monkeypatch.setattr(sys.modules[f"numscope.analysis.{name}"], "PIECE", 8)
+    for module in (products, raw):
+        monkeypatch.setattr(module, "CHUNK_VALUES", 8)
     assert answers() == pytest.approx(whole, rel=1e-12)

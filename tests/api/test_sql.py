@@ -45,7 +45,7 @@ def ask(store, query, **limits):
 
 
 def locked(store):
-    snapshot = take_snapshot(store._files, catalog.run_folders(store._files), list(TABLES))
+    snapshot = take_snapshot(store.files, catalog.run_folders(store.files), list(TABLES))
     return sandboxed.locked_connection(snapshot, Limits())
 
 

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 import numscope
 from numscope import capture
 from numscope.analysis.distributions.tensor_view import tensor_view
+from numscope.analysis.monitoring.curves import extremes
 from numscope.api.app import create_app
 from numscope.schema.records import Event, Scalar
 from numscope.web.views import VIEWS
-from numscope.web.views.curves import extremes
 from tests.capture.loops import mlp, mlp_loss
 from tests.records import record_of, rows, writer_for
 from tests.web.runs import fit

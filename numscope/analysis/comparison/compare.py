@@ -6,21 +6,21 @@ from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field
 
 from numscope.analysis.comparison import elementwise as by_value
-from numscope.analysis.comparison.ordering import execution_ranks
-from numscope.analysis.comparison.outcomes import Outcome, concluded
-from numscope.analysis.engine import pooling, raw
+from numscope.analysis.comparison.outcomes import Comparison, conclude, execution_ranks
+from numscope.analysis.engine import pooling
 from numscope.analysis.engine.filters import Filter, bounds, items
 from numscope.analysis.engine.fingerprints import Histograms
-from numscope.analysis.engine.groups import Group, Result, group_of, label, non_finite
+from numscope.analysis.engine.groups import Group, group_fields, label, non_finite
+from numscope.analysis.engine.interface import public_analysis
 from numscope.analysis.engine.non_finite import first_reported
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping
-from numscope.config.options import Count, Option, RunName, checked
+from numscope.config.options import Count, Option
+from numscope.config.values import real
 from numscope.errors import InputError
-from numscope.store.read.store import Store
+from numscope.store.read.run import RunReader
 
 # The default tolerance, for sides that should be the same.
 IDENTICAL = 1e-12
@@ -34,7 +34,7 @@ def _other(what: str) -> Option:
 
 @dataclass(frozen=True, kw_only=True)
 class Difference(Group):
-    """At `step`: the first where the two diverge, or else where they differ the most."""
+    """One tensor on both sides, at the first step where they diverge, or else differ the most."""
 
     call: int
     diverged: bool
@@ -59,11 +59,7 @@ class Difference(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareResult(Result):
-    # Unknown if no difference was found, but something could not be compared.
-    outcome: Outcome
-    # The outcome in a sentence, with the reasons if it is unknown.
-    summary: str
+class CompareResult(Comparison):
     other_run: str
     tolerance: float
     # The earliest row that diverged.
@@ -72,24 +68,21 @@ class CompareResult(Result):
     rows: tuple[Difference, ...]
 
 
-@checked
+@public_analysis
 def compare(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     *,
-    where: Filter | None = None,
     other_run: Annotated[str | None, Option("The run to compare with")] = None,
     other_step: Annotated[int | None, _other("step")] = None,
     other_rank: Annotated[int | None, _other("rank")] = None,
     other_micro_batch: Annotated[int | None, _other("micro-batch")] = None,
     other_attempt: Annotated[int | None, _other("attempt")] = None,
     tolerance: Annotated[
-        float, Option("A larger difference diverges", Annotated[float, Field(ge=0, le=1e30)])
+        float, Option("A larger difference diverges", real(ge=0, le=1e30))
     ] = IDENTICAL,
     elementwise: Annotated[bool, Option("Subtract raw tensors, value by value", bool)] = False,
 ) -> CompareResult:
     """Where two runs, steps, ranks or micro-batches first diverge, and by how much."""
-    scope = Scope(store, run, where)
     others = {"step": other_step, "rank": other_rank, "micro_batch": other_micro_batch}
     varied = {name: value for name, value in others.items() if value is not None}
     if not varied and other_run is None and other_attempt is None:
@@ -97,24 +90,24 @@ def compare(
             "Name what to compare with: other_run, other_step, other_rank, other_micro_batch or "
             "other_attempt. The odd-rank analysis compares all ranks at once."
         )
-    other = Scope(
-        store, other_run or scope.run.run, _other_side(scope.where, varied, other_attempt)
-    )
-    work = pooling.Pooling((*_PLACE, "step"), "coarse", unscale=True)
-    mine, theirs = work.run(scope), work.run(other)
-    keys = [key for key in work.keys if key not in varied]
-    left, right = _matched(mine, theirs, keys, scope.run.world_size == other.run.world_size)
+    their_run = RunReader.open(scope.run.files, other_run or scope.run.name)
+    other = Scope(their_run, _other_side(scope.where, varied, other_attempt))
+    job = pooling.Pooling((*_PLACE, "step"), "coarse", unscale=True)
+    mine, theirs = scope.map_reduce(job), other.map_reduce(job)
+    keys = [key for key in job.keys if key not in varied]
+    same_ranks = scope.run.info.world_size == their_run.info.world_size
+    left, right = _matched(mine, theirs, keys, same_ranks)
     if mine is None or theirs is None or not len(left):
         raise InputError(
-            f"The two sides have no tensor in common. One has steps {_spelt(scope.steps)} and the "
-            f"other {_spelt(other.steps)}; both need the same names of modules."
+            f"The two sides have no tensor in common. One has steps {_list_steps(scope.steps)} "
+            f"and the other {_list_steps(other.steps)}; both need the same names of modules."
         )
     both = pa.concat_tables([mine, theirs])
     cells = _cells(mine, theirs, left, right)
     doubts = _unmatched(scope, other, mine, theirs, left, right, "step" in varied)
     if lost := int(cells["lost"].to_numpy().sum()):
         doubts.append(f"{lost:,} tensors have NaN and no finite value on both sides.")
-    notes = pooling.notes_on(both, unscaled=True, exact=True)
+    notes = pooling.notes_for(both, unscaled=True, exact=True)
     if elementwise:
         cells, left_out = by_value.with_differences(cells, scope, other, list(varied))
         doubts += left_out
@@ -125,21 +118,21 @@ def compare(
             if tolerance <= IDENTICAL:
                 # They are bound to differ, which says nothing about where the two sides part.
                 cells = cells.filter(~cells["unequal"].to_numpy())
-    rows = _rows(cells, [key for key in work.keys if key != "step"], tolerance)
+    rows = _rows(cells, [key for key in job.keys if key != "step"], tolerance)
     first = min((row for row in rows if row.diverged), key=lambda r: r.step or 0, default=None)
     found = None
     if first:
         place = f"{label(first)} at step {first.step}"
         found = f"They first diverge at {place}, by {first.difference:.3g}."
-    outcome, summary = concluded(found, doubts, f"No difference is over {tolerance:g}.")
+    outcome, summary = conclude(found, doubts, f"No difference is over {tolerance:g}.")
     progress = [*scope.completeness.progress, *other.completeness.progress]
     return CompareResult(
-        run=scope.run.run,
+        run=scope.run.name,
         steps=tuple(np.unique(cells["step"].to_numpy()).tolist()),
         notes=tuple(dict.fromkeys([*doubts, *progress, *scope.filter_notes, *notes])),
         outcome=outcome,
         summary=summary,
-        other_run=other.run.run,
+        other_run=their_run.name,
         tolerance=tolerance,
         first=first,
         rows=rows,
@@ -155,7 +148,7 @@ def _unmatched(
     right: np.ndarray,
     steps_vary: bool,
 ) -> list[str]:
-    """A sentence for each thing that one side has, or should have, and that finds no partner."""
+    """Name each thing that one side has, or should have, and that finds no partner."""
     doubts = []
     sides = (scope, mine, left, other), (other, theirs, right, scope)
     for (side, pooled, paired, opposite), name in zip(sides, ("this", "the other"), strict=True):
@@ -164,16 +157,18 @@ def _unmatched(
             np.setdiff1d(np.arange(len(pooled)), paired)
         )
         if not steps_vary and (steps := sorted(set(side.steps) - set(opposite.steps))):
-            doubts.append(f"Only {name} side has steps {_spelt(tuple(steps))}. Choose `steps`.")
+            doubts.append(
+                f"Only {name} side has steps {_list_steps(tuple(steps))}. Choose `steps`."
+            )
             alone = alone.filter(~np.isin(alone["step"].to_numpy(), steps))
         for row in alone.slice(0, 1).to_pylist():
             doubts.append(
                 f"{len(alone):,} tensors are on {name} side only, such as {label(Group(**row))}. "
                 "Leave them out with `exclude` or `roles`."
             )
-        if integers := raw.tensor_count(side) - int(pooled["tensors"].to_numpy().sum()):
+        if integers := side.tensor_count - int(pooled["tensors"].to_numpy().sum()):
             doubts.append(f"{integers:,} tensors of {name} side are not of floating point.")
-    ours, others = (first_reported(side.store, side.run, side.where) for side in (scope, other))
+    ours, others = (first_reported(side.run, side.where) for side in (scope, other))
     if bool(ours) != bool(others) or (ours and others and ours.step != others.step):
         named = (("This", ours), ("The other", others))
         doubts += [f"{name} side met NaN or inf. {own.message}" for name, own in named if own]
@@ -191,7 +186,7 @@ def _other_side(where: Filter, varied: dict[str, int], attempt: int | None) -> F
     return replace(where, **changes, attempt=where.attempt if attempt is None else attempt)
 
 
-def _spelt(steps: tuple[int, ...]) -> str:
+def _list_steps(steps: tuple[int, ...]) -> str:
     return ",".join(map(str, steps[:8])) + "…" * (len(steps) > 8) or "none"
 
 
@@ -209,7 +204,7 @@ def _matched(
 
 
 def _cells(mine: pa.Table, theirs: pa.Table, left: np.ndarray, right: np.ndarray) -> pa.Table:
-    distance = Histograms.of(mine).distances(left, Histograms.of(theirs), right)
+    distance = Histograms.from_table(mine).distances(left, Histograms.from_table(theirs), right)
     order = execution_ranks(mine)[left]
     a, b = (
         side.drop_columns(["codes", "counts"]).take(own)
@@ -217,7 +212,7 @@ def _cells(mine: pa.Table, theirs: pa.Table, left: np.ndarray, right: np.ndarray
     )
     figures: dict[str, np.ndarray] = {}
     for prefix, side in (("", a), ("other_", b)):
-        figures |= {f"{prefix}rms": pooling.rms_of(side), f"{prefix}amax": side["amax"].to_numpy()}
+        figures |= {f"{prefix}rms": pooling.rms(side), f"{prefix}amax": side["amax"].to_numpy()}
         figures |= {f"{prefix}non_finite": non_finite(side)}
         figures |= {f"{prefix}tensor_id": side["amax_id"].to_numpy()}
 
@@ -237,7 +232,7 @@ def _cells(mine: pa.Table, theirs: pa.Table, left: np.ndarray, right: np.ndarray
         lost = (side["finite"].to_numpy() == 0) & (non_finite(side) > 0)
         for name in (f"{prefix}rms", f"{prefix}amax"):
             figures[name] = np.where(lost, math.nan, figures[name])
-    columns = {name: a[name] for name in (*group_of(dict.fromkeys(a.column_names)), "call")}
+    columns = {name: a[name] for name in (*group_fields(dict.fromkeys(a.column_names)), "call")}
     columns |= {"unequal": a["numel"].to_numpy() != b["numel"].to_numpy(), "order": order}
     # NaN hides what the values were. A gradient that was thrown away does not matter.
     hidden = (a["nans"].to_numpy() > 0) & (a["discarded"].to_numpy() == 0)

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from numscope.analysis.engine import pairs, raw
+from numscope.analysis.engine import raw
 from numscope.analysis.engine.scope import Scope
-from numscope.analysis.engine.tasks.map_reduce import reduce_pieces
+from numscope.analysis.engine.tasks.map_reduce import MapReduce
 from numscope.analysis.engine.tasks.segment_task import SegmentTask
 
-PIECE = 2**22
 _CELL = ["step", "module", "role", "name", "expert", "call"]
 _PLACE = [*_CELL, "rank", "micro_batch"]
 _COLUMNS = [*_PLACE, "shape", "loss_scale", "placement"]
@@ -28,9 +27,9 @@ _NOT_RAW = "{} pairs of tensors lack their true values on a side. " + raw.ADVICE
 def with_differences(
     cells: pa.Table, scope: Scope, other: Scope, varied: list[str]
 ) -> tuple[pa.Table, list[str]]:
-    """The cells with raw tensors of one shape on both sides, and their `difference` from those.
+    """Keep the cells with raw tensors of one shape on both sides, and subtract those.
 
-    Also gives a sentence for each kind of tensor that could not be subtracted.
+    It also returns a sentence for each kind of tensor that could not be subtracted.
     """
     keys = [name for name in _PLACE if name not in varied]
     columns = [*_COLUMNS, f"({raw.TRUE_VALUES}) AS is_raw"]
@@ -38,7 +37,7 @@ def with_differences(
     partners: dict[tuple, collections.deque] = collections.defaultdict(collections.deque)
     for row in theirs:
         partners[tuple(row[name] for name in keys)].append(row)
-    matched, cell_of, left_out = [], {}, collections.Counter[str]()
+    matched, cell_by_id, left_out = [], {}, collections.Counter[str]()
     for row in mine:
         own = partners[tuple(row[name] for name in keys)]
         if (partner := own.popleft() if own else None) is None:
@@ -50,12 +49,12 @@ def with_differences(
         else:
             matched.append((row, partner))
             rank = row["rank"] if "partial" in (row["placement"] or "") else None
-            cell_of[row["tensor_id"]] = (*(row[name] for name in _CELL), rank)
+            cell_by_id[row["tensor_id"]] = (*(row[name] for name in _CELL), rank)
     left_out[_ALONE] += sum(map(len, partners.values()))
-    found = reduce_pieces(scope.run, pairs.pieces_of(scope, matched), _Subtraction())
+    found = scope.map_reduce(_Subtraction(), raw.pair_tasks(scope, matched))
     sums: dict[tuple, np.ndarray] = {}
     for row in found.to_pylist() if found else ():
-        cell = cell_of[row["tensor_id"]]
+        cell = cell_by_id[row["tensor_id"]]
         sums[cell] = sums.get(cell, np.zeros(3)) + row["energies"]
     places = [tuple(row.values()) for row in cells.select([*_CELL, "rank"]).to_pylist()]
     kept = [index for index, place in enumerate(places) if place in sums]
@@ -68,20 +67,21 @@ def with_differences(
 
 
 def _located(scope: Scope, columns: list[str]) -> list[dict[str, Any]]:
-    """The tensors that hold floating-point values. A side with no raw one is refused."""
+    """Query the tensors that hold floating-point values. A side with no raw one is refused."""
     raw.raw_scope(scope)
-    return pairs.located_rows(scope.narrowed("contains(dtype, 'float') AND numel > 0"), columns)
+    return raw.located_rows(scope.narrowed("contains(dtype, 'float') AND numel > 0"), columns)
 
 
 @dataclass(frozen=True)
-class _Subtraction:
-    def of_piece(self, piece: SegmentTask) -> pa.Table:
+class _Subtraction(MapReduce):
+    def map(self, task: SegmentTask) -> pa.Table:
         found = []
-        for row, partner, x, y in pairs.read(piece):
+        for row, partner, x, y in raw.read_pairs(task):
             x, y, energies = x.reshape(-1), y.reshape(-1), np.zeros(3)
-            for start in range(0, len(x), PIECE):
+            for start in range(0, len(x), raw.CHUNK_VALUES):
                 a, b = (
-                    values[start : start + PIECE].double().numpy() / (own["loss_scale"] or 1)
+                    values[start : start + raw.CHUNK_VALUES].double().numpy()
+                    / (own["loss_scale"] or 1)
                     for values, own in ((x, row), (y, partner))
                 )
                 finite = np.isfinite(a) & np.isfinite(b)
@@ -90,7 +90,4 @@ class _Subtraction:
                 a, b = a[finite], b[finite]
                 energies += [np.square(part).sum() for part in (a - b, a, b)]
             found.append(energies.tolist())
-        return pa.table({"tensor_id": piece.given_rows["tensor_id"], "energies": found})
-
-    def merge(self, rows: pa.Table) -> pa.Table:
-        return rows
+        return pa.table({"tensor_id": task.given_rows["tensor_id"], "energies": found})

@@ -1,24 +1,22 @@
 """The rank that differs from the others."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import Field
 
-from numscope.analysis.comparison.ordering import execution_ranks
-from numscope.analysis.comparison.outcomes import Outcome, concluded
+from numscope.analysis.comparison.outcomes import Comparison, conclude, execution_ranks
 from numscope.analysis.engine import groups, pooling
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.groups import Group, Result
+from numscope.analysis.engine.groups import Group
+from numscope.analysis.engine.interface import public_analysis
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping
-from numscope.config.options import Option, RunName, checked
+from numscope.config.options import Option
+from numscope.config.values import real
 from numscope.errors import InputError
-from numscope.store.read.store import Store
 
 # Copies have equal values, but a GPU adds them up in no fixed order.
 COPY_TOLERANCE = 1e-11
@@ -44,11 +42,7 @@ class RankStanding:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OddRankResult(Result):
-    # Unknown if no rank stands out, but something could not be compared.
-    outcome: Outcome
-    # The outcome in a sentence, with the reasons if it is unknown.
-    summary: str
+class OddRankResult(Comparison):
     factor: float
     # The rank that stood out first. None if none did, or if that could be either of two.
     rank: int | None
@@ -56,39 +50,37 @@ class OddRankResult(Result):
     rows: tuple[RankStanding, ...]
 
 
-@checked
+@public_analysis
 def odd_rank(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     *,
-    where: Filter | None = None,
     factor: Annotated[
         float,
         Option(
             "A rank's own data stands out if its rms is this far from the others'",
-            Annotated[float, Field(gt=1, le=1e30)],
+            real(gt=1, le=1e30),
         ),
     ] = 8.0,
 ) -> OddRankResult:
     """The rank that differs: by NaN or inf, by a copy that is none, or by its magnitudes."""
-    scope = Scope(store, run, where, copies=True)
+    scope = replace(scope, copies=True)
     by = ("module", "role", "expert", "call", "step", "rank")
-    work = pooling.Pooling(
+    job = pooling.Pooling(
         by, None, unscale=True, skip_discarded=True, also_by=("placement", "shard")
     )
-    found = work.run(scope)
+    found = scope.map_reduce(job)
     if found is None or len(pc.unique(found["rank"])) < 2:
         raise InputError(
-            f"What is covered in run {scope.run.run!r} is of fewer than two ranks. Capture on "
+            f"What is covered in run {scope.run.name!r} is of fewer than two ranks. Capture on "
             "several, and leave `ranks` open."
         )
     placements = found["placement"].fill_null("local")
-    own_data = pc.equal(placements, "local").to_numpy() | groups.is_term(found)
+    own_data = pc.equal(placements, "local").to_numpy() | groups.is_partial_sum(found)
     own_data |= found["shard"].is_null().to_numpy()
     # Ranks that hold the same shard hold copies. Other shards of a weight need not be alike.
-    found = found.append_column("piece", pc.if_else(own_data, None, found["shard"]))
-    keys = [key for key in work.keys if key not in ("rank", "shard")]
-    judged = _judge(found, Grouping(found, [*keys, "piece"]), own_data, factor)
+    found = found.append_column("copy_group", pc.if_else(own_data, None, found["shard"]))
+    keys = [key for key in job.keys if key not in ("rank", "shard")]
+    judged = _judge(found, Grouping(found, [*keys, "copy_group"]), own_data, factor)
     when = np.lexsort((found["rank"].to_numpy(), execution_ranks(found), found["step"].to_numpy()))
     odd = when[judged["kind"][when] > 0]
     ranks, rows = found["rank"].to_numpy(), []
@@ -103,7 +95,7 @@ def odd_rank(
                 first=_oddity(found, judged, first[0]) if len(first) else None,
             )
         )
-    notes = [*scope.notes, *pooling.notes_on(found, unscaled=True, exact=True)]
+    notes = pooling.notes_for(found, unscaled=True, exact=True)
     earliest = _oddity(found, judged, odd[0]) if len(odd) else None
     doubts = _uncompared(found, judged, own_data)
     notes += doubts
@@ -114,13 +106,11 @@ def odd_rank(
             f"{earliest.step}: {earliest.reason}."
         )
     doubts += scope.completeness.doubts
-    outcome, summary = concluded(odd_one, doubts, "No rank stands out.")
+    outcome, summary = conclude(odd_one, doubts, "No rank stands out.")
     if earliest and not earliest.certain:
         notes.append("No majority of ranks agrees on the first difference, so none can be blamed.")
     return OddRankResult(
-        run=scope.run.run,
-        steps=scope.steps,
-        notes=tuple(notes),
+        **scope.header(*notes),
         outcome=outcome,
         summary=summary,
         factor=factor,
@@ -131,7 +121,7 @@ def odd_rank(
 
 
 def _uncompared(found: pa.Table, judged: dict[str, np.ndarray], own_data: np.ndarray) -> list[str]:
-    """A sentence for each kind of tensor in which a rank could be odd without standing out."""
+    """Name each kind of tensor in which a rank could be odd without standing out."""
     compared, ranks, steps = judged["compared"], found["rank"].to_numpy(), found["step"].to_numpy()
     if not compared.any():
         return ["No two ranks hold the same module, so nothing could be compared."]
@@ -154,7 +144,7 @@ _NON_FINITE, _NO_COPY, _MAGNITUDE = 1, 2, 3
 def _judge(
     found: pa.Table, cells: Grouping, own_data: np.ndarray, factor: float
 ) -> dict[str, np.ndarray]:
-    """For each row, against the other ranks' rows of its cell."""
+    """Judge each row against the other ranks' rows of the same tensor."""
     order, sizes = cells.order, cells.spread(np.diff(cells.edges))
     cell, starts = cells.spread(np.arange(len(cells))), cells.spread(cells.edges[:-1])
 
@@ -171,7 +161,7 @@ def _judge(
     def count(flags: np.ndarray) -> np.ndarray:
         return cells.spread(cells.over(np.add, flags.astype(np.int64)))
 
-    rms, bad = pooling.rms_of(found)[order], groups.non_finite(found)[order] > 0
+    rms, bad = pooling.rms(found)[order], groups.non_finite(found)[order] > 0
     usual, own, compared = median_of_others(rms), own_data[order], sizes > 1
     larger, smaller = np.maximum(rms, usual), np.minimum(rms, usual)
     ratio = np.where(smaller > 0, larger / np.where(smaller > 0, smaller, 1), math.inf)
@@ -205,7 +195,7 @@ def _oddity(found: pa.Table, judged: dict[str, np.ndarray], index: int) -> Oddit
         _MAGNITUDE: f"its rms is {rms:.3g}, against the others' {usual:.3g}",
     }
     return Oddity(
-        **groups.group_of(row),
+        **groups.group_fields(row),
         tensor_id=row["amax_id"],
         reason=reasons[judged["kind"][index]],
         certain=bool(judged["certain"][index]),

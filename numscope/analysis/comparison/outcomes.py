@@ -1,15 +1,62 @@
-"""The one rule for whether two things are equal, different, or cannot be told apart."""
+"""How a comparison concludes: whether two things differ, and which difference came first."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from numscope.analysis.engine.interface import Result
+from numscope.analysis.engine.tasks.grouping import Grouping
+from numscope.formats.roles import role_named
 
 Outcome = Literal["equal", "different", "unknown"]
 
 
-def concluded(difference: str | None, doubts: Sequence[str], equal: str) -> tuple[Outcome, str]:
-    """The outcome and its sentences. A difference that was seen stands, whatever was not seen."""
+@dataclass(frozen=True, kw_only=True)
+class Comparison(Result):
+    # Unknown if no difference was found, but something could not be compared.
+    outcome: Outcome
+    # The outcome in a sentence, with the reasons if it is unknown.
+    summary: str
+
+
+def conclude(difference: str | None, doubts: Sequence[str], equal: str) -> tuple[Outcome, str]:
+    """Choose the outcome and its sentences. A difference that was seen stands, whatever was not."""
     if difference:
         return "different", difference
     if doubts:
         return "unknown", " ".join(["It cannot tell whether they differ.", *doubts])
     return "equal", equal
+
+
+def execution_ranks(pooled: pa.Table) -> np.ndarray:
+    """Give each row of a `Pooling` by module and role its place in a step, from 0.
+
+    Each rank counts its own tensors, so pipeline stages go by the first rank that has the layer:
+    upwards in the forward pass, and downwards in the backward pass.
+    """
+    roles = pooled["role"]
+    # A parameter is read late, but is what the step began with. The optimizer's state is what
+    # the step ended with.
+    phases = np.select(
+        [
+            pc.equal(roles, "param").to_numpy(),
+            pc.equal(roles, "param_state").to_numpy(),
+            pc.equal(roles, "param_grad").to_numpy(),
+            np.array([role_named(role).is_backward for role in roles.to_pylist()], bool),
+        ],
+        [0, 4, 3, 2],
+        1,
+    )
+    homes = pooled.append_column(
+        "home", pc.coalesce(pooled["layer"].cast(pa.string()), pooled["module"])
+    )
+    layers, stages = Grouping(homes, ["home"]), np.zeros(len(pooled), np.int64)
+    stages[layers.order] = layers.spread(layers.reduce(np.minimum, "first_rank")["first_rank"])
+    order = np.lexsort(
+        (pooled["execution_order"].to_numpy(), np.where(phases == 2, -stages, stages), phases)
+    )
+    return np.argsort(order)

@@ -7,20 +7,19 @@ from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field
 
 from numscope.analysis.engine import pooling
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.groups import DEFAULT_BY, By, Group, Result, group_of, in_order
+from numscope.analysis.engine.groups import DEFAULT_BY, By, Group, group_fields, in_order
+from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.scope import Scope
-from numscope.config.options import Option, RunName, checked
+from numscope.config.options import Option
+from numscope.config.values import integer, real
 from numscope.errors import InputError
-from numscope.store.read.store import Store
 
 LINEAR_BINS = 64
 MAX_BINS = 4096
-_Share = Annotated[float, Field(ge=0, le=1)]
-_Edge = Annotated[float, Field(ge=-1e300, le=1e300, allow_inf_nan=False)]
+_Share = real(ge=0, le=1)
+_Edge = real(ge=-1e300, le=1e300)
 _Scale = Literal["log", "linear"]
 
 
@@ -71,19 +70,17 @@ class DistributionResult(Result):
     rows: tuple[Distribution, ...]
 
 
-@checked
+@public_analysis
 def distribution(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     *,
-    where: Filter | None = None,
     by: By = DEFAULT_BY,
     histogram: Annotated[_Scale, Option("log, of magnitudes; or linear", _Scale)] = "log",
     bins: Annotated[
         int | None,
         Option(
             f"Default: one for each binade, or {LINEAR_BINS} linear ones",
-            Annotated[int, Field(ge=1, le=MAX_BINS)],
+            integer(ge=1, le=MAX_BINS),
         ),
     ] = None,
     low: Annotated[float | None, Option("The histogram's first edge", _Edge)] = None,
@@ -97,9 +94,9 @@ def distribution(
         raise InputError(f"low must be under high, but they are {low:g} and {high:g}.")
     if histogram == "log" and any(edge is not None and edge < 1e-300 for edge in (low, high)):
         raise InputError("A log histogram is of magnitudes above 0. Raise low, or make it linear.")
-    scope, work = Scope(store, run, where), pooling.Pooling(tuple(by), "values")
-    found, rows = work.run(scope), []
-    for figures, values, counts in pooling.pools(found, work.keys):
+    job = pooling.Pooling(tuple(by), "values")
+    found, rows = scope.map_reduce(job), []
+    for figures, values, counts in pooling.pools(found, job.keys):
         # A float32's pattern may lie just past its true extreme.
         values = values.clip(figures["min"], figures["max"]) if len(values) else values
         signed, magnitudes = _Sorted(values, counts), _Sorted(np.abs(values), counts)
@@ -111,7 +108,7 @@ def distribution(
         least = 0.0 if figures["zeros"] else figures["amin_nonzero"]
         rows.append(
             Distribution(
-                **group_of(figures),
+                **group_fields(figures),
                 **_statistics(figures),
                 quantiles=signed.quantiles(quantiles, figures["min"], figures["max"]),
                 magnitude_quantiles=magnitudes.quantiles(quantiles, least, figures["amax"]),
@@ -120,9 +117,7 @@ def distribution(
             )
         )
     return DistributionResult(
-        run=scope.run.run,
-        steps=scope.steps,
-        notes=(*scope.notes, *pooling.notes_on(found)),
+        **scope.header(*pooling.notes_for(found)),
         histogram=histogram,
         quantiles=tuple(quantiles),
         rows=in_order(rows),

@@ -6,14 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from numscope.analysis.engine import pooling
-from numscope.analysis.engine.filters import Filter
 from numscope.analysis.engine.fingerprints import Histograms
-from numscope.analysis.engine.groups import DEFAULT_BY, By, Group, Result, group_of, in_order
+from numscope.analysis.engine.groups import DEFAULT_BY, By, Group, group_fields, in_order
+from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping
-from numscope.config.options import RunName, checked
 from numscope.errors import InputError
-from numscope.store.read.store import Store
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,18 +41,15 @@ class DriftResult(Result):
     rows: tuple[Drift, ...]
 
 
-@checked
-def drift(
-    store: Store, run: RunName = None, *, where: Filter | None = None, by: By = DEFAULT_BY
-) -> DriftResult:
+@public_analysis
+def drift(scope: Scope, *, by: By = DEFAULT_BY) -> DriftResult:
     """How far each distribution moves between steps, with any loss scale undone."""
     if "step" in by:
         raise InputError("Drift is along the steps. Leave step out of `by`.")
-    scope = Scope(store, run, where)
-    work = pooling.Pooling((*by, "step"), "coarse", unscale=True, skip_discarded=True)
-    found = work.run(scope)
-    notes = [*scope.notes, *pooling.notes_on(found, unscaled=True, exact=True)]
-    keys, rows = [key for key in work.keys if key != "step"], []
+    job = pooling.Pooling((*by, "step"), "coarse", unscale=True, skip_discarded=True)
+    found = scope.map_reduce(job)
+    notes = pooling.notes_for(found, unscaled=True, exact=True)
+    keys, rows = [key for key in job.keys if key != "step"], []
     # A step with nothing finite has no distribution, and would pass for one of zeros.
     if found and (finite := found.filter(found["finite"].to_numpy() > 0)):
         rows = _rows(finite.sort_by("step"), keys)
@@ -67,9 +62,7 @@ def drift(
         notes.append("Drift needs two captured steps. Capture more, or widen `steps`.")
     elif found and len(rows) < len(Grouping(found, keys)):
         notes.append("Groups with finite values on fewer than two steps are left out.")
-    return DriftResult(
-        run=scope.run.run, steps=scope.steps, notes=tuple(notes), rows=in_order(rows)
-    )
+    return DriftResult(**scope.header(*notes), rows=in_order(rows))
 
 
 def _is_uneven(merged: Grouping) -> bool:
@@ -78,12 +71,12 @@ def _is_uneven(merged: Grouping) -> bool:
 
 
 def _rows(found: pa.Table, keys: list[str]) -> list[Drift]:
-    merged, histograms = Grouping(found, keys), Histograms.of(found)
+    merged, histograms = Grouping(found, keys), Histograms.from_table(found)
     order, starts = merged.order, merged.spread(merged.edges[:-1])
     previous = order[np.maximum(np.arange(len(order)) - 1, starts)]
     series = {
         "steps": merged.column("step"),
-        "rms": pooling.rms_of(found)[order],
+        "rms": pooling.rms(found)[order],
         "amax": merged.column("amax"),
         "from_previous": histograms.distances(order, histograms, previous),
         "from_first": histograms.distances(order, histograms, order[starts]),
@@ -98,7 +91,7 @@ def _rows(found: pa.Table, keys: list[str]) -> list[Drift]:
         rms, amax = own["rms"], own["amax"]
         rows.append(
             Drift(
-                **group_of(place),
+                **group_fields(place),
                 largest_jump=own["from_previous"][jump],
                 largest_jump_step=own["steps"][jump],
                 distance=own["from_first"][-1],

@@ -1,30 +1,17 @@
 """The channels, tokens and heads of raw tensors that stand out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-import pyarrow as pa
-from pydantic import Field
 
 from numscope.analysis.engine import raw
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.groups import (
-    FIELDS,
-    Group,
-    Result,
-    group_of,
-    in_order,
-    non_finite_notes,
-)
+from numscope.analysis.engine.groups import non_finite_notes
+from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.scope import Scope
-from numscope.analysis.engine.tasks.map_reduce import reduce_pieces
-from numscope.analysis.engine.tasks.segment_task import SegmentTask
-from numscope.config.options import Option, RunName, checked
-from numscope.store.read.store import Store
-
-# Values that are widened to float64 at once.
-PIECE = 2**22
+from numscope.config.options import Option
+from numscope.config.values import integer, real
 
 
 @dataclass(frozen=True)
@@ -52,15 +39,12 @@ class Profile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outliers(Group):
+class Outliers(raw.TensorRow):
     """Channels are the columns of the tensor as a matrix, and tokens its rows.
 
     In attention, channel `head × width + i` is column i of that head.
     """
 
-    tensor_id: int
-    shape: tuple[int, ...]
-    non_finite: int
     channels: Profile
     tokens: Profile
     heads: Profile | None
@@ -72,67 +56,45 @@ class OutliersResult(Result):
     rows: tuple[Outliers, ...]
 
 
-@checked
+@public_analysis
 def outliers(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     *,
-    where: Filter | None = None,
     factor: Annotated[
         float,
         Option(
             "An outlier's maximum is over so many times the median one",
-            Annotated[float, Field(ge=1, le=1e30)],
+            real(ge=1, le=1e30),
         ),
     ] = 6.0,
-    top: Annotated[
-        int, Option("How many of the largest to name", Annotated[int, Field(ge=1, le=1000)])
-    ] = 5,
-    size: Annotated[
-        int, Option("Most entries of a profile", Annotated[int, Field(ge=1, le=65536)])
-    ] = 64,
+    top: Annotated[int, Option("How many of the largest to name", integer(ge=1, le=1000))] = 5,
+    size: Annotated[int, Option("Most entries of a profile", integer(ge=1, le=65536))] = 64,
 ) -> OutliersResult:
     """Outlier channels, tokens and heads of each raw tensor."""
-    chosen = where is not None and (where.roles or where.tensor_ids)
-    every = Scope(store, run, where) if chosen else raw.operand_scope(store, run, where)
-    scope = raw.raw_scope(every)
-    raw.check_size(scope, 3 * size + 12 * top)
-    found = reduce_pieces(scope.run, scope.pieces, _Profiles(factor, top, size))
-    rows = in_order(raw.unpacked(found, Outliers))
-    return OutliersResult(
-        run=scope.run.run,
-        steps=scope.steps,
-        notes=(*scope.notes, *non_finite_notes(row.non_finite for row in rows)),
-        factor=factor,
-        rows=rows,
-    )
+    scope = raw.raw_scope(raw.named_or_operands(scope))
+    rows = _Profiles(factor, top, size).run(scope, Outliers, 3 * size + 12 * top)
+    header = scope.header(*non_finite_notes(row.non_finite for row in rows))
+    return OutliersResult(**header, factor=factor, rows=rows)
 
 
 def as_matrix(x: raw.Tensor, row: raw.Row) -> raw.Tensor:
-    """Tokens × channels, with any heads side by side."""
+    """View a tensor as tokens × channels, with any heads side by side."""
     x = x.transpose(-3, -2).flatten(-2) if raw.has_heads(row) else x
     return x.reshape(-1, x.shape[-1] if x.dim() else 1)
 
 
 @dataclass(frozen=True)
-class _Profiles:
+class _Profiles(raw.PerTensor[Outliers]):
     factor: float
     top: int
     size: int
 
-    def of_piece(self, piece: SegmentTask) -> pa.Table:
-        rows = piece.rows([*FIELDS, *raw.COLUMNS, "nans", "infs"]).to_pylist()
-        return raw.packed(self._of_tensor(piece, row) for row in rows)
-
-    def merge(self, rows: pa.Table) -> pa.Table:
-        return rows
-
-    def _of_tensor(self, piece: SegmentTask, row: raw.Row) -> Outliers:
-        x = as_matrix(piece.segment.tensor(row), row)
+    def describe(self, x: raw.Tensor, row: raw.Row, **fields: Any) -> Iterator[Outliers]:
+        x = as_matrix(x, row)
         heads = row["shape"][-3] if raw.has_heads(row) else 0
         # Each is the maxima, and the sums of squares.
         channels, tokens = np.zeros((2, x.shape[1])), np.zeros((2, x.shape[0]))
-        height = max(1, PIECE // x.shape[1])
+        height = max(1, raw.CHUNK_VALUES // x.shape[1])
         for top in range(0, len(x), height):
             own = x[top : top + height].double().abs().nan_to_num(0, 0, 0).numpy()
             squares = own * own
@@ -140,11 +102,8 @@ class _Profiles:
             channels[1] += squares.sum(0)
             tokens[:, top : top + height] = own.max(1), squares.sum(1)
         by_head = channels.reshape(2, heads or 1, -1)
-        return Outliers(
-            **group_of(row),
-            tensor_id=row["tensor_id"],
-            shape=tuple(row["shape"]),
-            non_finite=row["nans"] + row["infs"],
+        yield Outliers(
+            **fields,
             channels=self._profile(*channels),
             tokens=self._profile(*tokens),
             heads=self._profile(by_head[0].max(1), by_head[1].sum(1)) if heads else None,

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from numscope.analysis.engine.schemes import recipe_of
+from numscope.analysis.engine.schemes import find_recipe
+from numscope.analysis.engine.scope import open_tensor_run
 from numscope.formats import ElementFormat, Scaling
 from numscope.schema.fingerprint import Fingerprint
-from numscope.schema.records import Run
+from numscope.store.read.run import RunReader
+from numscope.store.read.segments import find_tensor
 from numscope.store.read.store import Store
 
 
@@ -33,7 +35,7 @@ class Range:
     gemm: str | None = None
 
     @classmethod
-    def of(cls, recipe: str, grid: ElementFormat, scale: float = 1.0, **about: Any) -> "Range":
+    def scaled(cls, recipe: str, grid: ElementFormat, scale: float = 1.0, **about: Any) -> "Range":
         edges = grid.min_positive / 2, grid.min_normal, grid.max_value
         return cls(recipe, *(scale * edge for edge in edges), **about)  # type: ignore[arg-type]
 
@@ -47,7 +49,7 @@ class TensorView:
     ranges: tuple[Range, ...]
 
 
-def histogram_of(fingerprint: Fingerprint) -> Histogram:
+def binade_histogram(fingerprint: Fingerprint) -> Histogram:
     values = fingerprint.values
     kept = np.isfinite(values) & (values != 0)
     if not kept.any():
@@ -59,31 +61,35 @@ def histogram_of(fingerprint: Fingerprint) -> Histogram:
 
 
 def tensor_view(store: Store, tensor_id: int) -> TensorView:
-    segment, row = store._find(tensor_id)
-    run = store._run(row["run"])
+    """A tensor's rows, its histogram, and the ranges that recipes give it."""
+    return describe_tensor(open_tensor_run(store, None, [tensor_id]), tensor_id)
+
+
+def describe_tensor(run: RunReader, tensor_id: int) -> TensorView:
+    segment, row = find_tensor(run.files, tensor_id)
     own, place = "WHERE step = ? AND tensor_id = ?", [row["step"], tensor_id]
-    errors = store._sql(f"FROM format_errors {own}", place, [run]).to_pylist()
+    errors = run.rows(f"FROM format_errors {own}", place)
     return TensorView(
-        tensor=store._sql(f"FROM tensors {own}", place, [run]).to_pylist()[0],
+        tensor=run.rows(f"FROM tensors {own}", place)[0],
         errors=tuple(errors),
-        histogram=histogram_of(segment.fingerprints([row])[0]),
+        histogram=binade_histogram(segment.fingerprints([row])[0]),
         ranges=tuple(held for error in errors for held in _ranges(run, error)),
     )
 
 
-def _ranges(run: Run, error: dict[str, Any]) -> list[Range]:
-    name, recipe = error["recipe"], recipe_of(run, error["operand_recipe"])
+def _ranges(run: RunReader, error: dict[str, Any]) -> list[Range]:
+    name, recipe = error["recipe"], find_recipe(run, error["operand_recipe"])
     if recipe.scaling is Scaling.NONE:
-        return [Range.of(name, recipe.grid, 2.0**-recipe.shift)]
+        return [Range.scaled(name, recipe.grid, 2.0**-recipe.shift)]
     # A rotation or a zero point moves the values before they are rounded.
     moved = recipe.hadamard or (recipe.scaling is Scaling.INTEGER and not recipe.symmetric)
     if moved or not error["scale_max"]:
         return []
     if error["blocks"] is None:
-        return [Range.of(name, recipe.grid, error["scale_max"])]
+        return [Range.scaled(name, recipe.grid, error["scale_max"])]
     scales = {"largest": error["scale_max"], "smallest": error["scale_min"]}
     return [
-        Range.of(name, recipe.grid, scale, block=block, gemm=error["gemm"])
+        Range.scaled(name, recipe.grid, scale, block=block, gemm=error["gemm"])
         for block, scale in scales.items()
         if scale
     ]

@@ -1,6 +1,6 @@
-"""How every analysis runs.
+"""What every analysis is built on.
 
-`scope` decides which rows of which segments count, and gives each task its `piece`. `execution`
-runs one task a segment on Dask. `tree` merges their tables in a fixed order, and keeps every node
-in the `cache`. `grouping` is the arithmetic of those merges, and `loops` that on fingerprints.
+`scope` decides which rows of a run count, and `versions` whether the run has changed. `tasks` runs
+a cached map-reduce job over the segments that hold those rows. `pooling` and `raw` are the jobs
+that several analyses share, and `interface` gives an analysis its public signature.
 """

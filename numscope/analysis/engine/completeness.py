@@ -4,17 +4,21 @@ It comes from the `missed` table, from processes that did not store all that the
 where a run is older than both, from its events.
 """
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from numscope.analysis.engine.filters import Filter, any_of, conditions, covers, items, reaches
+from numscope.analysis.engine.filters import (
+    Filter,
+    attempt_condition,
+    condition,
+    covers,
+    items,
+    reaches,
+    step_condition,
+)
 from numscope.schema.naming import describe, natural_order
-from numscope.schema.records import Run
-from numscope.store import layout
-from numscope.store.attempts import CURRENT, repeats_of
-from numscope.store.processes import Process, Processes, Unstored
-from numscope.store.read.store import Store
+from numscope.store.processes import Process, Unstored
+from numscope.store.read.run import RunReader
 
 # Of a result's misses, so many are listed. Its notes count them all.
 MAX_LISTED = 100
@@ -66,8 +70,14 @@ class Miss:
         return f"{what} missing {when}. {self.message.rstrip('.')}"
 
 
+# A miss, and the steps on which it may concern any layer.
+_Found = tuple[Miss, list[int]]
+
+
 @dataclass(frozen=True)
 class Completeness:
+    """What the store lacks of the covered part of a run."""
+
     misses: tuple[Miss, ...] = ()
     # The steps on which any layer may lack records.
     lost_steps: frozenset[int] = frozenset()
@@ -83,14 +93,14 @@ class Completeness:
         return *self.doubts, *self.progress
 
 
-def completeness(store: Store, run: Run, where: Filter) -> Completeness:
-    """A run that lacks nothing costs a few listings of folders, and no query."""
+def completeness(run: RunReader, where: Filter) -> Completeness:
+    """Find what the covered part of a run lacks. If it lacks nothing, no query is run."""
     if where.tensor_ids:
         return Completeness()
-    processes = Processes(store._files, run.run)
-    found = [*_from_table(store, run, where), *_from_events(store, run, where, processes.all)]
+    processes = run.processes()
+    found = [*_from_table(run, where), *_from_events(run, where, processes.all)]
     # A rank that was not to record has lost nothing.
-    recording = Filter(ranks=json.loads(run.config).get("ranks") or None)
+    recording = Filter(ranks=run.config.get("ranks") or None)
     unstored = [
         own
         for own in processes.unstored()
@@ -99,7 +109,7 @@ def completeness(store: Store, run: Run, where: Filter) -> Completeness:
         and where.attempt in (None, own.attempt)
     ]
     ended = [own for own in unstored if own.cause != "running"]
-    found += _from_processes(store, run, where, ended)
+    found += _from_processes(run, where, ended)
     misses = sorted(
         (miss for miss, _ in found),
         key=lambda m: (m.module is not None, natural_order(m.module or ""), m.first_step, str(m)),
@@ -107,12 +117,12 @@ def completeness(store: Store, run: Run, where: Filter) -> Completeness:
     unended = [own for own in ended if own.open_ended and reaches(where, own.first_step)]
     starts = [own.first_step for own in unended]
     starts += [m.first_step for m in misses if m.module is None and m.last_step is None]
-    doubts = _notes_on(misses)
+    doubts = _miss_notes(misses)
     for cause, words in _ENDINGS.items():
         own = [process for process in unended if process.cause == cause]
         if own and not any(miss.cause == cause for miss in misses):
             doubts.append(
-                f"{words.format(ranks=_ranks(own))}, so what happened from step "
+                f"{words.format(ranks=_name_ranks(own))}, so what happened from step "
                 f"{min(process.first_step for process in own)} on may not be stored."
             )
     running = [own.first_step for own in unstored if own.cause == "running"]
@@ -127,47 +137,32 @@ def completeness(store: Store, run: Run, where: Filter) -> Completeness:
     )
 
 
-def of_steps(where: Filter) -> str:
-    """The filter as SQL for any table with an attempt, a step and a rank."""
-    return " AND ".join([_of_attempt(where), *_tests(where, "steps", "ranks")])
+def _place_condition(where: Filter, *fields: str) -> str:
+    """The filter on modules and roles. A row without one may concern any, and so passes."""
+    modules, roles = condition(where, *fields), condition(where, "roles")
+    return f"(module IS NULL OR {modules}) AND (role IS NULL OR {roles})"
 
 
-def _of_attempt(where: Filter) -> str:
-    return CURRENT if where.attempt is None else f"attempt = {where.attempt}"
-
-
-def _tests(where: Filter, *fields: str) -> list[str]:
-    found = conditions(where)
-    return [any_of(list(found[name].values())) for name in fields if name in found]
-
-
-def _of_place(where: Filter, *fields: str) -> list[str]:
-    """A row without a module or a role may concern any, so no filter on those rules it out."""
-    tests = [f"(module IS NULL OR {test})" for test in _tests(where, *fields)]
-    return tests + [f"(role IS NULL OR {test})" for test in _tests(where, "roles")]
-
-
-def _from_table(store: Store, run: Run, where: Filter) -> Iterator[tuple[Miss, list[int]]]:
-    if layout.committed(store._files, layout.run_folder(run.run), "missed"):
-        tests = [of_steps(where), *_of_place(where, "modules", "exclude", "layers", "components")]
-        for row in store._sql(_MISSED.format(" AND ".join(tests)), None, [run]).to_pylist():
+def _from_table(run: RunReader, where: Filter) -> Iterator[_Found]:
+    if run.part_names("missed"):
+        place = _place_condition(where, "modules", "exclude", "layers", "components")
+        for row in run.rows(_MISSED.format(f"{step_condition(where)} AND {place}")):
             lost = row.pop("lost") or []
             yield Miss(**row), lost
 
 
-def _from_events(
-    store: Store, run: Run, where: Filter, processes: list[Process]
-) -> Iterator[tuple[Miss, list[int]]]:
-    """For the part of a run that was stored before there was a `missed` table."""
+def _from_events(run: RunReader, where: Filter, processes: list[Process]) -> Iterator[_Found]:
+    """Find the misses of the part of a run that was stored before there was a `missed` table."""
     since = min(((own.attempt, own.start_step) for own in processes), default=None)
-    parts = layout.parts_of(store._files, layout.run_folder(run.run), "events")
+    parts = run.parts("events")
     if not any(since is None or (part.attempt, part.first_step) < since for part in parts):
         return
-    tests = [_of_attempt(where), *_tests(where, "ranks"), *_of_place(where, "modules", "exclude")]
+    tests = [attempt_condition(where), condition(where, "ranks")]
+    tests.append(_place_condition(where, "modules", "exclude"))
     dropped = set()
-    for row in store._sql(_EVENTS.format(" AND ".join(tests)), None, [run]).to_pylist():
+    for row in run.rows(_EVENTS.format(" AND ".join(tests))):
         step, module = row["step"], row["module"]
-        if (since and (row["attempt"], step) >= since) or not _is_in_part(where, module):
+        if (since and (row["attempt"], step) >= since) or not _is_covered(where, module):
             continue
         if row["kind"] == "step_dropped":
             dropped |= {step} if covers(where, "steps", step) else set()
@@ -176,11 +171,11 @@ def _from_events(
             cause = _EVENT_CAUSES.get(row["kind"], "unsupported")
             yield Miss(cause, row["message"], module, row["role"], step, None, 1), []
     if dropped:
-        yield _of_any_layer("dropped", "The store was behind.", dropped)
+        yield _any_layer_miss("dropped", "The store was behind.", dropped)
 
 
-def _is_in_part(where: Filter, module: str | None) -> bool:
-    """Events have no layer or component, so the module's name has to tell."""
+def _is_covered(where: Filter, module: str | None) -> bool:
+    """Whether the filter covers an event's module. Events have no layer or component."""
     if module is None:
         return True
     place, components = describe(module), items(where, "components")
@@ -188,11 +183,8 @@ def _is_in_part(where: Filter, module: str | None) -> bool:
     return in_layers and (not components or place.component in components)
 
 
-def _from_processes(
-    store: Store, run: Run, where: Filter, ended: list[Unstored]
-) -> Iterator[tuple[Miss, list[int]]]:
-    latest = ended and where.attempt is None
-    repeats = repeats_of(store._files, layout.run_folder(run.run)) if latest else ()
+def _from_processes(run: RunReader, where: Filter, ended: list[Unstored]) -> Iterator[_Found]:
+    repeats = run.repeats() if ended and where.attempt is None else ()
     for cause, words in _ENDINGS.items():
         lost = [
             (process, step)
@@ -203,20 +195,20 @@ def _from_processes(
             and not any(n > process.attempt and low <= step <= high for n, low, high in repeats)
         ]
         if lost:
-            message = words.format(ranks=_ranks(process for process, _ in lost))
-            yield _of_any_layer(cause, f"{message}.", {step for _, step in lost})
+            message = words.format(ranks=_name_ranks(process for process, _ in lost))
+            yield _any_layer_miss(cause, f"{message}.", {step for _, step in lost})
 
 
-def _of_any_layer(cause: str, message: str, steps: set[int]) -> tuple[Miss, list[int]]:
+def _any_layer_miss(cause: str, message: str, steps: set[int]) -> _Found:
     return Miss(cause, message, None, None, min(steps), max(steps), len(steps)), sorted(steps)
 
 
-def _ranks(processes: Iterable[Unstored]) -> str:
+def _name_ranks(processes: Iterable[Unstored]) -> str:
     first, *others = sorted({process.rank for process in processes})
     return f"rank {first}" + (f" and {len(others):,} more" if others else "")
 
 
-def _notes_on(misses: list[Miss]) -> list[str]:
+def _miss_notes(misses: list[Miss]) -> list[str]:
     notes = [f"In any layer, {miss}." for miss in misses if miss.module is None][:_NOTED]
     if named := [miss for miss in misses if miss.module is not None]:
         first, others = named[0], len({miss.module for miss in named}) - 1

@@ -4,21 +4,22 @@ import bisect
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+import pyarrow as pa
 
 from numscope.config.options import Count, Option, check_fields
-from numscope.config.values import pattern_of, span_of
+from numscope.config.values import parse_glob, parse_span
 from numscope.errors import InputError
+from numscope.store.attempts import CURRENT
+from numscope.store.sql.views import query_rows
 
 # Whole numbers, a range, or text such as "0,10-20,500-".
 Spans = int | str | Sequence[int | str] | None
 
-_Word = Annotated[str, AfterValidator(str.lower)]
+_Word = Annotated[str, str.lower]
 _NO_END = 10**15
 # Matching a glob takes time that grows as a power of their number.
 MAX_STARS = 6
@@ -28,7 +29,8 @@ ROOT = "."
 
 
 def bounds(span: Any) -> tuple[int, int]:
-    low, high = span_of(span)
+    """Parse a span such as `10-20` into its first and last number."""
+    low, high = parse_span(span)
     if max(low, high or 0) >= _NO_END:
         raise InputError(f"Expected numbers below 10^15, not {str(span)[:80]!r}.")
     return low, _NO_END if high is None else high
@@ -40,7 +42,7 @@ def _span(value: Any) -> str:
 
 
 def _glob(value: Any) -> str:
-    glob = re.sub(r"\*+", "*", pattern_of(value))
+    glob = re.sub(r"\*+", "*", parse_glob(value))
     if glob.replace("[*]", "").count("*") > MAX_STARS:
         raise InputError(f"A glob has at most {MAX_STARS} stars. Shorten {value[:80]!r}.")
     return glob
@@ -52,7 +54,7 @@ def _spans(what: str) -> Option:
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
-    """A tensor is covered if it matches one item of every field that is given, and no `exclude`."""
+    """Chooses tensors: those that match one item of every field that is given, and no `exclude`."""
 
     steps: Annotated[Spans, _spans("Steps")] = None
     ranks: Annotated[Spans, _spans("Ranks")] = None
@@ -90,15 +92,17 @@ class Filter:
 
     def __str__(self) -> str:
         given = {k: v for k, v in dataclasses.asdict(self).items() if v is not None}
-        spelt = {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in given.items()}
-        return " ".join(f"{name}={value}" for name, value in spelt.items())
+        spelled_out = {
+            k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in given.items()
+        }
+        return " ".join(f"{name}={value}" for name, value in spelled_out.items())
 
 
 _NUMBERED = {"steps": "step", "ranks": "rank", "micro_batches": "micro_batch", "layers": "layer"}
 
 
 def items(where: Filter, name: str) -> tuple[Any, ...]:
-    """A list field, which is a tuple once it has been checked."""
+    """Return a list field of the filter, which is a tuple once it has been checked."""
     return getattr(where, name) or ()
 
 
@@ -109,10 +113,10 @@ def conditions(where: Filter) -> dict[str, dict[str, str]]:
         for name, column in _NUMBERED.items()
     }
     for name, column in {"components": "component", "roles": "role"}.items():
-        found[name] = {word: f"{column} = {_text(word)}" for word in items(where, name)}
+        found[name] = {word: f"{column} = {sql_text(word)}" for word in items(where, name)}
     found["modules"] = {glob: _matches(glob) for glob in items(where, "modules")}
     if globs := items(where, "exclude"):
-        names = ", ".join(_text("" if glob == ROOT else glob) for glob in globs)
+        names = ", ".join(sql_text("" if glob == ROOT else glob) for glob in globs)
         tests = [f"module IN ({names})", *(_matches(g) for g in globs if re.search(r"[*?[]", g))]
         found["exclude"] = {",".join(globs): f"NOT {any_of(tests)}"}
     found["tensor_ids"] = {str(n): f"tensor_id = {n}" for n in items(where, "tensor_ids")}
@@ -122,19 +126,32 @@ def conditions(where: Filter) -> dict[str, dict[str, str]]:
 def _matches(glob: str) -> str:
     # A name with brackets is a glob that does not match itself.
     name, pattern = "" if glob == ROOT else glob, glob.replace("\\", "\\\\")
-    return f"(module = {_text(name)} OR module GLOB {_text(pattern)})"
+    return f"(module = {sql_text(name)} OR module GLOB {sql_text(pattern)})"
 
 
-def covers_module(where: Filter, module: str) -> bool:
-    """Whether `modules` and `exclude` let this one through, as `conditions` says in SQL."""
+def condition(where: Filter, *fields: str) -> str:
+    """The SQL condition of these fields of the filter, or of all its lists."""
+    found = conditions(where)
+    tests = (any_of(list(found[name].values())) for name in fields or found if name in found)
+    return " AND ".join(["true", *tests])
 
-    def is_in(name: str) -> bool:
-        globs = items(where, name)
-        return (module or ROOT) in globs or any(
-            fnmatchcase(module, glob) for glob in globs if "*" in glob or "?" in glob or "[" in glob
-        )
 
-    return (not where.modules or is_in("modules")) and not is_in("exclude")
+def attempt_condition(where: Filter) -> str:
+    return CURRENT if where.attempt is None else f"attempt = {where.attempt}"
+
+
+def step_condition(where: Filter) -> str:
+    """The filter as an SQL condition on any table with an attempt, a step and a rank."""
+    return f"{attempt_condition(where)} AND {condition(where, 'steps', 'ranks')}"
+
+
+def covered_modules(where: Filter, modules: Iterable[str]) -> set[str]:
+    """Those of the modules that the filter's `modules` and `exclude` let through."""
+    if not where.modules and not where.exclude:
+        return set(modules)
+    names = pa.table({"module": pa.array(set(modules), pa.string())})
+    query = f"FROM result WHERE {condition(where, 'modules', 'exclude')}"
+    return set(query_rows(names, query)["module"].to_pylist())
 
 
 def covers(where: Filter, name: str, number: int) -> bool:
@@ -175,10 +192,10 @@ def steps_without(where: Filter, lost: Collection[int], end: int | None, kept: l
 
 
 def any_of(tests: list[str]) -> str:
-    """Balanced, as DuckDB limits how deep an expression may be."""
+    """Join SQL conditions with OR, in a balanced tree, as DuckDB limits an expression's depth."""
     half = len(tests) // 2
     return f"({any_of(tests[:half])} OR {any_of(tests[half:])})" if half else tests[0]
 
 
-def _text(value: str) -> str:
+def sql_text(value: str) -> str:
     return "'" + value.replace("'", "''") + "'"

@@ -1,4 +1,4 @@
-"""The fingerprints of a segment's rows, fed to the compiled loops."""
+"""Reads the fingerprints of a segment's rows, and feeds them to the compiled loops."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,17 +19,19 @@ COLUMNS = [f"fingerprint_{name}" for name in ("encoding", "array", "offset", "le
 
 @dataclass(frozen=True)
 class Histograms:
-    """Row i counts the rising codes[edges[i] : edges[i + 1]]."""
+    """Sparse histograms, one for each row: row i counts codes[edges[i] : edges[i + 1]], rising."""
 
     codes: np.ndarray
     counts: np.ndarray
     edges: np.ndarray
 
     @classmethod
-    def of(cls, rows: pa.Table) -> "Histograms":
+    def from_table(cls, rows: pa.Table) -> "Histograms":
         codes, counts = (rows[name].combine_chunks() for name in ("codes", "counts"))
         edges = np.concatenate([[0], pc.list_value_length(codes).to_numpy().cumsum()])
-        return cls(_fixed(codes.flatten().to_numpy()), _fixed(counts.flatten().to_numpy()), edges)
+        return cls(
+            _read_only(codes.flatten().to_numpy()), _read_only(counts.flatten().to_numpy()), edges
+        )
 
     def columns(self) -> dict[str, pa.Array]:
         arrays = {"codes": self.codes, "counts": self.counts}
@@ -41,21 +43,25 @@ class Histograms:
     def added(self, groups: Grouping) -> "Histograms":
         from numscope.analysis.engine import loops
 
-        sums = _blank(min(int(self.edges[-1]), len(groups) * PATTERNS), len(groups))
-        loops.add_histograms(
-            _fixed(self.codes), _fixed(self.counts), self.edges, _fixed(groups.order), groups.edges,
-            np.zeros(PATTERNS, np.int64), sums.codes, sums.counts, sums.edges,
-        )  # fmt: skip
+        sums = _empty_histograms(min(int(self.edges[-1]), len(groups) * PATTERNS), len(groups))
+        codes, counts, order = map(_read_only, (self.codes, self.counts, groups.order))
+        table, out = np.zeros(PATTERNS, np.int64), (sums.codes, sums.counts, sums.edges)
+        loops.add_histograms(codes, counts, self.edges, order, groups.edges, table, *out)
         size = sums.edges[-1]
         return Histograms(sums.codes[:size].copy(), sums.counts[:size].copy(), sums.edges)
 
     def distances(self, rows: np.ndarray, other: "Histograms", others: np.ndarray) -> np.ndarray:
-        """Kolmogorov and Smirnov's, from each of these rows to its counterpart."""
+        """The Kolmogorov-Smirnov distance from each of these rows to its counterpart."""
         from numscope.analysis.engine import loops
 
         found = np.empty(len(rows))
         left, right = (
-            (_fixed(side.codes), _fixed(side.counts), side.edges, _fixed(np.asarray(own, np.int64)))
+            (
+                _read_only(side.codes),
+                _read_only(side.counts),
+                side.edges,
+                _read_only(np.asarray(own, np.int64)),
+            )
             for side, own in ((self, rows), (other, others))
         )
         loops.distances(left, right, found)
@@ -67,14 +73,14 @@ def is_encoded(rows: pa.Table, encoding: Encoding) -> np.ndarray:
 
 
 def histograms(segment: Segment, rows: pa.Table, divisors: np.ndarray | None) -> Histograms:
-    """Of 16-bit patterns; or, given divisors, of the coarse bins of the magnitudes over them."""
+    """Count each row's 16-bit patterns; or with `divisors`, its magnitudes in coarse bins."""
     from numscope.analysis.engine import loops
 
     lengths, halves = rows["fingerprint_length"].to_numpy().copy(), is_encoded(rows, Encoding.FP16)
     table = np.zeros(0 if divisors is None else loops.COARSE_BINS, np.int64)
-    found = _blank(int(np.minimum(lengths, len(table) or PATTERNS).sum()), len(rows))
+    found = _empty_histograms(int(np.minimum(lengths, len(table) or PATTERNS).sum()), len(rows))
     divisors = np.ones(len(rows)) if divisors is None else divisors.copy()
-    for own, words, starts, numels in _runs(segment, rows):
+    for own, words, starts, numels in _read_runs(segment, rows):
         loops.unpack_fingerprints(
             words, starts, lengths[own], halves[own], divisors[own], table,
             found.codes, found.counts, found.edges[own.start :], numels,
@@ -90,7 +96,7 @@ def errors(
     extents: np.ndarray,
     casts: Sequence[Cast],
 ) -> np.ndarray:
-    """The totals of each job: one row's values under one cast, scaled by an extent. Rows rise."""
+    """Total the errors of jobs: each is one row under one cast and extent. `job_rows` must rise."""
     from numscope.analysis.engine import loops
     from numscope.kernels.cpu.lowering import as_array
     from numscope.kernels.cpu.strips import own_scratch
@@ -103,7 +109,7 @@ def errors(
     found = np.tile(totals.NO_ERRORS, (len(job_rows), 1))
     values, counts = np.empty(PATTERNS, np.float32), np.empty(PATTERNS)
     lowered, strips = as_array(tuple(casts)), own_scratch().strips
-    for own, words, starts, numels in _runs(segment, rows):
+    for own, words, starts, numels in _read_runs(segment, rows):
         loops.tally_fingerprints(
             words, starts, lengths[own], halves[own], amax[own], first_jobs[own.start :],
             job_casts, extents, lowered, values, counts, strips, found, numels,
@@ -111,10 +117,10 @@ def errors(
     return found
 
 
-def _runs(
+def _read_runs(
     segment: Segment, rows: pa.Table
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray, np.ndarray]]:
-    """The caller fills in how many values each fingerprint counts, which is then checked."""
+    """Yield runs of adjacent fingerprints. The caller fills in their sizes, which are checked."""
     from numscope.store.read.shards import fingerprint_runs
 
     if not len(rows):
@@ -128,13 +134,13 @@ def _runs(
         raise fault(segment.files, path, "a fingerprint does not add up to its tensor's size")
 
 
-def _blank(entries: int, rows: int) -> Histograms:
+def _empty_histograms(entries: int, rows: int) -> Histograms:
     codes, counts = np.empty(entries, np.uint16), np.empty(entries, np.int64)
     return Histograms(codes, counts, np.zeros(rows + 1, np.int64))
 
 
-def _fixed(array: np.ndarray) -> np.ndarray:
-    """Read-only, as Arrow's arrays are. Numba would else compile a loop once for each kind."""
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """Make a read-only view, like Arrow's arrays, so that Numba compiles each loop only once."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view

@@ -42,7 +42,7 @@ def tally_fingerprints(
     errors: Array,
     numels: Array,
 ) -> None:
-    """Fingerprint i is measured by the jobs from first_jobs[i] to first_jobs[i + 1]."""
+    """Add up rounding errors. Fingerprint i has the jobs first_jobs[i] to first_jobs[i + 1]."""
     for i in range(len(starts)):
         length = lengths[i]
         gaps, own = words[starts[i] :][:length], words[starts[i] + length :][:length]
@@ -69,7 +69,7 @@ def tally_fingerprints(
 
 @helper
 def _restore_maximum(x: Array, amax: float) -> None:
-    """A float32's fingerprint has its maximum rounded. That one value may hold most energy."""
+    """Put back the true maximum, which a float32's fingerprint rounds. It may hold most energy."""
     bits = bits_of(amax)
     top = i32(((bits >> 16) | i32((bits & 0xFFFF) != 0)) << 16)
     for j in range(len(x)):
@@ -91,7 +91,7 @@ def unpack_fingerprints(
     edges: Array,
     numels: Array,
 ) -> None:
-    """Append each one's patterns; or, given a `table`, the coarse bins of its finite magnitudes."""
+    """Append each fingerprint's patterns; or given a `table`, its magnitudes in coarse bins."""
     for i in range(len(starts)):
         length, at, pattern, numel = lengths[i], edges[i], 0, 0
         for j in range(length):
@@ -146,7 +146,7 @@ def _drain(table: Array, low: int, high: int, codes: Array, counts: Array, at: i
 def distances(
     left: tuple[Array, Array, Array, Array], right: tuple[Array, Array, Array, Array], found: Array
 ) -> None:
-    """The largest gap between cumulative shares. A side is codes, counts, edges and its rows."""
+    """Find the largest gap between cumulative shares. A side is codes, counts, edges and rows."""
     for pair in range(len(found)):
         i, i_end = left[2][left[3][pair]], left[2][left[3][pair] + 1]
         j, j_end = right[2][right[3][pair]], right[2][right[3][pair] + 1]
@@ -175,7 +175,7 @@ def sweep_scales(
     strips: Array,
     found: Array,
 ) -> None:
-    """For finite magnitudes above zero. The columns are those of `scaling._SUMS`."""
+    """Round positive finite magnitudes under each scale, and fill the `scaling._SUMS` columns."""
     cast, scaled, elements, back = casts[0], strips[INPUT], strips[ELEMENTS], strips[OUTPUT]
     for k in range(len(scales)):
         scale, inverse = scales[k], 1 / scales[k]

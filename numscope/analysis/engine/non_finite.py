@@ -3,31 +3,30 @@
 from dataclasses import dataclass
 from typing import Any
 
-from numscope.analysis.engine.completeness import of_steps
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.scalars import cached_query
+from numscope.analysis.engine.filters import Filter, step_condition
+from numscope.analysis.engine.skipped_steps import discarded_sql, skipped_steps
+from numscope.analysis.engine.versions import IS_BAD_LOSS, memoized
 from numscope.formats.roles import is_backward_sql
-from numscope.schema.records import Run
-from numscope.store import layout
-from numscope.store.read.store import Store
+from numscope.store.read.run import RunReader
 
-_BAD_LOSS = "ends_with(name, 'loss') AND NOT isfinite(value)"
-_REPORTED = """
-    SELECT attempt, step, message FROM (
-        SELECT attempt, step, rank, if(kind = 'first_nonfinite', inherited::INT, 2) AS distance,
-            left(message, 400) AS message
-        FROM events WHERE {covered} AND (
+EARLINESS_SQL = (
+    f"step, micro_batch NULLS LAST, {is_backward_sql()}, inherited, execution_order, rank"
+)
+# On one step, `watch` knows best where it began, then an alert, and then the logged loss.
+_REPORTED = f"""
+    SELECT attempt, step, left(message, 400) AS message FROM (
+        SELECT *, (kind <> 'first_nonfinite')::INT AS source FROM events WHERE {{0}} AND (
             kind IN ('first_nonfinite', 'nonfinite_loss', 'nonfinite_weights')
             -- Overflows that no loss scale cures.
             OR kind = 'skipped_step' AND alert
         )
-        UNION ALL
-        SELECT attempt, step, rank, 3,
+        UNION ALL BY NAME
+        SELECT attempt, step, rank, 2 AS source,
             concat('Step ', step, ', rank ', rank, ': the ', left(name, 80), ' is ',
-                if(isnan(value), 'nan', value::VARCHAR), '.')
-        FROM scalars WHERE {bad_loss} AND {covered}
+                if(isnan(value), 'nan', value::VARCHAR), '.') AS message
+        FROM scalars WHERE {IS_BAD_LOSS} AND {{0}}
     )
-    ORDER BY step, distance NULLS FIRST, rank LIMIT 1
+    ORDER BY step, source, {EARLINESS_SQL} LIMIT 1
 """
 # Each rank counts its own tensors, so ranks are set against each other by the place in the model.
 IN_MODEL_ORDER = f"""
@@ -55,32 +54,26 @@ class NonFinite:
     message: str
 
 
-def first_reported(store: Store, run: Run, where: Filter) -> NonFinite | None:
-    """Of the losses, the weights and `watch`, on the covered steps, captured or not."""
-    folder = layout.run_folder(run.run)
-    stored = any(layout.committed(store._files, folder, table) for table in ("events", "scalars"))
-    if where.tensor_ids or not stored:
+def first_reported(run: RunReader, where: Filter) -> NonFinite | None:
+    """Find the first NaN or inf in the losses, the weights and `watch`, on any covered step."""
+    if where.tensor_ids or not (run.part_names("events") or run.part_names("scalars")):
         return None
-    query = _REPORTED.format(covered=of_steps(where), bad_loss=_BAD_LOSS)
-    rows = store._sql(query, None, [run]).to_pylist()
-    return NonFinite(**rows[0]) if rows else None
+    row = run.first_row(_REPORTED.format(step_condition(where)))
+    return NonFinite(**row) if row else None
 
 
-def bad_losses(store: Store, run: Run) -> int:
-    """How many stored losses are not finite. Other scalars change nothing in `first_reported`."""
-    found = cached_query(store, run, f"SELECT count(*) FROM scalars WHERE {_BAD_LOSS}")
-    return found[0][0].as_py() if found else 0
+@memoized("tensors")
+def first_captured(run: RunReader, only: str) -> dict[str, Any] | None:
+    """Find the first row of `tensors` that holds a NaN or an inf, and meets the condition `only`.
 
-
-def first_captured(store: Store, run: Run, only: str) -> dict[str, Any] | None:
-    """The row of `tensors`, among those that meet the SQL condition `only`."""
-    return next(iter(store._sql(_CAPTURED.format(only), None, [run]).to_pylist()), None)
-
-
-def described(row: dict[str, Any]) -> str:
-    """The sentences for a row of `first_captured`."""
-    return (
+    Gradients that the GradScaler threw away do not count. The row gains a `message`.
+    """
+    discarded = discarded_sql(skipped_steps(run))
+    if not (row := run.first_row(_CAPTURED.format(f"{only} AND NOT {discarded}"))):
+        return None
+    message = (
         f"Step {row['step']}, rank {row['rank']}: {'NaN' if row['nans'] else 'inf'} in the "
         f"{row['role']} of {row['module'] or 'the model'}. That is the first among the captured "
         "tensors; it may have begun on an earlier step or in another module."
     )
+    return row | {"message": message}

@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from numscope.analysis.engine import fingerprints, groups, raw
 from numscope.analysis.engine.fingerprints import Histograms
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping, traced
-from numscope.analysis.engine.tasks.map_reduce import reduce_pieces
+from numscope.analysis.engine.tasks.map_reduce import MapReduce
 from numscope.analysis.engine.tasks.segment_task import SegmentTask
 from numscope.schema.fingerprint import Encoding, Fingerprint
 
@@ -27,8 +26,8 @@ _MOST = ["max", "most_scale"]
 
 
 @dataclass(frozen=True)
-class Pooling:
-    """One row for each group. `m2` to `m4` are sums of powers of the distance from the mean."""
+class Pooling(MapReduce):
+    """Gives one row for each group. `m2` to `m4` are sums of powers of the distance to the mean."""
 
     by: tuple[str, ...]
     # Every distinct value; or magnitudes in quarters of a binade, which is small enough to keep
@@ -41,16 +40,13 @@ class Pooling:
     # Further columns to keep apart.
     also_by: tuple[str, ...] = ()
 
-    def run(self, scope: Scope) -> pa.Table | None:
-        return reduce_pieces(scope.run, scope.pieces, self)
-
     @property
     def keys(self) -> list[str]:
-        return [*groups.keys_of(self.by), *self.also_by]
+        return [*groups.group_keys(self.by), *self.also_by]
 
-    def of_piece(self, piece: SegmentTask) -> pa.Table:
+    def map(self, task: SegmentTask) -> pa.Table:
         place = ["tensor_id", "step", "placement", "dtype", "shape"]
-        rows = piece.rows([*self.keys, *place, *_STATISTICS, *fingerprints.COLUMNS])
+        rows = task.rows([*self.keys, *place, *_STATISTICS, *fingerprints.COLUMNS])
         kept = raw.is_floating(rows) & ~(rows["discarded"].to_numpy() & self.skip_discarded)
         rows = rows.filter(kept)
         scales = rows["loss_scale"].fill_null(1).to_numpy()
@@ -85,7 +81,7 @@ class Pooling:
         }
         if self.histogram:
             coarse = divisors if self.histogram == "coarse" else None
-            columns |= fingerprints.histograms(piece.segment, rows, coarse).columns()
+            columns |= fingerprints.histograms(task.segment, rows, coarse).columns()
         if self.histogram == "values":
             columns |= {"half": fingerprints.is_encoded(rows, Encoding.FP16), "divisor": divisors}
         return self.merge(pa.table(columns))
@@ -93,11 +89,11 @@ class Pooling:
     def merge(self, rows: pa.Table) -> pa.Table:
         # A pattern stands for the same value only within one encoding and one divisor.
         merged = Grouping(rows, self.keys + ["half", "divisor"] * (self.histogram == "values"))
-        sums = Histograms.of(rows).added(merged).columns() if self.histogram else {}
-        return pa.table(statistics(merged) | sums)
+        sums = Histograms.from_table(rows).added(merged).columns() if self.histogram else {}
+        return pa.table(_merge_statistics(merged) | sums)
 
 
-def statistics(merged: Grouping) -> dict[str, Any]:
+def _merge_statistics(merged: Grouping) -> dict[str, Any]:
     columns = merged.keys | merged.reduce(np.add, *_SUMS) | merged.largest("amax")
     columns |= merged.reduce(np.minimum, *_LEAST) | merged.reduce(np.maximum, *_MOST)
     n, own, m2, m3, m4 = map(merged.column, ("finite", "mean", "m2", "m3", "m4"))
@@ -112,19 +108,19 @@ def statistics(merged: Grouping) -> dict[str, Any]:
     return columns | {"mean": mean} | {k: merged.over(np.add, v) for k, v in moments.items()}
 
 
-def rms_of(rows: pa.Table) -> np.ndarray:
+def rms(rows: pa.Table) -> np.ndarray:
     return np.sqrt(rows["squares"].to_numpy() / np.maximum(rows["finite"].to_numpy(), 1))
 
 
 def pools(
     rows: pa.Table | None, keys: list[str]
 ) -> Iterator[tuple[dict[str, Any], np.ndarray, np.ndarray]]:
-    """From `histogram="values"`: each group's statistics, finite values and their counts."""
+    """Yield each group's statistics, finite values and counts, from `histogram="values"`."""
     if not rows:
         return
-    merged, found = Grouping(rows, keys), Histograms.of(rows)
+    merged, found = Grouping(rows, keys), Histograms.from_table(rows)
     halves, divisors = rows["half"].to_numpy(), rows["divisor"].to_numpy()
-    for group, figures in enumerate(pa.table(statistics(merged)).to_pylist()):
+    for group, figures in enumerate(pa.table(_merge_statistics(merged)).to_pylist()):
         values, counts = [], []
         for row in merged.members(group):
             span = slice(found.edges[row], found.edges[row + 1])
@@ -136,8 +132,8 @@ def pools(
         yield figures, np.concatenate(values), np.concatenate(counts)
 
 
-def notes_on(rows: pa.Table | None, unscaled: bool = False, exact: bool = False) -> list[str]:
-    """`exact` is for figures that the rounding of float32 fingerprints does not touch."""
+def notes_for(rows: pa.Table | None, unscaled: bool = False, exact: bool = False) -> list[str]:
+    """Say what is approximate in pooled rows. `exact` figures do not come from fingerprints."""
     if not rows:
         return []
     low, high = rows["least_scale"].to_numpy().min(), rows["most_scale"].to_numpy().max()

@@ -1,6 +1,6 @@
-"""Recipes and presets by name, the run's own among them."""
+"""Finds recipes and presets by name, also those that a run defined for itself."""
 
-import json
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -16,7 +16,7 @@ from numscope.formats import (
     parse_recipe,
     parse_scheme,
 )
-from numscope.schema.records import Run
+from numscope.store.read.run import RunReader
 
 # Past this, the 8 bits that a float32's fingerprint keeps say nothing about a format's errors.
 MAX_MANTISSA_BITS = 3
@@ -35,12 +35,13 @@ Recipes = Annotated[
     Sequence[str | Scheme] | None,
     recipe_option("Recipes and presets. Default: those measured at capture", MAX_RECIPES),
 ]
+RecipeName = Annotated[str | None, Option("One measured at capture. Default: the fewest bits")]
 
 
-def scheme_of(run: Run, typed: str | Recipe | Scheme) -> Scheme:
+def find_scheme(run: RunReader, typed: str | Recipe | Scheme) -> Scheme:
     if not isinstance(typed, str):
         return parse_scheme(typed)
-    defined = json.loads(run.config).get("defined_recipes", {}).get(typed.strip().lower())
+    defined = run.config.get("defined_recipes", {}).get(typed.strip().lower())
     if defined is None:
         return parse_scheme(typed)
     element = ElementFormat(**defined["element"] | {"taper": tuple(defined["element"]["taper"])})
@@ -49,18 +50,18 @@ def scheme_of(run: Run, typed: str | Recipe | Scheme) -> Scheme:
     )
 
 
-def recipe_of(run: Run, typed: str | Recipe | Scheme) -> Recipe:
-    return parse_recipe(scheme_of(run, typed))
+def find_recipe(run: RunReader, typed: str | Recipe | Scheme) -> Recipe:
+    return parse_recipe(find_scheme(run, typed))
 
 
-def schemes_of(run: Run, typed: Iterable[str | Scheme]) -> tuple[Scheme, ...]:
+def find_schemes(run: RunReader, typed: Iterable[str | Scheme]) -> tuple[Scheme, ...]:
     found: dict[str, Scheme] = {}
     for given in typed:
-        scheme = scheme_of(run, given)
+        scheme = find_scheme(run, given)
         # Errors measured at capture are found by name.
-        defined = scheme.name in json.loads(run.config).get("defined_recipes", {})
+        defined = scheme.name in run.config.get("defined_recipes", {})
         if found.setdefault(scheme.name, scheme) != scheme or (
-            defined and scheme_of(run, scheme.name) != scheme
+            defined and find_scheme(run, scheme.name) != scheme
         ):
             raise InputError(f"Two different recipes are named {scheme.name!r}. Rename one.")
     return tuple(found.values())
@@ -74,30 +75,39 @@ class RecipeSchedule:
     # Each section's glob and recipes. The first that matches holds.
     sections: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
-    def of_module(self, module: str) -> tuple[str, ...]:
+    def for_module(self, module: str) -> tuple[str, ...]:
         matching = (own for glob, own in self.sections if fnmatchcase(module, glob))
         return next(matching, self.default)
 
     def leaves_out(self, module: str, recipe: str) -> bool:
         """Whether the user asked for this recipe on other modules, and not on this one."""
         asked = recipe in self.default or any(recipe in own for _, own in self.sections)
-        return asked and recipe not in self.of_module(module)
+        return asked and recipe not in self.for_module(module)
 
 
-def recipe_schedule(run: Run) -> RecipeSchedule:
-    config = json.loads(run.config)
-    default = tuple(config.get("recipes") or ())
+def recipe_schedule(run: RunReader) -> RecipeSchedule:
+    default = tuple(run.config.get("recipes") or ())
     sections = (
         (glob, default if section.get("recipes") is None else tuple(section["recipes"]))
-        for glob, section in (config.get("layers") or {}).items()
+        for glob, section in (run.config.get("layers") or {}).items()
     )
     return RecipeSchedule(default, tuple(sections))
 
 
-def captured_recipes(run: Run) -> list[str]:
-    """In the order in which they were asked for."""
-    config = json.loads(run.config)
-    names = list(config.get("recipes") or ())
-    for section in (config.get("layers") or {}).values():
-        names += section.get("recipes") or ()
-    return list(dict.fromkeys(names))
+def captured_recipes(run: RunReader) -> list[str]:
+    """The recipes that capture was asked to measure on any module, in the order of asking."""
+    schedule = recipe_schedule(run)
+    named = (name for _, recipes in schedule.sections for name in recipes)
+    return list(dict.fromkeys([*schedule.default, *named]))
+
+
+def shown_recipe(run: RunReader, typed: str | None) -> str | None:
+    """The recipe that a page shows: the one typed, or else any captured one of the fewest bits."""
+
+    def bits(name: str) -> float:
+        operands = [recipe for gemm in find_scheme(run, name).gemms for recipe in gemm.operands()]
+        return statistics.fmean(recipe.bits_per_value for recipe in operands)
+
+    if typed is not None:
+        return find_scheme(run, typed).name
+    return min(captured_recipes(run), key=bits, default=None)

@@ -1,163 +1,218 @@
 """The rows that count: those that match the filter, of each step's latest attempt, copies once.
 
-That depends on other segments of the same steps, so it is settled here, with SQL, before any task
-starts. What is known of a segment is kept until another arrives that shares a step with it.
+Whether a row counts depends on other segments of the same steps, so SQL decides it before any task
+starts. What is known of a segment is cached until another arrives that shares a step with it.
 """
 
 import bisect
 import collections
-import dataclasses
 import functools
 import hashlib
 import math
 from collections.abc import Sequence
-from importlib import resources
+from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
 
 from numscope.analysis.engine.completeness import Completeness, completeness
-from numscope.analysis.engine.filters import Filter, any_of, bounds, conditions, items
-from numscope.analysis.engine.skipped_steps import discarded_sql, skipped_steps
+from numscope.analysis.engine.filters import (
+    Filter,
+    attempt_condition,
+    bounds,
+    condition,
+    conditions,
+    items,
+)
+from numscope.analysis.engine.skipped_steps import Skipped, discarded_sql, skipped_steps
 from numscope.analysis.engine.tasks import cache
+from numscope.analysis.engine.tasks.map_reduce import MapReduce, map_reduce
 from numscope.analysis.engine.tasks.segment_task import SegmentTask
-from numscope.errors import InputError, NotFoundError, did_you_mean
+from numscope.analysis.engine.versions import memoized
+from numscope.errors import NotFoundError, did_you_mean
+from numscope.formats.roles import RoleKind, role_names
+from numscope.schema.naming import NO_GEMM
 from numscope.store import layout
-from numscope.store.attempts import CURRENT, repeats_of
-from numscope.store.catalog import RunFolder
-from numscope.store.read.segments import Segment
+from numscope.store.attempts import Repeat
+from numscope.store.read.run import RunReader
+from numscope.store.read.segments import Segment, find_tensor
 from numscope.store.read.store import Store
-from numscope.store.sql import snapshot
+from numscope.store.sql.views import view_sql
 
+# An SQL condition on `tensors`: a GEMM reads the row. Older stores did not record that. For their
+# rows it is told from the role, and from whether the module multiplies matrices at all.
+IS_OPERAND = f"""coalesce(
+    is_operand,
+    role NOT IN {role_names(RoleKind.RESULT, RoleKind.PARAMETER)} AND CASE
+        WHEN source IS NOT NULL THEN NOT regexp_matches(module, '{NO_GEMM.pattern}')
+            AND role NOT IN ('scores', 'unscaled_scores')
+        ELSE direction IS NULL OR tokens IS NOT NULL
+            OR component IS NOT DISTINCT FROM 'attention_core'
+    END
+)"""
+_MASKS = ("chosen", "discarded", "is_operand")
 _KNOWN = pa.schema(
-    {
-        "segment": pa.string(),
-        "neighbours": pa.uint64(),
-        "chosen": pa.binary(),
-        "discarded": pa.binary(),
-        "steps": pa.list_(pa.int64()),
-        "matched": pa.list_(pa.string()),
-    }
+    {"segment": pa.string(), "neighbours": pa.uint64()}
+    | dict.fromkeys(_MASKS, pa.binary())
+    | {"steps": pa.list_(pa.int64()), "matched": pa.list_(pa.string())}
 )
 _WORDS = {"modules": "module", "components": "component", "roles": "role"}
 
 
+class Header(TypedDict):
+    """The fields that every `Result` begins with."""
+
+    run: str
+    steps: tuple[int, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Scope:
-    """`only` is a further SQL condition. With `copies`, every rank's and micro-batch's counts."""
+    """The part of a run that an analysis covers. It reads nothing until it is asked."""
 
-    def __init__(
-        self,
-        store: Store,
-        run: str | None,
-        where: Filter | None,
-        only: str = "true",
-        copies: bool = False,
-    ) -> None:
-        if not isinstance(store, Store):
-            raise InputError(f"Expected what numscope.open gives, not {type(store).__name__}.")
-        if not isinstance(where, Filter | None):
-            raise InputError(f"where takes an analysis.Filter, not {type(where).__name__}.")
-        self.store, self.where = store, where or Filter()
-        ids = items(self.where, "tensor_ids")
-        self.run = store._run(store._find(ids[0])[1]["run"] if ids and run is None else run)
-        self._only, self._copies, self._cache = only, copies or bool(ids), cache.Cache()
-        self.segments = sorted(
-            store._segments(self.run), key=lambda s: (s.name.first_step, s.name.first_id)
-        )
-        folder = layout.run_folder(self.run.run)
-        repeats = repeats_of(store._files, folder, [str(segment.name) for segment in self.segments])
-        last = math.inf if self.where.attempt is None else self.where.attempt
-        # What is asked for by its attempt or its id is given, whatever came after it.
-        self._repeats = () if ids else tuple(own for own in repeats if own.attempt <= last)
-        self._raw = collections.defaultdict(list)
-        for array in sorted(snapshot.raw_arrays(store._files, folder)):
-            self._raw[array.removeprefix("raw/").partition("-")[0]].append(array)
-        self._skipped = skipped_steps(store, self.run)
-        # An SQL condition: the row is a gradient that the GradScaler threw away.
-        self.discarded = discarded_sql(self._skipped)
-        self.training = self.where.training
-        if self.training is None and not ids:
-            self.training = self._has_trained()
+    run: RunReader
+    where: Filter = field(default_factory=Filter)
+    # A further SQL condition on `tensors`.
+    only: str = "true"
+    # Whether every rank's and micro-batch's copy of a tensor counts.
+    copies: bool = False
 
-        segments = [segment for segment in self.segments if self._may_match(segment.name)]
-        found = [
-            (segment, known)
-            for segment, known in zip(segments, self._settle(segments), strict=True)
-            if known["steps"]
-        ]
-        self.pieces = [
-            SegmentTask(s, known["chosen"], self.raw_arrays(s), discarded=known["discarded"])
-            for s, known in found
-        ]
-        self.steps = tuple(sorted({step for _, known in found for step in known["steps"]}))
-        matched = {word for _, known in found for word in known["matched"]}
-        unmatched = [word for word in self._words() if word not in matched]
-        self.filter_notes = [f"Nothing that is covered matches {word}." for word in unmatched]
-        if not found and only == "true" and self.where != Filter():
+    def narrowed(self, only: str) -> "Scope":
+        return replace(self, only=f"({self.only}) AND {only}")
+
+    def filtered(self, **fields: Any) -> "Scope":
+        """The same scope with these fields of its filter replaced."""
+        return replace(self, where=replace(self.where, **fields))
+
+    @functools.cached_property
+    def segments(self) -> list[Segment]:
+        return sorted(self.run.segments(), key=lambda s: (s.name.first_step, s.name.first_id))
+
+    @functools.cached_property
+    def tasks(self) -> list[SegmentTask]:
+        """A task for each segment with a row that counts. A filter that matches none is refused."""
+        if not self._covered and self.where != Filter():
+            if self.only != "true":
+                # If the filter alone is at fault, its message is the better one.
+                _ = replace(self, only="true").tasks
             # A layer that capture missed altogether has no tensor, and is still answered for.
-            missing = self.completeness
-            if all(miss.module is None for miss in missing.misses):
-                raise NotFoundError(" ".join([self._nothing_matches(), *missing.doubts]))
+            elif all(miss.module is None for miss in self.completeness.misses):
+                raise NotFoundError(" ".join([self._nothing_matches(), *self.completeness.doubts]))
+        return [
+            SegmentTask(s, **{name: known[name] for name in _MASKS}, raw_arrays=self._raw_arrays(s))
+            for s, known in self._covered
+        ]
+
+    @functools.cached_property
+    def steps(self) -> tuple[int, ...]:
+        return tuple(sorted({step for _, known in self._covered for step in known["steps"]}))
+
+    @property
+    def tensor_count(self) -> int:
+        return sum(int.from_bytes(task.chosen).bit_count() for task in self.tasks)
+
+    @functools.cached_property
+    def discarded(self) -> str:
+        """An SQL condition: the row is a gradient that the GradScaler threw away."""
+        return discarded_sql(self._skipped)
+
+    @property
+    def without_parameters(self) -> str:
+        """An SQL condition that leaves parameters out, unless the filter names roles."""
+        return "true" if self.where.roles else f"role NOT IN {role_names(RoleKind.PARAMETER)}"
 
     @functools.cached_property
     def completeness(self) -> Completeness:
-        return completeness(self.store, self.run, self.where)
+        return completeness(self.run, self.where)
+
+    @property
+    def filter_notes(self) -> list[str]:
+        matched = {word for _, known in self._covered for word in known["matched"]}
+        return [f"Nothing that is covered matches {w}." for w in self._words() if w not in matched]
 
     @functools.cached_property
     def notes(self) -> list[str]:
         """What every result says first: what the store lacks, and words that matched nothing."""
         return [*self.completeness.notes, *self.filter_notes]
 
-    def query(self, select: str, segments: Sequence[Segment] | None = None) -> pa.Table:
-        """SQL on `chosen`, the rows that count, and `current`, those of the right attempts."""
-        attempt, tests = self.where.attempt, [self._only]
-        current = f"FROM tensors WHERE {CURRENT}"
-        if attempt is not None or self.where.tensor_ids:
-            current = "FROM tensors" + ("" if attempt is None else f" WHERE attempt = {attempt}")
-        if self.training is not None:
-            tests.append(f"training = {self.training}")
-        tests += [any_of(list(each.values())) for each in conditions(self.where).values()]
-        chosen = f"FROM current WHERE {' AND '.join(f'({test})' for test in tests)}"
-        if not self._copies:
-            # Copies are dropped after the filter, or rank 1 would have no weights.
-            distinct = resources.files("numscope.store.sql").joinpath("distinct_tensors.sql")
-            chosen = f"WITH tensors AS NOT MATERIALIZED ({chosen}) FROM ({distinct.read_text()})"
-        views = f"current AS NOT MATERIALIZED ({current}), chosen AS NOT MATERIALIZED ({chosen})"
-        return self._sql(f"WITH {views} FROM ({select})", segments)
+    def header(self, *notes: str) -> Header:
+        """The first fields of a result, with these notes after the scope's own."""
+        return Header(run=self.run.name, steps=self.steps, notes=(*self.notes, *notes))
 
-    def narrowed(self, only: str) -> "Scope":
-        return Scope(
-            self.store, self.run.run, self.where, f"({self._only}) AND {only}", self._copies
-        )
+    def map_reduce(self, job: MapReduce, tasks: list[SegmentTask] | None = None) -> pa.Table | None:
+        return map_reduce(self.run, self.tasks if tasks is None else tasks, job)
+
+    def query(self, select: str, segments: Sequence[Segment] | None = None) -> pa.Table:
+        """Run SQL on `chosen`, the rows that count, in the very segments that the tasks read."""
+        distinct = not self.copies and not self.where.tensor_ids
+        return self._pinned_sql(self._with_chosen(select, distinct), segments)
+
+    def scan(self, select: str, parameters: Sequence[Any] | None = None) -> pa.Table:
+        """Run SQL on `chosen` as the store is now, with copies: dropping them takes a sort."""
+        return self.run.sql(self._with_chosen(select, distinct=False), parameters)
+
+    def last_step(self, only: str = "true") -> int | None:
+        return self.scan(f"SELECT max(step) FROM chosen WHERE {only}")[0][0].as_py()
 
     def with_given(self, rows: pa.Table) -> list[SegmentTask]:
-        """The pieces that hold a `tensor_id` of these rows, each with its own of them."""
+        """The tasks that hold a `tensor_id` of these rows, each given its own of the rows."""
         rows = rows.sort_by("tensor_id")
-        ids, pieces = rows["tensor_id"].to_numpy(), []
-        for piece in self.pieces:
-            start, stop = _span_in(ids, piece.segment.name)
+        ids, tasks = rows["tensor_id"].to_numpy(), []
+        for task in self.tasks:
+            start, stop = _span_in(ids, task.segment.name)
             if stop > start:
                 # A slice would be encoded with bits of its neighbours, and so change its digest.
-                own = cache.encode(rows.take(np.arange(start, stop)))
-                pieces.append(dataclasses.replace(piece, given=own))
-        return pieces
+                tasks.append(replace(task, given=cache.encode(rows.take(np.arange(start, stop)))))
+        return tasks
 
-    def raw_arrays(self, segment: Segment) -> tuple[str, ...]:
-        return tuple(self._raw.get(f"{segment.name.first_id:015d}", ()))
+    def _with_chosen(self, select: str, distinct: bool) -> str:
+        tests = [self.only, condition(self.where)]
+        if self.where.attempt is not None or not self.where.tensor_ids:
+            tests.append(attempt_condition(self.where))
+        if self._training is not None:
+            tests.append(f"training = {self._training}")
+        chosen = f"FROM tensors WHERE {' AND '.join(f'({test})' for test in tests)}"
+        views = f"chosen AS NOT MATERIALIZED ({chosen})"
+        if distinct:
+            # Copies are dropped after the filter, or rank 1 would have no weights.
+            copies_once = view_sql("distinct_tensors")
+            views = f"""matching AS NOT MATERIALIZED ({chosen}), chosen AS NOT MATERIALIZED (
+                WITH tensors AS NOT MATERIALIZED (FROM matching) FROM ({copies_once})
+            )"""
+        return f"WITH {views} FROM ({select})"
 
-    def _sql(self, query: str, segments: Sequence[Segment] | None = None) -> pa.Table:
-        names = frozenset(str(s.name) for s in (self.segments if segments is None else segments))
-        folder = dataclasses.replace(RunFolder.of(self.run), only=names, repeats=self._repeats)
-        return self.store._query(query, None, [folder])
+    def _pinned_sql(self, query: str, segments: Sequence[Segment] | None = None) -> pa.Table:
+        pinned = self.segments if segments is None else segments
+        return self.run.sql_on(pinned, self._repeats, query)
 
-    def _has_trained(self) -> bool:
-        """False only if every pass so far was an evaluation. Once true, it stays so."""
-        settled = cache.key_of("trained", self.run)
-        for_now = cache.key_of("trained", self.run, [str(s.name) for s in self.segments])
-        if (found := self._cache.load(settled) or self._cache.load(for_now)) is None:
-            found = self._sql("SELECT bool_or(training) FROM tensors WHERE direction IS NOT NULL")
-            self._cache.save(settled if found[0][0].as_py() else for_now, cache.encode(found))
-        return found[0][0].as_py() is not False
+    @functools.cached_property
+    def _training(self) -> bool | None:
+        if self.where.training is None and not self.where.tensor_ids:
+            return _has_trained(self.run)
+        return self.where.training
+
+    @functools.cached_property
+    def _repeats(self) -> tuple[Repeat, ...]:
+        # What is asked for by its attempt or its id is given, whatever came after it.
+        last = math.inf if self.where.attempt is None else self.where.attempt
+        repeats = () if self.where.tensor_ids else self.run.repeats(self.segments)
+        return tuple(own for own in repeats if own.attempt <= last)
+
+    @functools.cached_property
+    def _skipped(self) -> Skipped:
+        return skipped_steps(self.run)
+
+    @functools.cached_property
+    def _raw_by_segment(self) -> dict[str, list[str]]:
+        found = collections.defaultdict(list)
+        for array in sorted(self.run.raw_arrays()):
+            found[array.removeprefix("raw/").partition("-")[0]].append(array)
+        return found
+
+    def _raw_arrays(self, segment: Segment) -> tuple[str, ...]:
+        return tuple(self._raw_by_segment.get(f"{segment.name.first_id:015d}", ()))
 
     def _may_match(self, part: layout.PartName) -> bool:
         spans, ids = map(bounds, items(self.where, "steps")), items(self.where, "tensor_ids")
@@ -176,43 +231,42 @@ class Scope:
         named = [name for name in (*_WORDS, "tensor_ids") if len(found.get(name, ())) > 1]
         return {f"{name}={word}": sql for name in named for word, sql in found[name].items()}
 
-    def _settle(self, segments: list[Segment]) -> list[dict]:
-        rules = self.where, self._only, self._copies, self.training, self._repeats
-        key = cache.key_of("scope", self.run, *rules)
-        kept = self._cache.load(key)
-        known = {row["segment"]: row for row in (kept.to_pylist() if kept else ())}
+    @functools.cached_property
+    def _covered(self) -> list[tuple[Segment, dict[str, Any]]]:
+        """The segments with a row that counts, each with its row of `_KNOWN`."""
+        segments = [segment for segment in self.segments if self._may_match(segment.name)]
+        rules = self.where, self.only, self.copies, self._training, self._repeats
+        kept, key = cache.Cache(), cache.digest("scope", self.run.info, *rules)
+        cached = kept.load(key)
+        known = {row["segment"]: row for row in (cached.to_pylist() if cached else ())}
         names = [str(segment.name) for segment in segments]
-        own = [f"{s.name}{self.raw_arrays(s)}{self._skipped_in(s.name)}" for s in segments]
+        own = [f"{s.name}{self._raw_arrays(s)}{self._skipped_in(s.name)}" for s in segments]
         digests = b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in own)
         neighbours = _sums_over_neighbours(segments, np.frombuffer(digests, np.uint64)).tolist()
         stale = [known.get(n, {}).get("neighbours") != neighbours[i] for i, n in enumerate(names)]
         if any(stale):
             needed = np.flatnonzero(_sums_over_neighbours(segments, np.array(stale, np.uint64)))
             words = self._words()
-            flags = "".join(f", ({sql}) IS TRUE AS m{i}" for i, sql in enumerate(words.values()))
-            select = f"SELECT tensor_id, step, {self.discarded} AS discarded{flags} FROM chosen"
+            tests = ["true", self.discarded, IS_OPERAND, *words.values()]
+            flags = ", ".join(f"({sql}) IS TRUE AS flag{i}" for i, sql in enumerate(tests))
+            select = f"SELECT tensor_id, step, {flags} FROM chosen"
             rows = self.query(select, [segments[i] for i in needed]).sort_by("tensor_id")
-            ids, steps, discarded, *matches = (column.to_numpy() for column in rows.columns)
+            ids, steps, *columns = (column.to_numpy() for column in rows.columns)
+            by_name = dict(zip([*_MASKS, *words], columns, strict=True))
             for i in np.flatnonzero(stale):
-                part = segments[i].name
-                span, chosen = slice(*_span_in(ids, part)), np.zeros(part.rows, bool)
-                chosen[ids[span] - part.first_id] = True
-                thrown = np.zeros(part.rows, bool)
-                thrown[ids[span] - part.first_id] = discarded[span]
+                span = slice(*_span_in(ids, part := segments[i].name))
                 known[names[i]] = {
                     "segment": names[i],
                     "neighbours": neighbours[i],
-                    "chosen": np.packbits(chosen).tobytes(),
-                    "discarded": np.packbits(thrown).tobytes() if thrown.any() else b"",
+                    **{name: _bit_mask(ids[span][by_name[name][span]], part) for name in _MASKS},
                     "steps": np.unique(steps[span]).tolist(),
-                    "matched": [w for w, m in zip(words, matches, strict=True) if m[span].any()],
+                    "matched": [word for word in words if by_name[word][span].any()],
                 }
-            table = pa.Table.from_pylist([known[name] for name in names], _KNOWN)
-            self._cache.save(key, cache.encode(table))
-        return [known[name] for name in names]
+            kept.save(key, cache.encode(pa.Table.from_pylist([known[n] for n in names], _KNOWN)))
+        return [(s, known[n]) for s, n in zip(segments, names, strict=True) if known[n]["steps"]]
 
     def _nothing_matches(self) -> str:
-        found = self._sql(
+        found = self._pinned_sql(
             "SELECT min(step) || '-' || max(step) AS steps, min(rank) || '-' || max(rank) AS ranks,"
             " min(micro_batch) || '-' || max(micro_batch) AS micro_batches,"
             " min(layer) || '-' || max(layer) AS layers, max(attempt) AS last_attempt, "
@@ -229,9 +283,33 @@ class Scope:
         found |= {name: ",".join(words[name]) for name in ("components", "roles")}
         holds = " ".join(f"{name}={value}" for name, value in found.items() if value)
         return (
-            f"No tensor of run {self.run.run!r} matches {str(self.where)[:300]}."
+            f"No tensor of run {self.run.name!r} matches {str(self.where)[:300]}."
             f"{next(filter(None, hints), '')} It holds {holds or 'no tensor yet'}."
         )
+
+
+def open_tensor_run(store: Store, name: str | None, tensor_ids: Sequence[int]) -> RunReader:
+    """Open the run of that name, or else that of the first tensor, or else the latest."""
+    if name is None and tensor_ids:
+        name = find_tensor(store.files, tensor_ids[0])[1]["run"]
+    return RunReader.open(store.files, name)
+
+
+@memoized("tensors")
+def _has_trained(run: RunReader) -> bool:
+    """False only if every pass so far was an evaluation. Once true, it stays so."""
+    kept, for_good = cache.Cache(), cache.digest("trained", run.info)
+    for_now = cache.digest(for_good, run.part_names("tensors"))
+    if (found := kept.load(for_good) or kept.load(for_now)) is None:
+        found = run.sql("SELECT bool_or(training) FROM tensors WHERE direction IS NOT NULL")
+        kept.save(for_good if found[0][0].as_py() else for_now, cache.encode(found))
+    return found[0][0].as_py() is not False
+
+
+def _bit_mask(ids: np.ndarray, part: layout.PartName) -> bytes:
+    mask = np.zeros(part.rows, bool)
+    mask[ids - part.first_id] = True
+    return np.packbits(mask).tobytes() if len(ids) else b""
 
 
 def _span_in(ids: np.ndarray, part: layout.PartName) -> tuple[int, int]:

@@ -1,28 +1,25 @@
 """The steps that a GradScaler skipped, and the one rule for which gradients it threw away."""
 
-from numscope.analysis.engine.scalars import cached_query
+from numscope.analysis.engine.versions import flagged_steps
 from numscope.schema.records import Run
+from numscope.store.read.run import RunReader
 from numscope.store.read.store import Store
 
 # Pairs of an attempt and a step, in order.
 Skipped = tuple[tuple[int, int], ...]
 
-_SKIPPED = """
-    SELECT DISTINCT attempt, step FROM scalars WHERE name = 'skipped' AND value = 1 ORDER BY ALL
-"""
 
-
-def skipped_steps(store: Store, run: Run) -> Skipped:
+def skipped_steps(run: RunReader | Store, info: Run | None = None) -> Skipped:
     """The steps, of any attempt, whose update was skipped."""
-    if not (found := cached_query(store, run, _SKIPPED)):
-        return ()
-    return tuple(zip(found["attempt"].to_pylist(), found["step"].to_pylist(), strict=True))
+    if isinstance(run, Store):  # TRANSITIONAL: the form (store, run), with its two annotations.
+        run = RunReader.open(run.files, info.run if info else None)
+    return tuple((attempt, step) for attempt, step, skipped in flagged_steps(run) if skipped)
 
 
 def discarded_sql(skipped: Skipped) -> str:
-    """A condition on `tensors`: the row is a gradient that the GradScaler threw away.
+    """An SQL condition on `tensors`: the row is a gradient that the GradScaler threw away.
 
-    An overflow tells that by itself, also before the step's scalars are stored.
+    A NaN or an inf under a loss scale shows that even before the step's scalars are stored.
     """
     by_attempt: dict[int, list[str]] = {}
     for attempt, step in skipped:

@@ -1,18 +1,22 @@
 """How a run is doing: its first NaN, its alerts, its latest scalars and its ranks' heartbeats."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from numscope.analysis.engine import non_finite
-from numscope.analysis.engine.completeness import MAX_LISTED, Miss, completeness
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.non_finite import NonFinite
-from numscope.analysis.engine.skipped_steps import discarded_sql, skipped_steps
+from numscope.analysis.engine.completeness import MAX_LISTED, Miss
+from numscope.analysis.engine.non_finite import (
+    EARLINESS_SQL,
+    IN_MODEL_ORDER,
+    NonFinite,
+    first_captured,
+    first_reported,
+)
+from numscope.analysis.engine.scope import Scope
+from numscope.analysis.engine.versions import IS_SKIPPED_STEP
 from numscope.schema.live import Heartbeat
-from numscope.schema.records import Event, Run, Scalar, Watched, percent
+from numscope.schema.records import Event, Scalar, Watched, percent
 from numscope.store.attempts import CURRENT
-from numscope.store.live_status import LiveStatus
+from numscope.store.read.run import RunReader
 from numscope.store.read.store import Store
 
 MAX_ALERTS = 100
@@ -62,41 +66,34 @@ class Health:
 
 
 def health(store: Store, run: str | None = None) -> Health:
-    found = store._run(run)
-
-    def rows(query: str, *parameters: object) -> list[dict]:
-        return store._sql(query, parameters, [found]).to_pylist()
-
-    firsts = [
-        Event(**row) for row in rows("SELECT * EXCLUDE (run) FROM first_nonfinite ORDER BY attempt")
-    ]
-    [steps] = rows(_STEPS)
-    watch, missing = json.loads(found.config).get("watch"), completeness(store, found, Filter())
-    discarded = discarded_sql(skipped_steps(store, found))
-    first = non_finite.first_reported(store, found, Filter())
-    row = non_finite.first_captured(store, found, f"{CURRENT} AND NOT {discarded}")
+    """The first NaN or inf, alerts, latest scalars and heartbeats."""
+    scope = Scope(found := RunReader.open(store.files, run))
+    rows, watch, missing = found.rows, found.config.get("watch"), scope.completeness
+    query = "SELECT * EXCLUDE (run) FROM first_nonfinite ORDER BY attempt"
+    firsts, [steps] = [Event(**row) for row in rows(query)], rows(_STEPS)
+    first, row = first_reported(found, scope.where), first_captured(found, CURRENT)
     if row and (first is None or row["step"] < first.step):
-        first = NonFinite(row["attempt"], row["step"], non_finite.described(row))
+        first = NonFinite(row["attempt"], row["step"], row["message"])
     unwatched = _unwatched(watch, steps)
     origins = rows(_ORIGIN.format("true", _WATCHED_ORIGINS)) or rows(
-        _ORIGIN.format("false", _CAPTURED_ORIGINS.format(discarded))
+        _ORIGIN.format("false", _CAPTURED_ORIGINS.format(scope.discarded))
     )
     return Health(
-        run=found.run,
+        run=found.name,
         summary=_summary(first, bool(watch), steps, [*unwatched, *missing.doubts]),
         notes=(*unwatched, *missing.notes),
         misses=missing.misses[:MAX_LISTED],
         non_finite=first,
         watched=bool(watch),
         first_nonfinite=tuple(firsts),
-        lead_up=lead_up_to(store, found, firsts[-1]) if firsts else (),
-        alerts=tuple(Event(**row) for row in reversed(rows(_ALERTS, MAX_ALERTS))),
+        lead_up=lead_up_to(found, firsts[-1]) if firsts else (),
+        alerts=tuple(Event(**row) for row in reversed(rows(_ALERTS, [MAX_ALERTS]))),
         steps=steps["steps"],
         skipped_steps=steps["skipped"],
         skipped_pct=percent(steps["skipped"], steps["steps"]),
         overflow_origin=OverflowOrigin(**origins[0]) if origins else None,
         scalars=tuple(Scalar(**row) for row in rows(_SCALARS)),
-        heartbeats=tuple(LiveStatus(store._files, found.run).heartbeats()),
+        heartbeats=tuple(found.live_status().heartbeats()),
     )
 
 
@@ -127,10 +124,9 @@ def _summary(
     return f"No NaN or inf was found. That covers steps {steps['first']} to {steps['last']}."
 
 
-def lead_up_to(store: Store, run: Run, event: Event) -> tuple[Watched, ...]:
-    """What the flight recorder has of the event's tensor, on the steps up to it."""
-    place = event.attempt, event.rank, event.step, event.execution_order
-    rows = store._sql(_LEAD_UP, place, [run]).to_pylist()
+def lead_up_to(run: RunReader, event: Event) -> tuple[Watched, ...]:
+    """Read what `watch` kept of the event's tensor, on the steps up to the event."""
+    rows = run.rows(_LEAD_UP, [event.attempt, event.rank, event.step, event.execution_order])
     return tuple(Watched(**row) for row in reversed(rows))
 
 
@@ -140,7 +136,7 @@ _STEPS = f"""
         count(DISTINCT step) FILTER (what = 'timed') AS timed,
         count(DISTINCT step) FILTER (what = 'watched') AS watched
     FROM (
-        SELECT step, CASE WHEN name = 'skipped' AND value = 1 THEN 'skipped'
+        SELECT step, CASE WHEN {IS_SKIPPED_STEP} THEN 'skipped'
             WHEN name = 'step_time' THEN 'timed'
             WHEN name IN ('grad_norm', 'local_grad_norm') THEN 'watched' END AS what
         FROM scalars WHERE {CURRENT}
@@ -155,14 +151,12 @@ _ORIGIN = """
 """
 _WATCHED_ORIGINS = f"""
     FROM events WHERE kind = 'skipped_step' AND module IS NOT NULL AND {CURRENT}
-    QUALIFY 1 = row_number() OVER (
-        PARTITION BY step ORDER BY micro_batch NULLS LAST, inherited, execution_order, rank
-    )
+    QUALIFY 1 = row_number() OVER (PARTITION BY step ORDER BY {EARLINESS_SQL})
 """
 _CAPTURED_ORIGINS = f"""
     FROM tensors WHERE nans + infs > 0 AND {{}} AND {CURRENT}
     QUALIFY 1 = row_number() OVER (
-        PARTITION BY step ORDER BY role = 'param_grad', {non_finite.IN_MODEL_ORDER}
+        PARTITION BY step ORDER BY role = 'param_grad', {IN_MODEL_ORDER}
     )
 """
 _LEAD_UP = """

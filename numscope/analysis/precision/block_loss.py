@@ -2,41 +2,31 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-import pyarrow as pa
-from pydantic import Field
 
 from numscope.analysis.engine import raw
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.groups import (
-    FIELDS,
-    Group,
-    Result,
-    group_of,
-    in_order,
-    non_finite_notes,
-)
-from numscope.analysis.engine.schemes import recipe_option, scheme_of
+from numscope.analysis.engine.groups import non_finite_notes
+from numscope.analysis.engine.interface import Result, public_analysis
+from numscope.analysis.engine.schemes import find_scheme, recipe_option
 from numscope.analysis.engine.scope import Scope
-from numscope.analysis.engine.tasks.map_reduce import reduce_pieces
-from numscope.analysis.engine.tasks.segment_task import SegmentTask
-from numscope.config.options import Option, RunName, checked
+from numscope.analysis.precision.measuring import history
+from numscope.config.options import Option
+from numscope.config.values import integer
+from numscope.errors import InputError
 from numscope.formats import OperandCast, Scheme, casts_for_role
 from numscope.formats.roles import RoleKind, role_named
 from numscope.schema.records import sqnr_db
-from numscope.store.read.store import Store
 
-Grid = tuple[tuple[float, ...], ...]
+_Map = tuple[tuple[float, ...], ...]
 # A recipe with one scale has no blocks, so its map is of runs of this length.
 NOMINAL_BLOCK = 32
-PIECE = 2**22
 
 
 @dataclass(frozen=True)
-class Block:
-    """By its first row and column in the tensor as a matrix, with any heads below one another."""
+class WorstBlock:
+    """A block, by its first row and column in the tensor as a matrix, with any heads stacked."""
 
     row: int
     column: int
@@ -46,22 +36,19 @@ class Block:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlockLoss(Group):
-    tensor_id: int
-    shape: tuple[int, ...]
-    non_finite: int
+class BlockLoss(raw.TensorRow):
     operand_recipe: str
     gemm: str | None
     # Rows and columns: of values in a block, and of blocks in a cell of the maps.
     block: tuple[int, int]
     cell: tuple[int, int]
     sqnr_db: float | None
-    lowest_sqnr: Block
-    largest_error: Block
+    lowest_sqnr: WorstBlock
+    largest_error: WorstBlock
     # For each cell, its worst block's SQNR (infinite without an error), and its share of the error.
     # A block of nothing but NaN, inf and zero has an SQNR of NaN, and is the worst.
-    sqnr_db_map: Grid
-    error_pct_map: Grid
+    sqnr_db_map: _Map
+    error_pct_map: _Map
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,59 +57,52 @@ class BlockLossResult(Result):
     rows: tuple[BlockLoss, ...]
 
 
-@checked
+@public_analysis
 def block_loss(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     *,
     recipe: Annotated[str | Scheme, recipe_option("A recipe or a preset")] = "mxfp4",
-    where: Filter | None = None,
-    size: Annotated[
-        int, Option("Most cells along a side of a map", Annotated[int, Field(ge=1, le=1024)])
-    ] = 16,
+    size: Annotated[int, Option("Most cells along a side of a map", integer(ge=1, le=1024))] = 16,
 ) -> BlockLossResult:
     """A map of a recipe's loss, block by block, for each raw tensor and GEMM."""
-    chosen = where is not None and where.tensor_ids
-    every = Scope(store, run, where) if chosen else raw.operand_scope(store, run, where)
-    scheme = scheme_of(every.run, recipe)
-    raw.refuse_delayed(scheme.recipes)
-    scope = raw.raw_scope(every)
-    raw.check_size(scope, 4 * size * size)
-    found = reduce_pieces(scope.run, scope.pieces, _Maps(scheme, size))
-    rows = in_order(raw.unpacked(found, BlockLoss))
-    return BlockLossResult(
-        run=scope.run.run,
-        steps=scope.steps,
-        notes=(*scope.notes, *non_finite_notes(row.non_finite for row in rows)),
-        recipe=scheme.name,
-        rows=rows,
-    )
+    scope = scope if scope.where.tensor_ids else raw.operand_scope(scope)
+    scheme = find_scheme(scope.run, recipe)
+    if delayed := history.delayed_recipes([scheme]):
+        raise InputError(
+            f"{delayed[0].name} scales by earlier steps, and this looks at each tensor alone. Use "
+            "fp8, or the delayed-scaling analysis."
+        )
+    scope = raw.raw_scope(scope)
+    rows = _Maps(scheme, size).run(scope, BlockLoss, 4 * size * size)
+    header = scope.header(*non_finite_notes(row.non_finite for row in rows))
+    return BlockLossResult(**header, recipe=scheme.name, rows=rows)
 
 
 @dataclass(frozen=True)
-class _Maps:
+class _Maps(raw.PerTensor[BlockLoss]):
     scheme: Scheme
     size: int
 
-    def of_piece(self, piece: SegmentTask) -> pa.Table:
-        maps = []
-        for row in piece.rows([*FIELDS, *raw.COLUMNS, "nans", "infs"]).to_pylist():
-            # A tensor that was named by its id may be no operand.
-            role = row["role"] if role_named(row["role"]).kind is RoleKind.OPERAND else "custom"
-            x = piece.segment.tensor(row)
-            maps += [self._map(row, x, use) for use in casts_for_role(role, (self.scheme,))]
-        return raw.packed(maps)
+    def describe(self, x: raw.Tensor, row: raw.Row, **fields: Any) -> list[BlockLoss]:
+        # A tensor that was named by its id may be no operand.
+        role = row["role"] if role_named(row["role"]).kind is RoleKind.OPERAND else "custom"
+        return [
+            self._cast_map(x, row, cast, fields) for cast in casts_for_role(role, (self.scheme,))
+        ]
 
-    def merge(self, rows: pa.Table) -> pa.Table:
-        return rows
+    def _cast_map(
+        self, x: raw.Tensor, row: raw.Row, cast: OperandCast, fields: dict[str, Any]
+    ) -> BlockLoss:
+        from numscope.kernels.gemm import round_along
 
-    def _map(self, row: raw.Row, x: raw.Tensor, use: OperandCast) -> BlockLoss:
-        heads, axis = raw.has_heads(row), -1 if use.axis is None else use.axis
-        y = raw.rounded(x, use.recipe, axis, heads)
+        heads, axis = raw.has_heads(row), -1 if cast.axis is None else cast.axis
+        # Each head is a matrix of its own, whose blocks end where it does.
+        matrices = x if heads or x.dim() < 2 else x.flatten(0, -2)
+        y = round_along(matrices, cast.recipe, -1 if axis else -2)
         columns = x.shape[-1] if x.dim() else 1
         height = x.shape[-2] if heads else x.numel() // columns
         x, y = x.reshape(-1, columns), y.reshape(-1, columns)
-        block = _block_shape(use, axis, height, columns)
+        block = _block_shape(cast, axis, height, columns)
         tops = (np.arange(0, len(x), height)[:, None] + np.arange(0, height, block[0])).ravel()
         lefts = np.arange(0, columns, block[1])
         signal, noise = _energies(x, y, tops, lefts)
@@ -138,17 +118,16 @@ class _Maps:
             values = how.reduceat(values, np.arange(0, len(tops), cell[0]), 0)
             return how.reduceat(values, np.arange(0, len(lefts), cell[1]), 1)
 
-        def worst(values: np.ndarray) -> Block:
+        def worst(values: np.ndarray) -> WorstBlock:
             i, j = np.unravel_index(values.argmax(), values.shape)
-            return Block(int(tops[i]), int(lefts[j]), float(_decibels(ratio[i, j])), shares[i, j])
+            return WorstBlock(
+                int(tops[i]), int(lefts[j]), float(_decibels(ratio[i, j])), shares[i, j]
+            )
 
         return BlockLoss(
-            **group_of(row),
-            tensor_id=row["tensor_id"],
-            shape=tuple(row["shape"]),
-            non_finite=row["nans"] + row["infs"],
-            operand_recipe=use.recipe.name,
-            gemm=use.gemm and use.gemm.value,
+            **fields,
+            operand_recipe=cast.recipe.name,
+            gemm=cast.gemm and cast.gemm.value,
             block=block,
             cell=cell,
             sqnr_db=sqnr_db(signal.sum(), noise.sum()),
@@ -159,20 +138,20 @@ class _Maps:
         )
 
 
-def _block_shape(use: OperandCast, axis: int, height: int, columns: int) -> tuple[int, int]:
-    block = use.recipe.block
+def _block_shape(cast: OperandCast, axis: int, height: int, columns: int) -> tuple[int, int]:
+    block = cast.recipe.block
     whole = height if axis == 0 else columns
     length = block if isinstance(block, int) else whole if block == "row" else NOMINAL_BLOCK
-    if use.recipe.square:
+    if cast.recipe.square:
         return length, length
     return (length, 1) if axis == 0 else (1, length)
 
 
 def _energies(x: raw.Tensor, y: raw.Tensor, tops: np.ndarray, lefts: np.ndarray) -> np.ndarray:
-    """Of each block's finite values and of their errors. One that comes back as NaN is lost."""
+    """Sum the squares of each block's finite values, and of their errors. NaN comes back as 0."""
     found = np.empty((2, len(tops), len(lefts)))
     ends = np.append(tops, len(x))
-    stride = max(1, math.floor(PIECE * len(tops) / x.numel()))
+    stride = max(1, math.floor(raw.CHUNK_VALUES * len(tops) / x.numel()))
     for first in range(0, len(tops), stride):
         own = slice(first, first + stride)
         rows = slice(ends[first], ends[min(first + stride, len(tops))])

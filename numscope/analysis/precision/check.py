@@ -8,16 +8,15 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
 from numscope.analysis.engine.completeness import Completeness, Miss
-from numscope.analysis.engine.filters import MAX_STARS, Filter, glob_for, steps_without
-from numscope.analysis.engine.groups import Result
+from numscope.analysis.engine.filters import MAX_STARS, glob_for, steps_without
+from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.non_finite import NonFinite
 from numscope.analysis.engine.schemes import Recipes
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.overflow import Exact
-from numscope.analysis.precision.verdicts import Thresholds, Verdict, VerdictResult, verdicts_of
-from numscope.config.options import Option, RunName, checked
+from numscope.analysis.precision.verdicts import Thresholds, Verdict, VerdictResult, verdicts
+from numscope.config.options import Option
 from numscope.schema.naming import natural_order
-from numscope.store.read.store import Store
 
 Outcome = Literal["passed", "failed", "unknown"]
 _STATUSES: dict[Outcome, int] = {"passed": 0, "failed": 1, "unknown": 2}
@@ -44,22 +43,19 @@ class CheckResult(Result):
     misses: tuple[Miss, ...]
 
 
-@checked
+@public_analysis
 def check(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     thresholds: Thresholds | None = None,
     *,
     recipes: Recipes = None,
-    where: Filter | None = None,
     exact: Exact = False,
     fail_on: Annotated[
         str, Option("The least verdict that fails", Literal["marginal", "unsafe"])
     ] = "unsafe",
 ) -> CheckResult:
     """Fail on an unsafe verdict or a NaN. Otherwise, pass only if nothing is unknown."""
-    scope = Scope(store, run, where)
-    found = verdicts_of(scope, thresholds or Thresholds(), recipes, exact)
+    found = verdicts.on(scope, thresholds, recipes=recipes, exact=exact)
     failures = tuple(v for v in found.verdicts if v.seen in ("unsafe", fail_on))
     unknowns = tuple(v for v in found.verdicts if v.verdict == "unknown")
     unjudged = [name for name in found.recipes if recipes and not any(found.counts[name].values())]
@@ -119,7 +115,7 @@ def check(
 def _options_that_leave_out(
     scope: Scope, found: VerdictResult, unjudged: list[str]
 ) -> list[tuple[str, str]]:
-    """Flags and their values. There are none if no layer, recipe or step would be left."""
+    """Find flags that leave out what is unknown. There are none if nothing would be left."""
     missing, layers = scope.completeness, {verdict.module for verdict in found.verdicts}
     missed = {miss.module for miss in missing.misses if miss.module is not None}
     unmeasured = {gap.recipe: set(gap.incomplete) for gap in found.gaps}
@@ -154,7 +150,7 @@ def _whole_steps(scope: Scope, missing: Completeness) -> str | None:
 
 
 def _globs(modules: set[str], layers: set[str]) -> list[str]:
-    """Globs that match these modules, and no other of the layers."""
+    """Make globs that match these modules, and no other of the layers."""
     alike = collections.defaultdict(list)
     for module in sorted(modules, key=natural_order):
         alike[re.sub(r"\d+", "*", glob_for(module))].append(glob_for(module))

@@ -1,4 +1,4 @@
-"""Settings of one recipe side by side: MX rules and block sizes, and delayed scaling's history."""
+"""Compares settings of one recipe: MX rules and block sizes, or delayed scaling's history."""
 
 import collections
 import dataclasses
@@ -9,25 +9,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field
-
 from numscope.analysis.engine import raw
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.groups import DEFAULT_BY, FIELDS, By, Group, Result
-from numscope.analysis.engine.schemes import recipe_of, recipe_option, scheme_of
+from numscope.analysis.engine.groups import DEFAULT_BY, FIELDS, By, Group
+from numscope.analysis.engine.interface import Result, public_analysis
+from numscope.analysis.engine.schemes import find_recipe, find_scheme, recipe_option
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.measuring.totals import ErrorTotals
-from numscope.analysis.precision.overflow import Exact, Overflow, overflow_of
-from numscope.config.options import Option, RunName, checked
+from numscope.analysis.precision.overflow import Exact, Overflow, measure_or_refuse, noise_db
+from numscope.config.options import Option
+from numscope.config.values import integer
 from numscope.errors import InputError
 from numscope.formats import RECIPES, Gemm, Recipe, Scaling, Scheme, parse_scheme
 from numscope.formats.options import MAX_BLOCK, with_options
-from numscope.store.read.store import Store
 
 _Rule = Literal["floor", "ceil", "even", "rceil", "max_minus_1"]
-_Block = Annotated[int, Field(ge=1, le=MAX_BLOCK)]
-_History = Annotated[int, Field(ge=1, le=65536)]
-_Margin = Annotated[int, Field(ge=0, le=32)]
+_Block = integer(ge=1, le=MAX_BLOCK)
+_History = integer(ge=1, le=65536)
+_Margin = integer(ge=0, le=32)
 
 
 @dataclass(frozen=True)
@@ -52,16 +50,11 @@ class Choices(Group):
 
 
 @dataclass(frozen=True)
-class Standing:
-    """One choice over all groups. Each counts alike, however large its values."""
+class Standing(Choice):
+    """One choice over all groups. Each group counts alike, however large its values."""
 
-    recipe: str
-    bits_per_value: float
     # From the mean of the groups' ratios of noise to signal.
     sqnr_db: float
-    lowest_sqnr_db: float
-    underflow_pct: float
-    overflow_pct: float
     # Groups for which it is the best.
     wins: int
 
@@ -73,22 +66,20 @@ class ChoicesResult(Result):
     rows: tuple[Choices, ...]
 
 
-@checked
+@public_analysis
 def mx_scaling(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     *,
     recipe: Annotated[str | Recipe, recipe_option("The MX recipe to vary")] = "mxfp4",
     rules: Annotated[Sequence[str], Option("Scale rules", _Rule, 5)] = (
         *("rceil", "floor", "ceil", "even"),
     ),
     blocks: Annotated[Sequence[int], Option("Block sizes", _Block, 12)] = (16, 32, 64, 128),
-    where: Filter | None = None,
     by: By = DEFAULT_BY,
 ) -> ChoicesResult:
     """Compare MX scale rules and block sizes, on raw tensors."""
-    scope = raw.operand_scope(store, run, where)
-    base = recipe_of(scope.run, recipe)
+    scope = raw.operand_scope(scope)
+    base = find_recipe(scope.run, recipe)
     if base.scaling is not Scaling.MX:
         raise InputError(f"{base.name} is no MX recipe. Use one such as mxfp8, mxfp6 or mxfp4.")
     pairs = itertools.product(blocks, rules)
@@ -96,23 +87,21 @@ def mx_scaling(
     return _compare(raw.raw_scope(scope), by, schemes, exact=False)
 
 
-@checked
+@public_analysis
 def delayed_scaling(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     *,
     recipe: Annotated[
         str | Scheme, recipe_option("te_delayed, or fp8_delayed with any options")
     ] = "te_delayed",
     histories: Annotated[Sequence[int], Option("History lengths", _History, 8)] = (1, 16, 1024),
     margins: Annotated[Sequence[int], Option("Binades of headroom", _Margin, 8)] = (0, 1, 2),
-    where: Filter | None = None,
     by: By = DEFAULT_BY,
     exact: Exact = False,
 ) -> ChoicesResult:
     """Replay delayed scaling over the recorded maxima, for several histories and margins."""
-    scope = raw.operand_scope(store, run, where)
-    base = scheme_of(scope.run, recipe)
+    scope = raw.operand_scope(scope)
+    base = find_scheme(scope.run, recipe)
     if base.of(Gemm.FPROP).left.scaling is not Scaling.DELAYED:
         raise InputError(f"{base.name} has no history. Use te_delayed or fp8_delayed.")
     schemes: list[Scheme] = []
@@ -123,7 +112,7 @@ def delayed_scaling(
 
 
 def _varied(recipe: Recipe, changes: Mapping[str, object]) -> Recipe:
-    """Under the name that it would be typed by."""
+    """Change a recipe's options, and give it the name that it would be typed by."""
     name, *pairs = recipe.name.split(":")
     typed = dict(pair.split("=") for pair in pairs) | {k: str(v) for k, v in changes.items()}
     return with_options(RECIPES.get(name, dataclasses.replace(recipe, name=name)), typed)
@@ -133,8 +122,8 @@ def _compare(
     scope: Scope, by: Sequence[str], schemes: Sequence[Scheme], exact: bool
 ) -> ChoicesResult:
     distinct = {scheme.name: scheme for scheme in schemes}
-    work = ErrorTotals(tuple(by), tuple(distinct.values()), exact=exact, use_captured=False)
-    found = overflow_of(scope, work)
+    job = ErrorTotals(tuple(by), tuple(distinct.values()), exact=exact, use_captured=False)
+    found = measure_or_refuse(scope, job)
     inputs = {name: s.of(Gemm.FPROP).left for name, s in distinct.items()}
     bits = {name: float(recipe.bits_per_value) for name, recipe in inputs.items()}
     groups, by_recipe = collections.defaultdict(list), collections.defaultdict(list)
@@ -181,7 +170,7 @@ def _standing(rows: list[Overflow], bits: float, wins: int) -> Standing:
     return Standing(
         recipe=rows[0].recipe,
         bits_per_value=bits,
-        sqnr_db=-10 * math.log10(sum(noises) / len(noises)) if any(noises) else math.inf,
+        sqnr_db=noise_db(sum(noises) / len(noises)) if noises else math.inf,
         lowest_sqnr_db=min(row.lowest_sqnr_db.value for row in rows),
         underflow_pct=100 * sum(row.underflows for row in rows) / nonzero,
         overflow_pct=100 * sum(row.overflows for row in rows) / nonzero,

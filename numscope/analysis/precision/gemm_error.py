@@ -9,29 +9,31 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from numscope.analysis.engine import groups, pairs, raw
-from numscope.analysis.engine.filters import Filter, items
-from numscope.analysis.engine.groups import By, Group, Result
-from numscope.analysis.engine.schemes import Recipes, captured_recipes, schemes_of
+from numscope.analysis.engine import groups, raw
+from numscope.analysis.engine.filters import items
+from numscope.analysis.engine.groups import By, Group
+from numscope.analysis.engine.interface import Result, public_analysis
+from numscope.analysis.engine.schemes import Recipes, captured_recipes, find_schemes
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping, traced
-from numscope.analysis.engine.tasks.map_reduce import reduce_pieces
+from numscope.analysis.engine.tasks.map_reduce import MapReduce
 from numscope.analysis.engine.tasks.segment_task import SegmentTask
-from numscope.analysis.precision.overflow import Worst
-from numscope.analysis.precision.products import PRODUCTS, Product, energies
-from numscope.config.options import RunName, checked
+from numscope.analysis.precision.measuring import history
+from numscope.analysis.precision.measuring.caveats import Caveat, approximation_notes
+from numscope.analysis.precision.overflow import WorstTensor, noise_db
+from numscope.analysis.precision.products import OPERAND_PAIRS, OperandPair, energies
 from numscope.errors import InputError
-from numscope.formats import Scaling, Scheme
-from numscope.schema.records import Run, sqnr_db
-from numscope.store.read.store import Store
+from numscope.formats import Scheme
+from numscope.schema.records import sqnr_db
+from numscope.store.read.segments import find_tensor
 
 _CALL = ["attempt", "step", "micro_batch", "rank", "module", "call", "expert", "training"]
-_COLUMNS = [*_CALL, *groups.FIELDS, "shape", "loss_scale", "nans", "infs"]
+_COLUMNS = [*_CALL, *groups.FIELDS, "shape", "numel", "loss_scale", "nans", "infs"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemmError(Group):
-    """Against the product of the unrounded operands, both in float64. `role` is the result's."""
+    """A product's error against that of unrounded operands, in float64. `role` is the result's."""
 
     recipe: str
     gemm: str
@@ -40,7 +42,7 @@ class GemmError(Group):
     # The norm of the error over that of the output.
     relative_error: float | None
     # The worst single product, by its left operand.
-    lowest_sqnr_db: Worst
+    lowest_sqnr_db: WorstTensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,30 +51,27 @@ class GemmErrorResult(Result):
     rows: tuple[GemmError, ...]
 
 
-@checked
+@public_analysis
 def gemm_error(
-    store: Store,
-    run: RunName = None,
-    *,
-    recipes: Recipes = None,
-    where: Filter | None = None,
-    by: By = groups.DEFAULT_BY,
+    scope: Scope, *, recipes: Recipes = None, by: By = groups.DEFAULT_BY
 ) -> GemmErrorResult:
     """The error of the output of fprop, dgrad and wgrad, from raw operands."""
-    named = Scope(store, run, where, copies=True)
+    named = replace(scope, copies=True)
+    roles, ids = items(named.where, "roles"), items(named.where, "tensor_ids")
     # Roles and ids choose products, which need their other operand too.
-    whole = replace(named.where, roles=None, tensor_ids=None)
-    if ids := items(named.where, "tensor_ids"):
-        first = store._find(ids[0])[1]
-        whole = replace(
-            whole, steps=named.steps, attempt=first["attempt"], training=first["training"]
+    scope = named.filtered(roles=None, tensor_ids=None)
+    if named.tasks and ids:
+        _, first = find_tensor(scope.run.files, ids[0])
+        scope = scope.filtered(
+            steps=named.steps, attempt=first["attempt"], training=first["training"]
         )
-    scope = raw.raw_scope(raw.operand_scope(store, named.run.run, whole, copies=True))
-    schemes, notes = _schemes(scope.run, recipes), [*named.notes, *scope.notes]
-    kept, roles, skipped = [], items(named.where, "roles"), collections.Counter[str]()
-    columns = [*_COLUMNS, f"{scope.discarded} AS discarded"]
-    for product, left, right in _products(pairs.located_rows(scope, columns)):
-        if (roles and not {product.left, product.right, product.result} & {*roles}) or (
+    scope = raw.raw_scope(raw.operand_scope(scope))
+    schemes = find_schemes(scope.run, captured_recipes(scope.run) if recipes is None else recipes)
+    if not schemes:
+        raise InputError("Name the recipes to multiply in, such as recipes=mxfp8,mxfp4.")
+    kept, skipped = [], collections.Counter[str]()
+    for pair, left, right in _products(_operand_rows(scope, schemes)):
+        if (roles and not {pair.left, pair.right, pair.result} & {*roles}) or (
             ids and not {left["tensor_id"], right["tensor_id"]} & {*ids}
         ):
             continue
@@ -80,32 +79,30 @@ def gemm_error(
             skipped["an operand holds NaN or inf"] += 1
         elif left["discarded"] or right["discarded"]:
             skipped["the GradScaler skipped their step"] += 1
-        elif not product.fits(left["shape"], right["shape"]):
+        elif not pair.fits(left["shape"], right["shape"]):
             skipped["the shapes of their operands do not fit"] += 1
         else:
-            kept.append(({**left, "product": PRODUCTS.index(product)}, right))
+            kept.append(({**left, "pair": OPERAND_PAIRS.index(pair)}, right))
+    notes = [*named.notes, *scope.notes, *_history_notes(kept, schemes)]
     notes += [f"{count:,} products are left out: {why}." for why, count in skipped.items()]
-    if not kept:
+    if not (kept := [both for both in kept if _applicable(schemes, both[0])]):
         raise InputError(_why_none(roles, skipped, notes))
-    found = reduce_pieces(scope.run, pairs.pieces_of(scope, kept), _Errors(tuple(by), schemes))
-    names = [scheme.name for scheme in schemes]
-    rows = sorted(
-        map(_finished, found.to_pylist() if found else []), key=lambda r: names.index(r.recipe)
-    )
+    found = scope.map_reduce(_Errors(tuple(by), schemes), raw.pair_tasks(scope, kept))
+    names, rows = [s.name for s in schemes], map(_result_row, found.to_pylist() if found else [])
     return GemmErrorResult(
-        run=scope.run.run,
+        run=scope.run.name,
         steps=tuple(sorted({left["step"] for left, _ in kept})),
         notes=tuple(dict.fromkeys(notes)),
         recipes=tuple(names),
-        rows=groups.in_order(rows),
+        rows=groups.in_order(sorted(rows, key=lambda row: names.index(row.recipe))),
     )
 
 
 def _why_none(roles: Sequence[str], skipped: Mapping[str, int], notes: list[str]) -> str:
-    known = {role for product in PRODUCTS for role in (product.left, product.right, product.result)}
+    known = {role for pair in OPERAND_PAIRS for role in (pair.left, pair.right, pair.result)}
     if roles and not known & {*roles}:
         return f"No GEMM reads or gives {', '.join(roles)}. Choose roles such as input or output."
-    if skipped:
+    if skipped or history.COLD_NOTE in notes:
         return " ".join(
             ["No product is left to measure.", *notes, "Choose other steps or modules."]
         )
@@ -114,17 +111,33 @@ def _why_none(roles: Sequence[str], skipped: Mapping[str, int], notes: list[str]
     )
 
 
-def _schemes(run: Run, typed: Recipes) -> tuple[Scheme, ...]:
-    schemes = schemes_of(run, captured_recipes(run) if typed is None else typed)
-    if typed is None:
-        schemes = tuple(s for s in schemes if s.recipes[0].scaling is not Scaling.DELAYED)
-    if not schemes:
-        raise InputError("Name the recipes to multiply in, such as recipes=mxfp8,mxfp4.")
-    raw.refuse_delayed(recipe for scheme in schemes for recipe in scheme.recipes)
-    return schemes
+def _operand_rows(scope: Scope, schemes: Sequence[Scheme]) -> list[dict[str, Any]]:
+    """Query the operands. For a delayed recipe, each also gets its replayed maxima and `cold`."""
+    rows = raw.located_rows(scope, [*_COLUMNS, f"{scope.discarded} AS discarded"])
+    if not (delayed := history.delayed_recipes(schemes)):
+        return rows
+    maxima = {row["tensor_id"]: row for row in history.replayed_maxima(scope, delayed).to_pylist()}
+    cold = history.cold_steps(scope)
+    return [row | maxima[row["tensor_id"]] | {"cold": row["step"] in cold} for row in rows]
 
 
-def _products(rows: list[dict[str, Any]]) -> Iterator[tuple[Product, raw.Row, raw.Row]]:
+def _applicable(schemes: Sequence[Scheme], operand: raw.Row) -> list[Scheme]:
+    """Leave out delayed schemes where they have no history yet, which says nothing of the layer."""
+    return [s for s in schemes if not (operand.get("cold") and history.delayed_recipes([s]))]
+
+
+def _history_notes(pairs: Sequence[Sequence[raw.Row]], schemes: Sequence[Scheme]) -> list[str]:
+    if not (names := [scheme.name for scheme in schemes if history.delayed_recipes([scheme])]):
+        return []
+    warm = [row for pair in pairs for row in pair if not row["cold"]]
+    caveats = Caveat.SAMPLED * any(row["gaps"] for row in warm)
+    caveats |= Caveat.PADDED * any(row["numel"] != math.prod(row["shape"]) for row in warm)
+    cold = [history.COLD_NOTE] if len(warm) < 2 * len(pairs) else []
+    return cold + approximation_notes(dict.fromkeys(names, caveats))
+
+
+def _products(rows: list[dict[str, Any]]) -> Iterator[tuple[OperandPair, raw.Row, raw.Row]]:
+    """Pair up the operands of each call of a layer."""
     calls: dict[tuple[Any, ...], dict[str, raw.Row]] = collections.defaultdict(dict)
     for row in rows:
         # Only the weight of a plain linear layer has a name that its other roles lack.
@@ -132,27 +145,27 @@ def _products(rows: list[dict[str, Any]]) -> Iterator[tuple[Product, raw.Row, ra
         kind = row["component"] == "attention_core", None if own else row["name"]
         calls[(*(row[name] for name in _CALL), *kind)][row["role"]] = row
     for call in calls.values():
-        for product in PRODUCTS:
-            if product.left in call and product.right in call:
-                yield product, call[product.left], call[product.right]
+        for pair in OPERAND_PAIRS:
+            if pair.left in call and pair.right in call:
+                yield pair, call[pair.left], call[pair.right]
 
 
 @dataclass(frozen=True)
-class _Errors:
+class _Errors(MapReduce):
     by: tuple[str, ...]
     schemes: tuple[Scheme, ...]
 
-    def of_piece(self, piece: SegmentTask) -> pa.Table:
+    def map(self, task: SegmentTask) -> pa.Table:
         places, figures = [], []
-        for left, right, x, y in pairs.read(piece):
-            product = PRODUCTS[left["product"]]
+        for left, right, x, y in raw.read_pairs(task):
+            pair, schemes = OPERAND_PAIRS[left["pair"]], _applicable(self.schemes, left)
             scale = left["loss_scale"] or right["loss_scale"] or 1
-            signal, noises = energies(product, x, y, self.schemes, raw.has_heads(left))
-            place = {**left, "role": product.result, "gemm": product.gemm.value}
+            signal, noises = energies(pair, x, y, (left, right), schemes)
+            place = {**left, "role": pair.result, "gemm": pair.gemm.value}
             place["name"] = left["name"] and right["name"]
-            # Each rank's product is judged on its own, so none is a term to keep apart.
+            # Each rank's product is judged on its own, so none is a partial sum to keep apart.
             place["rank"] = left["rank"] if "rank" in self.by else None
-            for scheme, noise in zip(self.schemes, noises, strict=True):
+            for scheme, noise in zip(schemes, noises, strict=True):
                 places.append(place | {"recipe": scheme.name})
                 figures.append((signal / scale**2, noise / scale**2, noise / (signal or math.inf)))
         texts = ("module", "role", "name", "component", "recipe", "gemm")
@@ -172,15 +185,14 @@ class _Errors:
 
     @property
     def _keys(self) -> list[str]:
-        return [*groups.keys_of(self.by), "recipe", "gemm"]
+        return [*groups.group_keys(self.by), "recipe", "gemm"]
 
 
-def _finished(row: dict[str, Any]) -> GemmError:
-    lowest = -10 * math.log10(row["ratio"]) + 0.0 if row["ratio"] else math.inf
+def _result_row(row: dict[str, Any]) -> GemmError:
     return GemmError(
-        **groups.group_of(row),
+        **groups.group_fields(row),
         **{name: row[name] for name in ("recipe", "gemm", "products")},
         sqnr_db=sqnr_db(row["signal"], row["noise"]),
         relative_error=math.sqrt(row["noise"] / row["signal"]) if row["signal"] else None,
-        lowest_sqnr_db=Worst(lowest, row["ratio_id"], row["ratio_step"]),
+        lowest_sqnr_db=WorstTensor(noise_db(row["ratio"]), row["ratio_id"], row["ratio_step"]),
     )

@@ -6,20 +6,17 @@ from typing import Annotated
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field
 
 from numscope.analysis.engine import pooling
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.groups import Result
+from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.scope import Scope
-from numscope.config.options import Option, RunName, checked
+from numscope.config.options import Option
+from numscope.config.values import integer
 from numscope.errors import InputError
 from numscope.formats.roles import is_backward_sql
-from numscope.store.read.store import Store
 
 # fp16 rounds this and more to inf; 2^-25 and less to zero; and under this to a subnormal.
 OVERFLOWS_FROM, ZERO_UP_TO, NORMAL_FROM = 65520.0, 2.0**-25, 2.0**-14 - 2.0**-25
-_GRADIENTS = is_backward_sql()
 _OVERFLOWED = "loss_scale > 0 AND nans + infs > 0"
 
 
@@ -48,32 +45,29 @@ class LossScaleResult(Result):
     rows: tuple[LossScale, ...]
 
 
-@checked
+@public_analysis
 def loss_scale(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     *,
-    where: Filter | None = None,
     margin: Annotated[
         int,
-        Option("Binades to leave for steps that were not seen", Annotated[int, Field(ge=0, le=32)]),
+        Option("Binades to leave for steps that were not seen", integer(ge=0, le=32)),
     ] = 2,
 ) -> LossScaleResult:
     """Recommend an fp16 loss scale, and show what each other would lose."""
-    scope = Scope(store, run, where, _GRADIENTS)
-    work = pooling.Pooling((), "values", unscale=True, skip_discarded=True, also_by=("dtype",))
-    found = work.run(scope)
-    # Each rank holds its own term of a sum in fp16, so here terms count like any other tensor.
+    scope = scope.narrowed(is_backward_sql())
+    job = pooling.Pooling((), "values", unscale=True, skip_discarded=True, also_by=("dtype",))
+    found = scope.map_reduce(job)
+    # Each rank holds its own partial sum in fp16, so here those count like any other tensor.
     pool = next(pooling.pools(found, []), None)
     if found is None or pool is None or not pool[0]["amax"]:
-        Scope(store, run, where)
         raise InputError(
-            f"Nothing that is covered in run {scope.run.run!r} is a finite gradient above zero. "
+            f"Nothing that is covered in run {scope.run.name!r} is a finite gradient above zero. "
             "Capture or choose a finite backward pass, with roles such as grad_output and "
             "grad_weight. param_grad does not count."
         )
     figures, values, counts = pool
-    amax, notes = figures["amax"], [*scope.notes, *pooling.notes_on(found, unscaled=True)]
+    amax, notes = figures["amax"], pooling.notes_for(found, unscaled=True)
     magnitudes, counts = np.abs(values[values != 0]), counts[values != 0]
     magnitudes[magnitudes == magnitudes.max()] = amax
     magnitudes = magnitudes.clip(max=amax)
@@ -93,9 +87,7 @@ def loss_scale(
         return LossScale(exponent, 2.0**exponent, *(percent * int(counts[s].sum()) for s in shares))
 
     return LossScaleResult(
-        run=scope.run.run,
-        steps=scope.steps,
-        notes=tuple(notes),
+        **scope.header(*notes),
         largest=under(top),
         recommended=under(top - margin),
         amax=amax,

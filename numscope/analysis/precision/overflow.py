@@ -1,6 +1,5 @@
 """Overflow, underflow and noise of any recipe, whether or not capture measured it."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -9,28 +8,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from numscope.analysis.engine.filters import Filter, items
+from numscope.analysis.engine.filters import items
 from numscope.analysis.engine.groups import (
     DEFAULT_BY,
     By,
     Group,
-    Result,
-    group_of,
+    group_fields,
     in_order,
     non_finite_notes,
 )
-from numscope.analysis.engine.schemes import Recipes, captured_recipes, recipe_schedule, schemes_of
+from numscope.analysis.engine.interface import Result, public_analysis
+from numscope.analysis.engine.schemes import (
+    Recipes,
+    captured_recipes,
+    find_schemes,
+    recipe_schedule,
+)
 from numscope.analysis.engine.scope import Scope
-from numscope.analysis.precision.measuring.caveats import APPROXIMATE, MISSING, spelt
+from numscope.analysis.precision.measuring import history
+from numscope.analysis.precision.measuring.caveats import (
+    APPROXIMATE,
+    MISSING,
+    approximation_notes,
+    spelled_out,
+)
 from numscope.analysis.precision.measuring.sources import FIGURES
 from numscope.analysis.precision.measuring.totals import WORST, ErrorTotals
-from numscope.config.options import Option, RunName, checked
+from numscope.config.options import Option
 from numscope.errors import InputError
 from numscope.formats import Gemm, casts_for_role
 from numscope.formats.roles import RoleKind, role_names
 from numscope.schema.naming import natural_order
 from numscope.schema.records import error_energy, percent, sqnr_db
-from numscope.store.read.store import Store
 
 Exact = Annotated[
     bool, Option("Leave out what is approximate; read raw tensors where that helps", bool)
@@ -40,7 +49,7 @@ _GEMMS = [None, *Gemm]
 
 
 @dataclass(frozen=True)
-class Worst:
+class WorstTensor:
     """The single tensor on which a figure was worst."""
 
     value: float
@@ -73,14 +82,14 @@ class Overflow(Group):
     overflow_energy: float
     rounding_energy: float
     exact: bool
-    most_underflow_pct: Worst
-    most_overflow_pct: Worst
+    most_underflow_pct: WorstTensor
+    most_overflow_pct: WorstTensor
     # Infinite where no tensor had an error, and NaN where they hold nothing but NaN, inf and zero.
-    lowest_sqnr_db: Worst
+    lowest_sqnr_db: WorstTensor
     # NaNs and infs in the tensor as it was captured, and values that they took with them.
-    most_non_finite: Worst
+    most_non_finite: WorstTensor
     # The earliest tensor that had any. Its value is 1, or 0 if none had.
-    first_non_finite: Worst
+    first_non_finite: WorstTensor
 
 
 # The measured figures that a row shows, with their types.
@@ -110,35 +119,33 @@ class OverflowResult(Result):
     rows: tuple[Overflow, ...]
 
 
-@checked
+@public_analysis
 def overflow(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     *,
     recipes: Recipes = None,
-    where: Filter | None = None,
     by: By = DEFAULT_BY,
     exact: Exact = False,
 ) -> OverflowResult:
     """Overflow, underflow, subnormal share and SQNR of any recipe or preset."""
-    scope = Scope(store, run, where)
-    return overflow_of(scope, _work(scope, recipes, by, exact))
+    return measure_or_refuse(scope, _totals_job(scope, recipes, by, exact))
 
 
 def errors_by_layer(scope: Scope, recipes: Recipes, exact: bool) -> OverflowResult:
-    """What verdicts are made from: `overflow`, with the rows on which nothing was measured.
+    """Measure what verdicts are made from: `overflow`, with the rows that have no measurement.
 
     It is refused only if no recipe can be measured, and no miss explains that. Its notes leave out
     what capture missed.
     """
-    found, refusals = _measured(scope, _work(scope, recipes, DEFAULT_BY, exact))
+    found, refusals = _measure(scope, _totals_job(scope, recipes, DEFAULT_BY, exact))
     if refusals and len(refusals) == len(found.recipes) and not scope.completeness.misses:
         raise InputError(refusals[0])
     return dataclasses.replace(found, notes=(*found.notes, *refusals))
 
 
-def overflow_of(scope: Scope, work: ErrorTotals) -> OverflowResult:
-    found, refusals = _measured(scope, work)
+def measure_or_refuse(scope: Scope, job: ErrorTotals) -> OverflowResult:
+    """Return the rows that were measured, and refuse a recipe that cannot be measured at all."""
+    found, refusals = _measure(scope, job)
     if refusals:
         raise InputError(refusals[0])
     notes = dict.fromkeys([*scope.notes, *found.notes])
@@ -146,56 +153,49 @@ def overflow_of(scope: Scope, work: ErrorTotals) -> OverflowResult:
     return dataclasses.replace(found, notes=tuple(notes), rows=rows)
 
 
-def _work(scope: Scope, recipes: Recipes, by: Sequence[str], exact: bool) -> ErrorTotals:
-    schemes = None if recipes is None else schemes_of(scope.run, recipes)
+def _totals_job(scope: Scope, recipes: Recipes, by: Sequence[str], exact: bool) -> ErrorTotals:
+    schemes = None if recipes is None else find_schemes(scope.run, recipes)
     if exact and schemes is None:
-        schemes = schemes_of(scope.run, captured_recipes(scope.run)) or None
+        schemes = find_schemes(scope.run, captured_recipes(scope.run)) or None
     parameters = bool(set(role_names(RoleKind.PARAMETER)) & set(items(scope.where, "roles")))
     return ErrorTotals(tuple(by), schemes, parameters, exact, schedule=recipe_schedule(scope.run))
 
 
-def _measured(scope: Scope, work: ErrorTotals) -> tuple[OverflowResult, list[str]]:
-    """Every row; and for each named recipe that cannot be measured at all, why not."""
-    found = work.run(scope)
+def _measure(scope: Scope, job: ErrorTotals) -> tuple[OverflowResult, list[str]]:
+    """Return every row, and a refusal for each named recipe that cannot be measured at all."""
+    found = job.run(scope)
     refusals: list[str] = []
-    asked = [scheme.name for scheme in work.schemes or ()] or captured_recipes(scope.run)
+    asked = [scheme.name for scheme in job.schemes or ()] or captured_recipes(scope.run)
     by_recipe: dict[str, list[dict[str, Any]]] = {name: [] for name in asked}
     for row in sorted(found, key=lambda row: (_GEMMS.index(row["gemm"]), row["recipe"])):
         by_recipe.setdefault(row["recipe"], []).append(row)
-    notes, gaps = [*scope.filter_notes, *_passed_over(found)], []
+    notes, gaps = [*scope.filter_notes, *_left_out_notes(found)], []
     notes += non_finite_notes(row["non_finite"] for row in found)
-    doubts = collections.defaultdict(list)
+    caveats = dict.fromkeys(by_recipe, 0)
     for name, rows in by_recipe.items():
-        caveats = functools.reduce(operator.or_, (row["caveats"] for row in rows), 0)
-        if words := spelt(caveats, APPROXIMATE):
-            doubts[words].append(name)
-        reason = spelt(caveats, MISSING)
+        caveats[name] = functools.reduce(operator.or_, (row["caveats"] for row in rows), 0)
+        reason = spelled_out(caveats[name], MISSING)
         if missing := sum(row["unmeasured"] for row in rows):
             measured = sum(row["tensors"] for row in rows)
-            refused = work.schemes and not measured
-            (refusals if refused else notes).append(_missing(name, missing, measured, reason))
+            refused = job.schemes and not measured
+            (refusals if refused else notes).append(_missing_note(name, missing, measured, reason))
         # Also where every gradient was of a step that the GradScaler skipped.
         if lacking := [row for row in rows if row["unmeasured"] or not row["tensors"]]:
             blind = _modules([row for row in lacking if not row["tensors"]])
             gaps.append(Gap(name, missing, blind, _modules(lacking), reason))
-        elif not rows and scope.pieces and work.schemes:
+        elif not rows and scope.tasks and job.schemes:
             refusals.append(
                 f"{name} applies to the operands of GEMMs, and none is covered. Choose roles "
                 "such as input, weight and grad_output, or use the scaling analysis."
             )
-        elif not rows and scope.pieces:
+        elif not rows and scope.tasks:
             notes.append(f"{name} was not measured at capture on anything that is covered.")
-    for words, names in doubts.items():
-        which = ", ".join(names) if len(names) < 5 else f"{names[0]} and {len(names) - 1} more"
-        notes.append(f"Figures for {which} are approximate: {words}.")
-    notes += _roles_passed_over(scope, work)
+    notes += [*approximation_notes(caveats), *_role_notes(scope, job)]
     result = OverflowResult(
-        run=scope.run.run,
-        steps=scope.steps,
-        notes=tuple(notes),
+        **scope.header(*notes),
         recipes=tuple(by_recipe),
         gaps=tuple(gaps),
-        rows=in_order(_finished(row) for rows in by_recipe.values() for row in rows),
+        rows=in_order(_overflow_row(row) for rows in by_recipe.values() for row in rows),
     )
     return result, refusals
 
@@ -204,38 +204,38 @@ def _modules(rows: Sequence[dict[str, Any]]) -> tuple[str, ...]:
     return tuple(sorted({row["module"] for row in rows if "module" in row}, key=natural_order))
 
 
-def _missing(recipe: str, missing: int, measured: int, reason: str) -> str:
+def _missing_note(recipe: str, missing: int, measured: int, reason: str) -> str:
     advice = f"Capture with {recipe!r} in `recipes`, or with raw=True and no raw_recipe."
     if not measured:
         return f"{recipe} cannot be measured on what is stored: {reason}. {advice}"
     return f"{recipe} leaves out {missing:,} of {missing + measured:,} cases: {reason}. {advice}"
 
 
-def _passed_over(rows: Sequence[dict[str, Any]]) -> list[str]:
+def _left_out_notes(rows: Sequence[dict[str, Any]]) -> list[str]:
     notes = {
         "discarded": "The gradients of steps that the GradScaler skipped are left out.",
-        "cold": "The first step of delayed scaling is left out, as it has no history yet.",
+        "cold": history.COLD_NOTE,
     }
     return [note for name, note in notes.items() if any(row[name] for row in rows)]
 
 
-def _roles_passed_over(scope: Scope, work: ErrorTotals) -> list[str]:
+def _role_notes(scope: Scope, job: ErrorTotals) -> list[str]:
     notes = []
     for role in items(scope.where, "roles"):
-        if names := [s.name for s in work.schemes or () if not casts_for_role(role, (s,))]:
+        if names := [s.name for s in job.schemes or () if not casts_for_role(role, (s,))]:
             notes.append(f"No GEMM reads {role}, so it is left out for {', '.join(names)}.")
     return notes
 
 
-def _finished(row: dict[str, Any]) -> Overflow:
+def _overflow_row(row: dict[str, Any]) -> Overflow:
     if not row["tensors"]:
         row = row | dict.fromkeys(["noise", "underflow", "overflow"], math.nan)
     noise = row["noise"]
     flawless = math.nan if row["non_finite"] and not row["signal_energy"] else math.inf
-    row = row | {"noise": -10 * math.log10(noise) + 0.0 if noise else flawless}
-    worst = {name: Worst(row[name], row[f"{name}_id"], row[f"{name}_step"]) for name in WORST}
+    row = row | {"noise": noise_db(noise) if noise else flawless}
+    worst = {name: WorstTensor(row[name], row[f"{name}_id"], row[f"{name}_step"]) for name in WORST}
     return Overflow(
-        **group_of(row),
+        **group_fields(row),
         **{name: row[name] for name in ("recipe", "gemm", "tensors", "unmeasured", "discarded")},
         **{name: kind(row[name]) for name, kind in _TOTALS.items()},
         underflow_pct=percent(row["underflows"], row["nonzero"]),
@@ -249,3 +249,8 @@ def _finished(row: dict[str, Any]) -> Overflow:
         most_non_finite=worst["non_finite"],
         first_non_finite=worst["any_non_finite"],
     )
+
+
+def noise_db(ratio: float) -> float:
+    """Turn a ratio of noise to signal into an SQNR."""
+    return -10 * math.log10(ratio) + 0.0 if ratio else math.inf

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from numscope.analysis.engine import raw
-from numscope.formats import Gemm, Scheme
+from numscope.analysis.precision.measuring import history
+from numscope.formats import Gemm, Recipe, Scaling, Scheme
 from numscope.formats.roles import ROLES
 
-# An output is worked out in pieces of so many values.
-PIECE = 2**23
-KEPT_PIECES = 4
+# An output is worked out in chunks of so many values.
+CHUNK_VALUES = 2**23
+KEPT_CHUNKS = 4
 
 
 @dataclass(frozen=True)
-class Product:
-    """Each operand is summed along the axis that the GEMM blocks it by."""
+class OperandPair:
+    """The roles of a GEMM's two operands and of its result."""
 
     gemm: Gemm
     left: str
@@ -25,6 +26,7 @@ class Product:
     result: str
 
     def fits(self, left: Sequence[int], right: Sequence[int]) -> bool:
+        """Whether operands of these shapes have the same size along the axes that are summed."""
         if not left or not right:
             return False
         if self.right not in ("input", "weight"):
@@ -43,25 +45,39 @@ class Product:
         return sizes[0] == sizes[1]
 
 
-PRODUCTS = (
-    Product(Gemm.FPROP, "input", "weight", "output"),
-    Product(Gemm.DGRAD, "grad_output", "weight", "grad_input"),
-    Product(Gemm.WGRAD, "grad_output", "input", "grad_weight"),
-    Product(Gemm.FPROP, "query", "key", "scores"),
-    Product(Gemm.DGRAD, "grad_scores", "key", "grad_query"),
-    Product(Gemm.WGRAD, "grad_scores", "query", "grad_key"),
-    Product(Gemm.FPROP, "probs", "value", "output"),
-    Product(Gemm.DGRAD, "grad_output", "value", "grad_probs"),
-    Product(Gemm.WGRAD, "grad_output", "probs", "grad_value"),
+OPERAND_PAIRS = (
+    OperandPair(Gemm.FPROP, "input", "weight", "output"),
+    OperandPair(Gemm.DGRAD, "grad_output", "weight", "grad_input"),
+    OperandPair(Gemm.WGRAD, "grad_output", "input", "grad_weight"),
+    OperandPair(Gemm.FPROP, "query", "key", "scores"),
+    OperandPair(Gemm.DGRAD, "grad_scores", "key", "grad_query"),
+    OperandPair(Gemm.WGRAD, "grad_scores", "query", "grad_key"),
+    OperandPair(Gemm.FPROP, "probs", "value", "output"),
+    OperandPair(Gemm.DGRAD, "grad_output", "value", "grad_probs"),
+    OperandPair(Gemm.WGRAD, "grad_output", "probs", "grad_value"),
 )
 
 
 def energies(
-    product: Product, left: raw.Tensor, right: raw.Tensor, schemes: Sequence[Scheme], heads: bool
+    pair: OperandPair,
+    left: raw.Tensor,
+    right: raw.Tensor,
+    rows: tuple[raw.Row, raw.Row],
+    schemes: Sequence[Scheme],
 ) -> tuple[float, list[float]]:
-    """The sum of squares of the true output, and of each scheme's error in it."""
+    """Sum the squares of the true output, and of each scheme's error in it.
 
-    from numscope.kernels.gemm import rounded_factors
+    For a delayed recipe, the operands' `rows` have the columns of `history.replayed_maxima`.
+    """
+    from numscope.kernels.gemm import round_along, rounded_factors
+
+    heads = raw.has_heads(rows[0])
+
+    def rounder(x: raw.Tensor, role: str, recipe: Recipe, dim: int) -> raw.Tensor:
+        if recipe.scaling is not Scaling.DELAYED:
+            return round_along(x, recipe, dim)
+        amax = rows[pair.gemm.operands.index(role)][history.amax_column(recipe)]
+        return round_along(x, recipe, dim, history.history_at(recipe, amax))
 
     def as_stack(x: raw.Tensor, role: str) -> raw.Tensor:
         for dim in range(x.dim() - 2 if heads else 0):
@@ -70,19 +86,20 @@ def energies(
         # In probs · value, the value's transpose stands where a linear layer has its weight.
         return x.mT if role == "value" else x
 
-    operands = as_stack(left, product.left), as_stack(right, product.right)
+    operands = as_stack(left, pair.left), as_stack(right, pair.right)
 
     def output(scheme: Scheme | None) -> Iterator[np.ndarray]:
-        recipes = scheme.of(product.gemm).operands(product.right == "weight") if scheme else None
-        a, b = (x.double().numpy() for x in rounded_factors(product.gemm, *operands, recipes))
-        height = max(1, PIECE // (b.size // b.shape[-2]))
+        recipes = scheme.of(pair.gemm).operands(pair.right == "weight") if scheme else None
+        factors = rounded_factors(pair.gemm, *operands, recipes, rounder)
+        a, b = (x.double().numpy() for x in factors)
+        height = max(1, CHUNK_VALUES // (b.size // b.shape[-2]))
         return (a[..., top : top + height, :] @ b for top in range(0, a.shape[-2], height))
 
     signal, kept = 0.0, list[np.ndarray]()
     for count, part in enumerate(output(None)):
         signal += float(np.square(part).sum())
         # A vocabulary's logits would take gigabytes, and are multiplied out again instead.
-        kept = [*kept, part] if count < KEPT_PIECES else []
+        kept = [*kept, part] if count < KEPT_CHUNKS else []
     with np.errstate(invalid="ignore"):
         # What comes back as NaN is lost whole, as it is for a single tensor.
         noises = [

@@ -5,23 +5,22 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
 
 from numscope.analysis.engine import pooling, raw
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.groups import DEFAULT_BY, By, Group, Result, group_of, in_order
-from numscope.analysis.engine.schemes import MAX_MANTISSA_BITS, recipe_of, recipe_option
+from numscope.analysis.engine.groups import DEFAULT_BY, By, Group, group_fields, in_order
+from numscope.analysis.engine.interface import Result, public_analysis
+from numscope.analysis.engine.schemes import MAX_MANTISSA_BITS, find_recipe, recipe_option
 from numscope.analysis.engine.scope import Scope
-from numscope.config.options import Option, RunName, checked
+from numscope.config.options import Option
+from numscope.config.values import integer
 from numscope.errors import InputError
 from numscope.formats import ElementFormat, Recipe
 from numscope.formats.elements import FLOAT_FORMATS
 from numscope.kernels.casts import lower
 from numscope.schema.fingerprint import Encoding
-from numscope.schema.records import Run
-from numscope.store.read.store import Store
+from numscope.store.read.run import RunReader
 
-_Exponent = Annotated[int, Field(ge=-200, le=200)]
+_Exponent = integer(ge=-200, le=200)
 # The columns that `loops.sweep_scales` fills.
 _SUMS = ("squared", "absolute", "product", "energy", "underflow", "overflow", "subnormal", "most")
 # Without a range, the sweep starts at least this many binades into clipping.
@@ -64,15 +63,13 @@ class ScalingResult(Result):
     rows: tuple[Sweep, ...]
 
 
-@checked
+@public_analysis
 def scaling(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     *,
     element: Annotated[
         str | Recipe, recipe_option("A float format, or a recipe whose elements to use")
     ] = "e4m3",
-    where: Filter | None = None,
     by: By = DEFAULT_BY,
     low: Annotated[int | None, Option("The first exponent. Default: clipping", _Exponent)] = None,
     high: Annotated[int | None, Option("The last. Default: all underflows", _Exponent)] = None,
@@ -80,19 +77,18 @@ def scaling(
     """Sweep the scale's exponent: the errors at each, and the best."""
     if low is not None and high is not None and low > high:
         raise InputError(f"low must not be over high, but they are {low} and {high}.")
-    chosen = where is not None and (where.roles or where.tensor_ids)
-    scope = Scope(store, run, where) if chosen else raw.operand_scope(store, run, where)
+    scope = raw.named_or_operands(scope)
     grid = _element(scope.run, element)
-    work = pooling.Pooling(tuple(by), "values", skip_discarded=True)
-    found, rows, coarse, empty = work.run(scope), [], 0, 0
-    for figures, values, counts in pooling.pools(found, work.keys):
+    job = pooling.Pooling(tuple(by), "values", skip_discarded=True)
+    found, rows, coarse, empty = scope.map_reduce(job), [], 0, 0
+    for figures, values, counts in pooling.pools(found, job.keys):
         if figures["rounded"] and grid.mantissa_bits > MAX_MANTISSA_BITS:
             coarse += 1
         elif not figures["amax"]:
             empty += 1
         else:
             rows.append(_sweep(figures, values, counts, grid, low, high))
-    notes = [*scope.notes, *pooling.notes_on(found)]
+    notes = pooling.notes_for(found)
     if coarse:
         notes.append(
             f"The fingerprints of float32 tensors are too coarse for {grid.name}, so {coarse:,} "
@@ -103,17 +99,15 @@ def scaling(
     if empty:
         notes.append("Groups with no finite value but zero are left out.")
     return ScalingResult(
-        run=scope.run.run,
-        steps=scope.steps,
-        notes=tuple(notes),
+        **scope.header(*notes),
         element=grid.name,
         rows=in_order(rows),
     )
 
 
-def _element(run: Run, typed: str | Recipe) -> ElementFormat:
+def _element(run: RunReader, typed: str | Recipe) -> ElementFormat:
     named = FLOAT_FORMATS.get(typed.strip().lower()) if isinstance(typed, str) else None
-    chosen = named or recipe_of(run, typed)
+    chosen = named or find_recipe(run, typed)
     grid = chosen.grid if isinstance(chosen, Recipe) else chosen
     if grid.integer or grid.max_exponent > 64:
         raise InputError(
@@ -171,7 +165,7 @@ def _sweep(
             )
         )
     return Sweep(
-        **group_of(figures),
+        **group_fields(figures),
         tensors=figures["tensors"],
         amax=amax,
         fitting_exponent=fitting,

@@ -4,11 +4,11 @@ import collections
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from enum import IntEnum
+from typing import Annotated, Literal, NamedTuple
 
 from numscope.analysis.engine.completeness import MAX_LISTED, Completeness, Miss
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.groups import Result
+from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.non_finite import NonFinite, first_reported
 from numscope.analysis.engine.schemes import Recipes, recipe_schedule
 from numscope.analysis.engine.scope import Scope
@@ -17,26 +17,41 @@ from numscope.analysis.precision.overflow import (
     Gap,
     Overflow,
     OverflowResult,
-    Worst,
+    WorstTensor,
     errors_by_layer,
 )
-from numscope.config.options import Option, Real, RunName, check_fields, checked
+from numscope.config.options import Option, Real, check_fields
 from numscope.errors import InputError
 from numscope.formats import RECIPES, Gemm, Scaling
 from numscope.formats.roles import role_named
 from numscope.schema.naming import natural_order
-from numscope.schema.records import Run
-from numscope.store.read.store import Store
 
 Grade = Literal["safe", "marginal", "unsafe", "unknown"]
 # The first three are in the order of a finding's level.
 GRADES: tuple[Grade, ...] = ("safe", "marginal", "unsafe", "unknown")
 # An unknown layer may be unsafe, so it is worse than a marginal one.
 BADNESS: dict[Grade, int] = {"safe": 0, "marginal": 1, "unknown": 2, "unsafe": 3}
-NON_FINITE = "NaN/inf"
 CAVEAT = (
     "A safe verdict means small rounding errors on the captured steps, not that training converges."
 )
+
+
+class Cause(IntEnum):
+    """The figure that decides a verdict. Within one grade, a later one is the graver."""
+
+    UNDERFLOW = 0
+    OVERFLOW = 1
+    SQNR = 2
+    OVERFLOW_TO_INF = 3
+    NON_FINITE = 4
+
+
+class Severity(NamedTuple):
+    """Sorts verdicts, the worst last."""
+
+    badness: int
+    cause: Cause
+    size: float
 
 
 def _limits(what: str) -> Option:
@@ -100,6 +115,8 @@ class Verdict:
     # False if something of the layer was missed, or could not be measured.
     complete: bool
     gemms: tuple[GemmVerdict, ...]
+    # It is no field, and so no part of the JSON. Each verdict is given its own.
+    severity = Severity(0, Cause.SQNR, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,12 +139,13 @@ class VerdictResult(Result):
 @dataclass(frozen=True)
 class _Finding:
     level: int
-    # Among findings of one level, the larger is the better reason.
-    weight: tuple[float, ...]
+    # Among findings of one level, the graver cause and then the larger size is the better reason.
+    cause: Cause
+    size: tuple[float, ...]
     figure: str
     words: str
     row: Overflow
-    worst: Worst
+    worst: WorstTensor
 
 
 @dataclass(frozen=True)
@@ -139,44 +157,29 @@ class _Doubt:
     words: str
 
 
-@checked
+@public_analysis
 def verdicts(
-    store: Store,
-    run: RunName = None,
+    scope: Scope,
     thresholds: Thresholds | None = None,
     *,
     recipes: Recipes = None,
-    where: Filter | None = None,
     exact: Exact = False,
 ) -> VerdictResult:
     """Safe, marginal, unsafe or unknown, for each layer, GEMM and recipe, with the reason."""
-    return verdicts_of(Scope(store, run, where), thresholds or Thresholds(), recipes, exact)
+    return judge(scope, errors_by_layer(scope, recipes, exact), thresholds or Thresholds())
 
 
-def verdicts_of(
-    scope: Scope, thresholds: Thresholds, recipes: Recipes = None, exact: bool = False
-) -> VerdictResult:
-    errors = errors_by_layer(scope, recipes, exact)
-    non_finite = first_reported(scope.store, scope.run, scope.where)
-    return judge(scope.run, errors, scope.completeness, non_finite, thresholds)
-
-
-def judge(
-    run: Run,
-    errors: OverflowResult,
-    missing: Completeness,
-    non_finite: NonFinite | None,
-    thresholds: Thresholds,
-) -> VerdictResult:
-    """`errors` are those of `errors_by_layer`."""
+def judge(scope: Scope, errors: OverflowResult, thresholds: Thresholds) -> VerdictResult:
+    """Turn the scope's `errors_by_layer` into verdicts."""
+    missing, non_finite = scope.completeness, first_reported(scope.run, scope.where)
     measured: dict[tuple[str, str], list[Overflow]] = collections.defaultdict(list)
     for row in errors.rows:
         measured[str(row.module), row.recipe].append(row)
     missed: dict[str | None, list[_Doubt]] = collections.defaultdict(list)
     for miss in missing.misses:
-        gemms = list(Gemm) if miss.role is None else _gemms_of_role(miss.role)
+        gemms = list(Gemm) if miss.role is None else role_named(miss.role).gemms
         missed[miss.module].append(_Doubt(gemms, "not captured", str(miss)))
-    anywhere, schedule = missed.pop(None, []), recipe_schedule(run)
+    anywhere, schedule = missed.pop(None, []), recipe_schedule(scope.run)
     reasons = {gap.recipe: gap.reason for gap in errors.gaps}
     counts = {recipe: dict.fromkeys(GRADES, 0) for recipe in errors.recipes}
     decided = []
@@ -230,17 +233,17 @@ def _unmeasured(rows: list[Overflow], reason: str) -> Iterator[_Doubt]:
             why = "the GradScaler skipped every step that could be judged"
         else:
             why = "it was captured only on the first step of delayed scaling"
-        yield _Doubt(gemms_of(row), "not measured", f"{_operand(row)}: {why}")
+        yield _Doubt(affected_gemms(row), "not measured", f"{_operand(row)}: {why}")
 
 
 def _decide(
     module: str, recipe: str, rows: list[Overflow], doubts: list[_Doubt], thresholds: Thresholds
 ) -> Verdict:
     findings = [finding for row in rows for finding in _findings(row, thresholds)]
-    findings.sort(key=lambda finding: (finding.level, finding.weight), reverse=True)
+    findings.sort(key=lambda finding: (finding.level, finding.cause, finding.size), reverse=True)
     gemms = []
     for gemm in Gemm:
-        own = next((finding for finding in findings if gemm in gemms_of(finding.row)), None)
+        own = next((finding for finding in findings if gemm in affected_gemms(finding.row)), None)
         doubt = next((doubt for doubt in doubts if gemm in doubt.gemms), None)
         if own or doubt:
             grade, _, reason = _graded(own, doubt)
@@ -249,7 +252,7 @@ def _decide(
     first = next(iter(findings), None)
     grade, figure, reason = _graded(first, next(iter(doubts), None))
     counted = [row for row in rows if row.tensors]
-    return Verdict(
+    verdict = Verdict(
         module=module,
         recipe=recipe,
         verdict=grade,
@@ -267,41 +270,31 @@ def _decide(
         complete=not doubts,
         gemms=tuple(gemms),
     )
+    if first and grade != "unknown":
+        cause, size = first.cause, first.size[0]
+    else:
+        # Having no SQNR at all is the worst, and NaN would leave the order undefined.
+        cause, size = Cause.SQNR, math.inf if math.isnan(verdict.sqnr_db) else -verdict.sqnr_db
+    object.__setattr__(verdict, "severity", Severity(BADNESS[grade], cause, size))
+    return verdict
 
 
 def _graded(finding: _Finding | None, doubt: _Doubt | None) -> tuple[Grade, str, str]:
-    """The verdict, its figure and its reason. What was not seen cannot make an unsafe better."""
+    """Choose the grade, its figure and its reason. What was not seen cannot make unsafe better."""
     if finding and (doubt is None or GRADES[finding.level] == "unsafe"):
         return GRADES[finding.level], finding.figure, _reason(finding)
     doubt = doubt or _Doubt((), "not measured", "none of its tensors has a figure")
     return "unknown", doubt.figure, doubt.words
 
 
-def severity(verdict: Verdict) -> tuple[float, ...]:
-    """The larger is the worse: by grade, and then by the figure that decided it."""
-    grade = BADNESS[verdict.verdict]
-    if verdict.figure == NON_FINITE:
-        return grade, 3, -(verdict.step or 0)
-    if verdict.figure.endswith("under"):
-        return grade, 0, verdict.underflow_pct
-    if verdict.figure.endswith("over"):
-        return grade, 1, verdict.overflow_pct
-    # NaN, where no tensor has an SQNR, is the worst, and would else leave the order undefined.
-    return grade, 2, math.inf if math.isnan(verdict.sqnr_db) else -verdict.sqnr_db
-
-
 def lowest(figures: Iterable[float]) -> float:
-    """With a NaN among them, `min` would depend on their order."""
+    """The least figure that is not NaN. With a NaN, `min` would depend on their order."""
     return min((figure for figure in figures if not math.isnan(figure)), default=math.nan)
 
 
-def gemms_of(row: Overflow) -> list[str]:
-    """One scale for the whole tensor serves both GEMMs that read it."""
-    return [row.gemm] if row.gemm else _gemms_of_role(str(row.role))
-
-
-def _gemms_of_role(role: str) -> list[str]:
-    return list(role_named(role).gemms)
+def affected_gemms(row: Overflow) -> Sequence[str]:
+    """The GEMMs that a row is about. One scale for a whole tensor serves all that read it."""
+    return [row.gemm] if row.gemm else role_named(str(row.role)).gemms
 
 
 def _operand(row: Overflow) -> str:
@@ -318,8 +311,8 @@ def _advice(finding: _Finding) -> str:
     row = finding.row
     recipe = RECIPES.get(row.recipe)
     gradient = role_named(str(row.role)).is_backward
-    too_small = finding.level and row.underflows and not row.overflows and finding.weight[0] < 3
-    if too_small and gradient and recipe and recipe.scaling is Scaling.NONE:
+    too_small = row.underflows and not row.overflows and finding.cause <= Cause.SQNR
+    if finding.level and too_small and gradient and recipe and recipe.scaling is Scaling.NONE:
         return f"; {row.recipe} has no scale of its own, so these gradients need a loss scale"
     return ""
 
@@ -331,28 +324,30 @@ def _findings(row: Overflow, thresholds: Thresholds) -> Iterator[_Finding]:
     figure = f"{sqnr.value:z.1f} dB" if sqnr.value < math.inf else "no error"
     words = f"SQNR {figure}, {against}" if sqnr.value < math.inf else "no error"
     if not math.isnan(sqnr.value):
-        yield _Finding(level, (2, -sqnr.value), figure, words, row, sqnr)
+        yield _Finding(level, Cause.SQNR, (-sqnr.value,), figure, words, row, sqnr)
 
     shares = (
-        (row.most_underflow_pct, thresholds.underflow_pct, "underflow", 0),
-        (row.most_overflow_pct, thresholds.overflow_pct, "overflow", 1),
+        (row.most_underflow_pct, thresholds.underflow_pct, "underflow", Cause.UNDERFLOW),
+        (row.most_overflow_pct, thresholds.overflow_pct, "overflow", Cause.OVERFLOW),
     )
-    for worst, limits, verb, rank in shares:
+    for worst, limits, verb, cause in shares:
         if level := sum(worst.value > limit for limit in limits):
             words = f"{worst.value:.3g}% of values {verb}, over {limits[level - 1]:g}%"
-            yield _Finding(level, (rank, worst.value), _share(worst, verb), words, row, worst)
+            yield _Finding(level, cause, (worst.value,), _share(worst, verb), words, row, worst)
 
     worst = row.most_overflow_pct
     if worst.value > 0 and row.recipe.partition(":")[0] in ("fp16", "bf16"):
         words = f"{worst.value:.3g}% of values overflow, which hardware turns into inf"
-        yield _Finding(2, (3, worst.value), _share(worst, "overflow"), words, row, worst)
+        figure = _share(worst, "overflow")
+        yield _Finding(2, Cause.OVERFLOW_TO_INF, (worst.value,), figure, words, row, worst)
     worst = row.first_non_finite
     if worst.value > 0:
         # The earliest is the nearest to the cause.
         words = "it holds or gives NaN or inf"
-        yield _Finding(2, (4, -worst.step, -worst.tensor_id), NON_FINITE, words, row, worst)
+        size = -worst.step, -worst.tensor_id
+        yield _Finding(2, Cause.NON_FINITE, size, "NaN/inf", words, row, worst)
 
 
-def _share(worst: Worst, verb: str) -> str:
+def _share(worst: WorstTensor, verb: str) -> str:
     digits = f"{worst.value:.0f}" if worst.value >= 10 else f"{worst.value:.2g}"
     return f"{digits}% {verb.removesuffix('flow')}"

@@ -8,24 +8,18 @@ from typing import Annotated, Any
 import typer
 
 from numscope import analysis as analyses
-from numscope.analysis.precision.verdicts import verdicts
 from numscope.analysis.registry import ANALYSES, Analysis
-from numscope.cli.analyses.signatures import with_options, working
+from numscope.cli.analyses.signatures import working
 from numscope.cli.analyses.tables import print_result
-from numscope.cli.options import JsonOption, SchedulerOption, StoreOption
+from numscope.cli.options import JsonOption, SchedulerOption, StoreOption, add_flags
 from numscope.cli.printing import print_json, print_table, print_text, visible
 from numscope.cli.report import print_report
 from numscope.exchange.output import replacing
 from numscope.store.read.store import open_store
 
 UNKNOWNS_SHOWN = 20
-_VERDICT = ANALYSES["verdict"]
+_VERDICT, _CHECK = ANALYSES["verdict"], Analysis("check", analyses.check)
 _PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
-
-
-class Limit(enum.StrEnum):
-    marginal = enum.auto()
-    unsafe = enum.auto()
 
 
 class FigureFormat(enum.StrEnum):
@@ -40,11 +34,11 @@ def program() -> typer.Typer:
     for name, analysis in ANALYSES.items():
         # The \b keeps the example on one line.
         about = f"{analysis.summary}\n\n\b\nExample: numscope analyze {name} {analysis.example}"
-        analyze.command(name, help=about)(with_options(_command(analysis), analysis))
+        analyze.command(name, help=about)(add_flags(_command(analysis), analysis.options))
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **_PLAIN)
     app.add_typer(analyze, name="analyze")
-    for command in (check, report):
-        app.command(command.__name__)(with_options(command, _VERDICT))
+    app.command("check")(add_flags(check, _CHECK.options))
+    app.command("report")(add_flags(report, _VERDICT.options))
     return app
 
 
@@ -67,7 +61,6 @@ def _command(analysis: Analysis) -> Callable[..., None]:
 
 
 def check(
-    fail_on: Annotated[Limit, typer.Option(help="The least verdict that fails.")] = Limit.unsafe,
     store: StoreOption = None,
     scheduler: SchedulerOption = None,
     json: JsonOption = False,
@@ -77,13 +70,14 @@ def check(
 
     Example: numscope check --recipes mxfp8 --sqnr-db 25
     """
-    arguments, opened = _VERDICT.arguments(options), open_store(store)
+    arguments, opened = _CHECK.arguments(options), open_store(store)
     with working(scheduler):
-        result = analyses.check(opened, fail_on=fail_on.value, **arguments)
+        result = analyses.check(opened, **arguments)
     if json:
         print_json(result)
         raise typer.Exit(result.status)
-    unknowns = [verdict for verdict in result.unknowns if verdict.seen != fail_on]
+    failed = {(verdict.module, verdict.recipe) for verdict in result.failures}
+    unknowns = [v for v in result.unknowns if (v.module, v.recipe) not in failed]
     if listed := [*result.failures, *unknowns[:UNKNOWNS_SHOWN]]:
         rows = ((v.module, v.recipe, v.verdict, v.reason) for v in listed)
         print_table(["layer", "recipe", "verdict", "reason"], rows)
@@ -131,9 +125,15 @@ def report(
         if output or figures:
             from numscope.reports import report_files
 
-            result, files = report_files(opened, output or [], figures, figure_format, **arguments)
+            result, files = report_files(
+                opened,
+                documents=output or [],
+                figures=figures,
+                figure_format=figure_format,
+                **arguments,
+            )
         else:
-            result = verdicts(opened, **arguments)
+            result = analyses.verdicts(opened, **arguments)
     for path, data in files.items():
         with replacing(path) as draft:
             draft.write_bytes(data)

@@ -5,13 +5,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from numscope.analysis.engine.groups import Group, label
+from numscope.analysis.engine.groups import FIELDS, Group, label
 from numscope.cli.printing import print_table, print_text, visible
 
 MAX_ROWS = 2000
 BAR_WIDTH = 50
 
-_PLACE = ("module", "role", "name", "layer", "component", "expert", "step", "rank", "micro_batch")
 _SHARES = "underflow_pct overflow_pct"
 _CHOICES = f"gemm best.recipe best.sqnr_db best.{_SHARES.replace(' ', ' best.')}"
 # Attributes of a row. The heading is the last word of each, or what follows its "=".
@@ -48,7 +47,7 @@ def print_result(name: str, result: Any) -> None:
         )
     elif result.rows:
         _print_rows(result.rows[:MAX_ROWS], _COLUMNS[name].split())
-    lines = _ENDINGS[name](result) if name in _ENDINGS else []
+    lines = _CLOSING_LINES[name](result) if name in _CLOSING_LINES else []
     if (count := len(getattr(result, "rows", None) or getattr(result, "verdicts", ()))) == 0:
         lines.append(f"Run {result.run} has nothing to show for this yet.")
     elif count > MAX_ROWS and name != "verdict":
@@ -63,7 +62,7 @@ def print_result(name: str, result: Any) -> None:
 def _print_rows(rows: Sequence[Any], columns: list[str]) -> None:
     place = []
     if isinstance(rows[0], Group):
-        place = [name for name in _PLACE if any(getattr(row, name) is not None for row in rows)]
+        place = [name for name in FIELDS if any(getattr(row, name) is not None for row in rows)]
     if "module" in place:
         # The module says its layer, and mostly the parameter too.
         place = [name for name in place if name not in ("layer", "component")]
@@ -130,7 +129,7 @@ def _loss_scale(result: Any) -> list[str]:
     ]
 
 
-_ENDINGS: dict[str, Callable[[Any], list[str]]] = {
+_CLOSING_LINES: dict[str, Callable[[Any], list[str]]] = {
     "verdict": lambda result: [result.summary, result.caveat],
     "scaling": _scaling,
     "mx-scaling": _choices,

@@ -1,32 +1,53 @@
 """The internal reader of one run. Analyses, routes and commands read a run through it."""
 
 import functools
+import hashlib
 import json
+import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
+from numscope.errors import StoreError
 from numscope.schema.records import Run
-from numscope.store import layout
+from numscope.store import catalog, layout, parts
 from numscope.store.attempts import Repeat, repeats_of
 from numscope.store.catalog import RunFolder
 from numscope.store.filesystem.files import Files
 from numscope.store.live_status import LiveStatus
 from numscope.store.processes import Processes
 from numscope.store.read.segments import Segment
-from numscope.store.read.versions import run_version
 from numscope.store.sql import snapshot
 from numscope.store.sql.query import query_runs
+
+log = logging.getLogger("numscope")
 
 
 @dataclass(frozen=True)
 class RunReader:
-    """Every call sees what has been committed by then."""
+    """Reads one run. Every call sees what has been committed by then."""
 
     files: Files
     info: Run
+
+    @classmethod
+    def open(cls, files: Files, name: str | None = None) -> "RunReader":
+        """Open the run of that name, or else the latest."""
+        folder = catalog.latest_run(files) if name is None else catalog.find_run(files, name)
+        if folder.run is None:
+            raise StoreError(folder.fault)
+        return cls(files, folder.run)
+
+    @classmethod
+    def open_all(cls, files: Files) -> list["RunReader"]:
+        """Open every run, oldest first. One with a damaged description is left out and logged."""
+        folders = catalog.run_folders(files)
+        for folder in folders:
+            if folder.fault:
+                log.warning("numscope: %s", folder.fault)
+        return [cls(files, folder.run) for folder in folders if folder.run]
 
     @property
     def name(self) -> str:
@@ -44,6 +65,9 @@ class RunReader:
     def rows(self, query: str, parameters: Sequence[Any] | None = None) -> list[dict[str, Any]]:
         return self.sql(query, parameters).to_pylist()
 
+    def first_row(self, query: str, parameters: Sequence[Any] = ()) -> dict[str, Any] | None:
+        return next(iter(self.rows(query, parameters)), None)
+
     def sql_on(
         self, segments: Sequence[Segment], repeats: Sequence[Repeat], query: str
     ) -> pa.Table:
@@ -51,6 +75,14 @@ class RunReader:
         names = frozenset(str(segment.name) for segment in segments)
         folder = replace(self._folder, only=names, repeats=tuple(repeats))
         return query_runs(self.files, [folder], query)
+
+    def sql_across(self, runs: Sequence["RunReader"], query: str) -> pa.Table:
+        """Run SQL on tables that hold several runs of this run's store."""
+        return query_runs(self.files, [run._folder for run in runs], query)
+
+    def part_names(self, table: str) -> list[str]:
+        """The names of a table's committed parts. Its rows change only if they do."""
+        return sorted(layout.committed(self.files, self._folder.folder, table))
 
     def parts(self, table: str) -> list[layout.PartName]:
         """The committed parts of a table."""
@@ -74,8 +106,21 @@ class RunReader:
         return LiveStatus(self.files, self.name)
 
     def version(self, ignored: Collection[str] = ()) -> str:
-        """A digest that changes whenever an answer could, unless only `ignored` tables do."""
-        return run_version(self.files, self._folder, ignored)
+        """A digest that changes whenever an answer could, unless only `ignored` tables do.
+
+        It reads no rows, as no file of a run is ever rewritten. It covers the tables' parts, the
+        steps that a resume has superseded, the pruned arrays, and which processes have ended.
+        """
+        processes = self.processes()
+        found: list[object] = [self.info, self.repeats(), processes.all, processes.running()]
+        found += [self.part_names(table) for table in parts.SCHEMAS if table not in ignored]
+        if "scalars" not in ignored:
+            # A process whose writes fail shows its progress in its heartbeats alone.
+            found.append([(beat.rank, beat.step) for beat in self.live_status().heartbeats()])
+        if "tensors" not in ignored:
+            folders = ("raw", "pruned", "pruned/fingerprints")
+            found += [self.files.names(f"{self._folder.folder}/{name}") for name in folders]
+        return hashlib.blake2b(ascii(found).encode(), digest_size=20).hexdigest()
 
     @functools.cached_property
     def _folder(self) -> RunFolder:

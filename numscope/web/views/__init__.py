@@ -1,84 +1,65 @@
-"""The data of the dashboard's views. Each is one function, and its answer has a bounded size."""
+"""The dashboard's views. Each is one function, and its answer has a bounded size.
+
+Many are analyses as they stand. The modules here page, thin or put together the others' answers.
+"""
 
 import functools
 from dataclasses import dataclass
 from typing import Any
 
+from numscope.analysis.comparison.ranges import compare_ranges
+from numscope.analysis.distributions.magnitudes import heads
 from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.non_finite import bad_losses
-from numscope.analysis.engine.skipped_steps import skipped_steps
-from numscope.analysis.engine.tasks.cache import key_of
+from numscope.analysis.engine.versions import HEARTBEATS, OTHER_RUNS, UNSTORED_STEPS
+from numscope.analysis.monitoring.curves import losses
+from numscope.analysis.monitoring.metrics import experts
+from numscope.analysis.monitoring.overview import overview
+from numscope.analysis.planning.curve import plan_file
+from numscope.analysis.precision.standings import formats
 from numscope.analysis.registry import Analysis
-from numscope.config.options import Option, options_of
-from numscope.schema.records import Run
-from numscope.store.processes import Processes
-from numscope.store.read.store import Store
-from numscope.web.views.compare import compare
-from numscope.web.views.experts import experts
-from numscope.web.views.formats import formats
-from numscope.web.views.health import health
-from numscope.web.views.losses import losses
-from numscope.web.views.outliers import heads, outliers
-from numscope.web.views.overview import overview
-from numscope.web.views.plan import plan, plan_file
-from numscope.web.views.schema import schema
-from numscope.web.views.tensor import tensor
-from numscope.web.views.timeline import timeline
-from numscope.web.views.verdicts import verdicts
-from numscope.web.views.versions import HEARTBEATS, OTHER_RUNS, version_of
+from numscope.config.options import Option, declared_options
+from numscope.web.views import plan, schema, tensors, training, verdicts
+
+_TENSORS = ("tensors", UNSTORED_STEPS)
+_SCORES = (*_TENSORS, "sensitivity")
+_FILTERS = ("steps", "ranks", "micro_batches", "roles", "modules", "exclude", "attempt")
 
 
 @dataclass(frozen=True)
 class View(Analysis):
     rows: str = ""
     # It is worked out again, and an open page refreshes, when one of these changes.
-    reads: tuple[str, ...] = ("tensors",)
+    reads: tuple[str, ...] = _TENSORS
     # The fields of `Filter` that it heeds. Any other is refused, not passed over.
-    filters: tuple[str, ...] = (
-        "steps",
-        "ranks",
-        "micro_batches",
-        "roles",
-        "modules",
-        "exclude",
-        "attempt",
-    )
+    filters: tuple[str, ...] = _FILTERS
 
     @functools.cached_property
     def options(self) -> dict[str, tuple[Option, Any]]:
-        unheeded = options_of(Filter).keys() - self.filters - options_of(self.function).keys()
-        return {name: own for name, own in super().options.items() if name not in unheeded}
-
-    def version(self, store: Store, run: Run) -> str:
-        """A digest that changes whenever the view's answer could."""
-        found: list[object] = [version_of(store, run, self.reads)]
-        if "tensors" in self.reads:
-            # Of the scalars and heartbeats, which change all the time, these alone matter to it.
-            unstored = Processes(store._files, run.run).unstored()
-            found += [skipped_steps(store, run), bad_losses(store, run)]
-            found += [own for own in unstored if own.cause != "running"]
-        return key_of(*found)
+        unheeded = [
+            own for name, own in declared_options(Filter).items() if name not in self.filters
+        ]
+        return {name: own for name, own in super().options.items() if own[0] not in unheeded}
 
 
 _ALL = (
-    View("overview", overview, reads=("tensors", "events", "sensitivity")),
-    View("verdicts", verdicts),
-    View("tensor", tensor, reads=("tensors", "events", "watched")),
+    View("overview", overview, reads=_SCORES, filters=()),
+    View("verdicts", verdicts.verdicts),
+    View("tensor", tensors.tensor),
     View("formats", formats),
-    View("timeline", timeline, reads=("tensors", "events", "scalars")),
-    View("outliers", outliers),
+    View("timeline", training.timeline, reads=(*_TENSORS, "scalars")),
+    View("outliers", tensors.outliers),
     View("heads", heads),
     View("experts", experts),
-    View("compare", compare),
-    View("losses", losses, reads=("scalars", "events", OTHER_RUNS), filters=("steps",)),
+    View("compare", compare_ranges),
+    View("losses", losses, reads=("scalars", OTHER_RUNS), filters=("steps",)),
     View(
         "health",
-        health,
-        reads=("tensors", "events", "scalars", "gradients", HEARTBEATS),
+        training.health,
+        reads=(*_TENSORS, "scalars", "gradients", HEARTBEATS),
         filters=("steps", "ranks", "modules", "exclude", "attempt"),
     ),
-    View("plan", plan, reads=("tensors", "sensitivity"), filters=("steps", "modules")),
-    View("plan-file", plan_file, reads=("tensors", "sensitivity"), filters=("steps",)),
-    View("schema", schema, reads=()),
+    View("plan", plan.plan, reads=_SCORES, filters=("steps", "modules")),
+    View("plan-file", plan_file, reads=_SCORES, filters=("steps",)),
+    View("schema", schema.schema, reads=(), filters=()),
 )
 VIEWS = {view.name: view for view in _ALL}

@@ -1,4 +1,4 @@
-"""Tables on this user's disk, by a digest of all that they were made from.
+"""A cache of tables on this user's disk, keyed by a digest of all that they were made from.
 
 It only saves time: a file that is damaged, lost or cannot be written is worked out again.
 """
@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import os
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow as pa
@@ -23,13 +24,13 @@ TRIM_EVERY = 2**26
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 
-def key_of(*inputs: object) -> str:
+def digest(*inputs: object) -> str:
     """A digest of inputs that are bytes, or have a `repr` that says all about them."""
-    digest = hashlib.blake2b(digest_size=20)
+    hashed = hashlib.blake2b(digest_size=20)
     for value in inputs:
         data = value if isinstance(value, bytes) else ascii(value).encode()
-        digest.update(len(data).to_bytes(8, "little") + data)
-    return digest.hexdigest()
+        hashed.update(len(data).to_bytes(8, "little") + data)
+    return hashed.hexdigest()
 
 
 def encode(table: pa.Table) -> bytes:
@@ -44,7 +45,7 @@ def decode(data: bytes | memoryview) -> pa.Table:
 
 
 class Cache:
-    """Holds only what the code that this process runs has worked out."""
+    """Keeps tables on disk. It serves only those that the same version of the code made."""
 
     def __init__(self) -> None:
         self._folder = expanded(cache_folder()) / "analyses"
@@ -58,11 +59,16 @@ class Cache:
             stored = memoryview(self._path(key).read_bytes())
         except OSError:
             return None
-        if stored[-4:] != _seal(stored[:-4]):
+        if stored[-4:] != _checksum_bytes(stored[:-4]):
             return None
         with contextlib.suppress(OSError):
             os.utime(self._path(key))
         return decode(stored[:-4])
+
+    def load_or_make(self, key: str, make: Callable[[], pa.Table]) -> pa.Table:
+        if (table := self.load(key)) is None:
+            self.save(key, encode(table := make()))
+        return table
 
     def save(self, key: str, data: bytes) -> None:
         if code_digest() != self._code:  # A module of a later version may have been loaded.
@@ -71,7 +77,7 @@ class Cache:
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             with draft.open("wb") as file:
-                file.writelines([data, _seal(data)])
+                file.writelines([data, _checksum_bytes(data)])
             draft.replace(self._path(key))
             if secrets.randbelow(TRIM_EVERY) < max(len(data), 4096):
                 self._trim()
@@ -83,7 +89,7 @@ class Cache:
         return self._folder / f"{self._code}-{key}"
 
     def _trim(self) -> None:
-        """Those read or written last stay."""
+        """Delete the least recently used files until the folder is within its limit."""
         found = []
         for path in self._folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
@@ -96,5 +102,5 @@ class Cache:
                 path.unlink(missing_ok=True)
 
 
-def _seal(data: bytes | memoryview) -> bytes:
+def _checksum_bytes(data: bytes | memoryview) -> bytes:
     return checksum(data).to_bytes(4, "little")

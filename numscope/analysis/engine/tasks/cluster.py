@@ -31,7 +31,7 @@ class ClusterError(NumscopeError):
 
 @contextlib.contextmanager
 def connected(scheduler: str) -> Iterator[Any]:
-    """A `distributed.Client`, which is closed with the block."""
+    """Connect a `distributed.Client`, and close it at the end of the block."""
     from distributed import Client
     from distributed.comm.addressing import get_address_host_port
 
@@ -65,7 +65,7 @@ def connected(scheduler: str) -> Iterator[Any]:
 def results(
     client: Any, tasks: Sequence[Task], ahead: int, check_in: Callable[[], None]
 ) -> Generator[bytes, None, None]:
-    """In the order of the tasks, with `ahead` for each thread handed out before their turn.
+    """Yield the tasks' results in order, with `ahead` tasks for each thread handed out early.
 
     `check_in` is called during every wait, and may raise to stop it.
     """
@@ -170,13 +170,13 @@ class _Queue:
         return self._client.map(run_task, pickled, version=self._version, pure=False)
 
     def _workers(self) -> dict[str, Any]:
-        """What the scheduler knows of each worker, by its address. It also updates `threads`."""
+        """Ask the scheduler about each worker, by its address, and update `threads`."""
         workers = self._answer(lambda: self._client.scheduler.identity())["workers"]
         self.threads = sum(w["nthreads"] for w in workers.values() if w["status"] == "running")
         return workers
 
     def _move_tasks_from(self, workers: list[str]) -> None:
-        """Dask leaves a paused worker the tasks that it has, and gives new ones to the others."""
+        """Submit these workers' tasks again, as Dask leaves a paused worker the tasks it has."""
         held = self._answer(lambda: self._client.scheduler.processing(workers=workers))
         keys = {key for own in held.values() for key in own}
         for index, (future, task) in enumerate(list(self.submitted)):
@@ -185,7 +185,7 @@ class _Queue:
                 future.release()
 
     def _answer(self, ask: Callable[[], Awaitable[Any]]) -> Any:
-        """The scheduler's answer. The client's own methods would wait for ever on a frozen one."""
+        """Wait for the scheduler's answer. The client's methods would hang on a frozen one."""
 
         async def asked() -> Any:
             return await ask()
@@ -223,7 +223,7 @@ class _Queue:
 
 
 def _is_stalled(worker: dict[str, Any]) -> bool:
-    """A paused worker starts no task, but ends those it has begun, which may free its memory."""
+    """Whether a worker is paused, with no task left to finish that might free its memory."""
     executing = worker["metrics"].get("task_counts", {}).get("executing")
     return worker["status"] != "running" and not executing
 

@@ -21,7 +21,7 @@ AHEAD = 8
 MAX_LOCAL_THREADS = 8
 
 
-class _Run:
+class _Execution:
     def __init__(self, client: Any = None, progress: Progress | None = None) -> None:
         self.client, self._progress, self._done, self._total = client, progress, 0, 0
 
@@ -31,14 +31,14 @@ class _Run:
             self._progress(self._done, self._total)
 
 
-_current: contextvars.ContextVar[_Run] = contextvars.ContextVar("numscope_analysis")
+_current: contextvars.ContextVar[_Execution] = contextvars.ContextVar("numscope_analysis")
 
 
 @contextlib.contextmanager
 def running(scheduler: str | None = None, progress: Progress | None = None) -> Iterator[None]:
-    """For the analyses that this thread runs in the block."""
+    """Set the scheduler and the progress callback of the analyses that run in this block."""
     with contextlib.nullcontext() if scheduler is None else cluster.connected(scheduler) as client:
-        token = _current.set(_Run(client, progress))
+        token = _current.set(_Execution(client, progress))
         try:
             yield
         finally:
@@ -46,12 +46,12 @@ def running(scheduler: str | None = None, progress: Progress | None = None) -> I
 
 
 def check_in() -> None:
-    """Lets an analysis be stopped between tasks."""
-    _current.get(_Run()).advance()
+    """Report progress, which gives the callback a chance to stop the analysis."""
+    _current.get(_Execution()).advance()
 
 
 def results(tasks: Sequence[Task]) -> Generator[bytes, None, None]:
-    run = _current.get(_Run())
+    run = _current.get(_Execution())
     run.advance(total=len(tasks))
     client = run.client or _open_client()
     yield from _on_cluster(client, tasks, run) if client else _on_this_machine(tasks, run)
@@ -73,8 +73,10 @@ def call_on_worker(task: Task) -> bytes:
 
 @functools.cache
 def _keep_small_buffers() -> None:
-    """Dask's nanny has glibc give back every freed buffer of 64 KB, and Blosc takes some for each
-    chunk. The page faults would cost more than the decoding. glibc's own limits grow to these.
+    """Raise glibc's thresholds for giving memory back, on a worker.
+
+    Dask's nanny has glibc return every freed buffer of 64 KB, and Blosc takes some for each chunk.
+    The page faults would cost more than the decoding.
     """
     if "MALLOC_TRIM_THRESHOLD_" in os.environ:
         with contextlib.suppress(OSError, AttributeError, TypeError):
@@ -83,7 +85,7 @@ def _keep_small_buffers() -> None:
             mallopt(mmap_threshold, 2**24)
 
 
-def _on_this_machine(tasks: Sequence[Task], run: _Run) -> Iterator[bytes]:
+def _on_this_machine(tasks: Sequence[Task], run: _Execution) -> Iterator[bytes]:
     import dask
     from dask.system import CPU_COUNT
 
@@ -95,7 +97,7 @@ def _on_this_machine(tasks: Sequence[Task], run: _Run) -> Iterator[bytes]:
         yield from dask.compute(*wave, num_workers=threads, callbacks=callbacks)
 
 
-def _on_cluster(client: Any, tasks: Sequence[Task], run: _Run) -> Iterator[bytes]:
+def _on_cluster(client: Any, tasks: Sequence[Task], run: _Execution) -> Iterator[bytes]:
     with contextlib.closing(cluster.results(client, tasks, AHEAD, run.advance)) as computed:
         for result in computed:
             run.advance(done=1)

@@ -10,6 +10,8 @@ _LAST = np.iinfo(np.int64).max
 
 
 class Grouping:
+    """The rows of a table, grouped by key columns."""
+
     def __init__(self, rows: pa.Table, keys: Sequence[str]) -> None:
         self._rows = rows
         # Without keys all rows are one group, and no rows are none.
@@ -34,11 +36,11 @@ class Grouping:
         return self.order[self.edges[group] : self.edges[group + 1]]
 
     def column(self, name: str) -> np.ndarray:
-        """In the order of the groups."""
+        """Return a column with its rows in the order of the groups."""
         return self._rows[name].to_numpy()[self.order]
 
     def spread(self, values: np.ndarray) -> np.ndarray:
-        """Each group's value, for each of its rows."""
+        """Repeat each group's value for each of its rows."""
         return np.repeat(values, np.diff(self.edges))
 
     def over(self, how: np.ufunc, values: np.ndarray) -> np.ndarray:
@@ -48,7 +50,7 @@ class Grouping:
         return {name: self.over(how, self.column(name)) for name in names}
 
     def largest(self, name: str) -> dict[str, Any]:
-        """The largest of a column, with its `<name>_step` and `<name>_id`. The earliest wins."""
+        """Find each group's largest value, and its earliest `<name>_step` and `<name>_id`."""
         values = self.column(name)
         found = {name: self.over(np.maximum, values)}
         tied = values == self.spread(found[name])
@@ -60,5 +62,5 @@ class Grouping:
 
 
 def traced(name: str, values: np.ndarray, steps: Any, ids: Any) -> dict[str, Any]:
-    """The columns that `Grouping.largest` reads."""
+    """Make the columns that `Grouping.largest` reads."""
     return {name: values, f"{name}_step": steps, f"{name}_id": ids}

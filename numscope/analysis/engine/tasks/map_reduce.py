@@ -6,9 +6,9 @@ its own task and the few merges above it.
 
 import contextlib
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import pyarrow as pa
 
@@ -16,49 +16,53 @@ from numscope.analysis.engine.tasks import cache, execution
 from numscope.analysis.engine.tasks.cluster import ClusterError
 from numscope.analysis.engine.tasks.segment_task import SegmentTask
 from numscope.errors import InputError
-from numscope.schema.records import Run
 from numscope.store import layout
+from numscope.store.read.run import RunReader
 
 FAN_IN = 8
 MAX_TABLE_BYTES = 2**30
 
 
-class MapReduce(Protocol):
-    """A frozen dataclass, whose `repr` is part of the key of its results."""
+class MapReduce(ABC):
+    """A job over segments: a frozen dataclass, whose `repr` is part of the key of its results."""
 
-    def of_piece(self, piece: SegmentTask) -> pa.Table: ...
+    @abstractmethod
+    def map(self, task: SegmentTask) -> pa.Table:
+        """Work out the table of one segment, on a worker."""
 
-    def merge(self, rows: pa.Table) -> pa.Table: ...
+    def merge(self, rows: pa.Table) -> pa.Table:
+        """Reduce the concatenated tables of several segments. By default all rows stay."""
+        return rows
 
 
 @dataclass(frozen=True)
 class _Node:
     key: str
-    piece: SegmentTask | None = None
+    task: SegmentTask | None = None
     children: tuple["_Node", ...] = ()
 
 
-def reduce_pieces(run: Run, pieces: Sequence[SegmentTask], work: MapReduce) -> pa.Table | None:
-    """None if there are no pieces."""
-    inputs = cache.key_of(run, work)
-    nodes = [_Node(cache.key_of(inputs, *piece.identity), piece) for piece in pieces]
+def map_reduce(run: RunReader, tasks: Sequence[SegmentTask], job: MapReduce) -> pa.Table | None:
+    """Run the job on each task, and merge the tables. Without a task the result is None."""
+    inputs = cache.digest(run.info, job)
+    nodes = [_Node(cache.digest(inputs, *task.identity), task) for task in tasks]
     while len(nodes) > 1:
         families = (tuple(nodes[i : i + FAN_IN]) for i in range(0, len(nodes), FAN_IN))
         nodes = [
-            _Node(cache.key_of([node.key for node in own]), None, own) if own[1:] else own[0]
+            _Node(cache.digest([node.key for node in own]), None, own) if own[1:] else own[0]
             for own in families
         ]
-    return _value(nodes[0], work, cache.Cache(), set()) if nodes else None
+    return _value(nodes[0], job, cache.Cache(), set()) if nodes else None
 
 
-def _value(root: _Node, work: MapReduce, kept: cache.Cache, lost: set[str]) -> pa.Table:
+def _value(root: _Node, job: MapReduce, kept: cache.Cache, lost: set[str]) -> pa.Table:
     cached: set[str] = set()
 
     def missing(node: _Node) -> Iterator[SegmentTask]:
         if node.key not in lost and node.key in kept:
             cached.add(node.key)
-        elif node.piece:
-            yield node.piece
+        elif node.task:
+            yield node.task
         else:
             for child in node.children:
                 yield from missing(child)
@@ -67,11 +71,11 @@ def _value(root: _Node, work: MapReduce, kept: cache.Cache, lost: set[str]) -> p
         execution.check_in()
         if node.key in cached:
             table = kept.load(node.key)
-            return _value(node, work, kept, {node.key}) if table is None else table
-        if node.piece:
+            return _value(node, job, kept, {node.key}) if table is None else table
+        if node.task:
             kept.save(node.key, data := next(computed))
             return cache.decode(data)
-        table = work.merge(pa.concat_tables(map(value, node.children)).combine_chunks())
+        table = job.merge(pa.concat_tables(map(value, node.children)).combine_chunks())
         if table.nbytes > MAX_TABLE_BYTES:
             raise InputError(
                 f"The result would be over {MAX_TABLE_BYTES:,} bytes. Filter by steps or modules, "
@@ -80,16 +84,16 @@ def _value(root: _Node, work: MapReduce, kept: cache.Cache, lost: set[str]) -> p
         kept.save(node.key, cache.encode(table))
         return table
 
-    tasks = [functools.partial(_task, work, piece) for piece in missing(root)]
-    with contextlib.closing(execution.results(tasks)) as computed:
+    calls = [functools.partial(_task, job, task) for task in missing(root)]
+    with contextlib.closing(execution.results(calls)) as computed:
         return value(root)
 
 
-def _task(work: MapReduce, piece: SegmentTask) -> bytes:
+def _task(job: MapReduce, task: SegmentTask) -> bytes:
     try:
-        return cache.encode(work.of_piece(piece))
+        return cache.encode(job.map(task))
     except OSError:
-        files = piece.segment.files
+        files = task.segment.files
         if not files.exists(layout.MARKER):
             raise ClusterError(
                 f"A worker finds no store at {files.locate()}. Workers read it themselves: mount "

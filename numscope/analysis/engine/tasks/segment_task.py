@@ -13,24 +13,28 @@ from numscope.store.read.segments import Segment
 
 @dataclass(frozen=True)
 class SegmentTask:
+    """What a worker is given: one segment, and what SQL has found out about its rows."""
+
     segment: Segment
-    # One bit a row.
+    # Each has one bit a row, and is empty if none is set. They say that the row counts, that it is
+    # a gradient which the GradScaler threw away, and that a GEMM reads it.
     chosen: bytes
+    discarded: bytes
+    is_operand: bytes
     # The segment's arrays of raw tensors that the store holds now.
     raw_arrays: tuple[str, ...]
     # What the task must know of other segments, as an encoded table.
     given: bytes = b""
-    # One bit a row: a gradient that the GradScaler threw away. Empty if there is none.
-    discarded: bytes = b""
 
     def rows(self, columns: Sequence[str]) -> pa.Table:
-        """With `discarded`; and with `has_raw`, if `raw_array` is among the columns."""
+        """Read the rows that count, with `discarded`, `is_operand` and any `has_raw` added."""
         rows = self.segment.rows(list(dict.fromkeys(columns)))
-        chosen, discarded = (
+        chosen, discarded, is_operand = (
             np.unpackbits(np.frombuffer(bits or b"\0", np.uint8), count=len(rows)).view(bool)
-            for bits in (self.chosen, self.discarded)
+            for bits in (self.chosen, self.discarded, self.is_operand)
         )
         rows = rows.append_column("discarded", pa.array(discarded))
+        rows = rows.append_column("is_operand", pa.array(is_operand))
         rows = (rows if chosen.all() else rows.filter(chosen)).combine_chunks()
         if "raw_array" not in columns:
             return rows
@@ -43,5 +47,5 @@ class SegmentTask:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """A segment never changes, and its name holds its checksum."""
-        return str(self.segment.name), self.chosen, self.raw_arrays, self.given, self.discarded
+        """What the task's result depends on. A segment's name holds its checksum."""
+        return str(self.segment.name), self.chosen, self.discarded, self.raw_arrays, self.given

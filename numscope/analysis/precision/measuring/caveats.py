@@ -1,5 +1,7 @@
 """Why an answer is approximate or missing, and what to capture instead."""
 
+import collections
+from collections.abc import Mapping
 from enum import IntFlag, auto
 
 
@@ -33,5 +35,18 @@ MISSING = {
 }
 
 
-def spelt(caveats: int, words: dict[Caveat, str]) -> str:
+def spelled_out(caveats: int, words: dict[Caveat, str]) -> str:
     return "; ".join(text for caveat, text in words.items() if caveats & caveat)
+
+
+def approximation_notes(caveats: Mapping[str, int]) -> list[str]:
+    """Say why figures are approximate, given the caveats of each recipe by its name."""
+    by_reason = collections.defaultdict(list)
+    for name, own in caveats.items():
+        if reason := spelled_out(own, APPROXIMATE):
+            by_reason[reason].append(name)
+    notes = []
+    for reason, names in by_reason.items():
+        which = ", ".join(names) if len(names) < 5 else f"{names[0]} and {len(names) - 1} more"
+        notes.append(f"Figures for {which} are approximate: {reason}.")
+    return notes

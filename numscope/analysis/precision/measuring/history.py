@@ -2,30 +2,40 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks import cache
 from numscope.analysis.engine.tasks.segment_task import SegmentTask
-from numscope.formats import Recipe
+from numscope.formats import Recipe, Scaling, Scheme
 from numscope.store.attempts import CURRENT
+
+if TYPE_CHECKING:
+    from numscope.kernels.delayed import AmaxHistory
 
 # As in capture, each rank keeps a history for each tensor, and adds to it on every call.
 _TENSOR = "PARTITION BY rank, module, name, expert, training, role"
 _ORDER = "ORDER BY step, execution_order, tensor_id"
+COLD_NOTE = "The first step of delayed scaling is left out, as it has no history yet."
 
 
-def column_of(recipe: Recipe) -> str:
+def delayed_recipes(schemes: Iterable[Scheme]) -> list[Recipe]:
+    return [r for scheme in schemes for r in scheme.recipes if r.scaling is Scaling.DELAYED]
+
+
+def amax_column(recipe: Recipe) -> str:
     return f"amax_{recipe.history if recipe.algo == 'max' else 1}"
 
 
-def with_histories(scope: Scope, recipes: Iterable[Recipe]) -> list[SegmentTask]:
-    """Each piece is given, for each of its rows, the maximum that each recipe scales it by.
+def replayed_maxima(scope: Scope, recipes: Iterable[Recipe]) -> pa.Table:
+    """Find the maximum that each delayed recipe scales each tensor of the scope by.
 
-    A history holds all earlier steps and micro-batches, whatever the filter leaves out.
+    The columns are `tensor_id`, each `amax_column`, and `gaps`, which is true if steps were
+    sampled. A history holds all earlier steps and micro-batches, whatever the filter leaves out.
     """
-    columns = sorted({column_of(recipe) for recipe in recipes})
+    columns = sorted({amax_column(recipe) for recipe in recipes})
     largest = ", ".join(
         f"max(peak) OVER ({_TENSOR} {_ORDER} ROWS {int(name[5:]) - 1} PRECEDING) AS {name}"
         for name in columns
@@ -53,11 +63,11 @@ def with_histories(scope: Scope, recipes: Iterable[Recipe]) -> list[SegmentTask]
             WINDOW earlier AS ({_TENSOR} {_ORDER} ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
         ) SEMI JOIN chosen USING (tensor_id)
     """
-    return scope.with_given(scope.query(query))
+    return scope.query(query)
 
 
 def _earlier_rows(scope: Scope) -> str:
-    """An attempt goes on from the steps that earlier attempts took before it began."""
+    """SQL for the rows of a history. An attempt goes on from the steps of earlier attempts."""
     attempt = scope.where.attempt
     if attempt is None and scope.where.tensor_ids:
         attempt = "(SELECT max(attempt) FROM chosen)"  # type: ignore[assignment]
@@ -74,7 +84,7 @@ def _earlier_rows(scope: Scope) -> str:
 
 
 def cold_steps(scope: Scope) -> list[int]:
-    """Where an attempt began, and so a history. Unless the run has nothing else to go by."""
+    """The steps on which an attempt began with no history, unless no other step is covered."""
     first: dict[int, int] = {}
     for part in (segment.name for segment in scope.segments):
         first.setdefault(part.attempt, part.first_step)
@@ -82,20 +92,31 @@ def cold_steps(scope: Scope) -> list[int]:
     return cold if set(scope.steps) - set(cold) else []
 
 
-def with_cold_steps(pieces: list[SegmentTask], steps: list[int]) -> list[SegmentTask]:
-    """Only pieces that hold such a step are told, so that the others stay cached."""
+def with_cold_steps(tasks: list[SegmentTask], steps: list[int]) -> list[SegmentTask]:
+    """Tell each task which of its steps are cold. The other tasks stay as they are, and cached."""
 
-    def told(piece: SegmentTask) -> SegmentTask:
-        part = piece.segment.name
+    def with_own_steps(task: SegmentTask) -> SegmentTask:
+        part = task.segment.name
         if not (own := [step for step in steps if part.first_step <= step <= part.last_step]):
-            return piece
-        given = piece.given_rows if piece.given else pa.table({})
+            return task
+        given = task.given_rows if task.given else pa.table({})
         given = given.replace_schema_metadata({"cold": ",".join(map(str, own))})
-        return dataclasses.replace(piece, given=cache.encode(given))
+        return dataclasses.replace(task, given=cache.encode(given))
 
-    return [told(piece) for piece in pieces]
+    return [with_own_steps(task) for task in tasks]
 
 
-def cold_steps_of(piece: SegmentTask) -> list[int]:
-    notes = (piece.given and piece.given_rows.schema.metadata) or {}
+def task_cold_steps(task: SegmentTask) -> list[int]:
+    notes = (task.given and task.given_rows.schema.metadata) or {}
     return [int(step) for step in notes[b"cold"].split(b",")] if notes else []
+
+
+def history_at(recipe: Recipe, amax: float) -> "AmaxHistory":
+    """Make a history under which the next tensor is scaled by this maximum, or by 1 if it is 0."""
+    import torch
+
+    from numscope.kernels.delayed import AmaxHistory
+    from numscope.kernels.gemm import round_along
+
+    round_along(torch.tensor([amax], dtype=torch.float32), recipe, -1, history := AmaxHistory())
+    return history

@@ -11,11 +11,11 @@ from numscope.analysis.engine import groups
 from numscope.analysis.engine.schemes import RecipeSchedule
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping, traced
-from numscope.analysis.engine.tasks.map_reduce import reduce_pieces
+from numscope.analysis.engine.tasks.map_reduce import MapReduce
 from numscope.analysis.engine.tasks.segment_task import SegmentTask
 from numscope.analysis.precision.measuring import history, sources
 from numscope.errors import InputError
-from numscope.formats import Scaling, Scheme
+from numscope.formats import Scheme
 from numscope.formats.roles import RoleKind, role_names
 from numscope.schema.records import error_energy
 
@@ -25,8 +25,8 @@ WORST = ["underflow", "overflow", "noise", "non_finite", "any_non_finite"]
 
 
 @dataclass(frozen=True)
-class ErrorTotals:
-    """One row for each group, recipe and GEMM. Without `schemes`, of those measured at capture."""
+class ErrorTotals(MapReduce):
+    """Gives a row for each group, recipe and GEMM. No `schemes` means those measured at capture."""
 
     by: tuple[str, ...]
     schemes: tuple[Scheme, ...] | None
@@ -38,19 +38,18 @@ class ErrorTotals:
     schedule: RecipeSchedule = field(default_factory=RecipeSchedule)
 
     def run(self, scope: Scope) -> list[dict[str, Any]]:
-        recipes = [recipe for scheme in self.schemes or () for recipe in scheme.recipes]
-        delayed = [recipe for recipe in recipes if recipe.scaling is Scaling.DELAYED]
-        pieces = history.with_histories(scope, delayed) if delayed else scope.pieces
-        pieces = history.with_cold_steps(pieces, history.cold_steps(scope))
-        found = reduce_pieces(scope.run, pieces, self)
+        tasks = scope.tasks
+        if delayed := history.delayed_recipes(self.schemes or ()):
+            tasks = scope.with_given(history.replayed_maxima(scope, delayed))
+        found = scope.map_reduce(self, history.with_cold_steps(tasks, history.cold_steps(scope)))
         return found.to_pylist() if found else []
 
-    def of_piece(self, piece: SegmentTask) -> pa.Table:
-        columns = [*groups.keys_of(self.by), "tensor_id", "step", "role", "placement"]
+    def map(self, task: SegmentTask) -> pa.Table:
+        columns = [*groups.group_keys(self.by), "tensor_id", "step", "role", "placement"]
         columns += ["nans", "infs", *["errors"] * self.use_captured]
-        rows = piece.rows(columns + (sources.COLUMNS if self.schemes else sources.KINDS))
-        if piece.given:
-            given = piece.given_rows
+        rows = task.rows(columns + (sources.COLUMNS if self.schemes else sources.ABSENCE_COLUMNS))
+        if task.given:
+            given = task.given_rows
             if given.num_columns and given["tensor_id"] != rows["tensor_id"]:
                 raise InputError("Raw tensors were pruned during the analysis. Run it again.")
             for name in given.column_names[1:]:
@@ -62,15 +61,15 @@ class ErrorTotals:
         if self.schemes is None:
             found = sources.with_absent(sources.as_captured(rows), rows, self.schedule)
         else:
-            found = sources.measure(piece, rows, self.schemes, self.exact)
-        return self.merge(self._table(rows, found, history.cold_steps_of(piece)))
+            found = sources.measure(task, rows, self.schemes, self.exact)
+        return self.merge(self._table(rows, found, history.task_cold_steps(task)))
 
     def _table(self, rows: pa.Table, found: sources.Measured, cold_steps: list[int]) -> pa.Table:
         own = found.tensors
         steps, ids = (rows[name].to_numpy()[own] for name in ("step", "tensor_id"))
         discarded, held = rows["discarded"].to_numpy()[own], groups.non_finite(rows)[own]
         # Delayed scaling has no history on its first step, which says nothing about the layer.
-        cold = np.asarray(found.uses["delayed"], bool) & np.isin(steps, cold_steps) & ~discarded
+        cold = np.asarray(found.casts["delayed"], bool) & np.isin(steps, cold_steps) & ~discarded
         unmeasured = (found.caveats & sources.UNMEASURED > 0) & ~discarded & ~cold
         counted = ~(discarded | cold | unmeasured)
         sums = dict(zip(sources.FIGURES, np.where(counted, found.figures.T, 0), strict=True))
@@ -81,7 +80,7 @@ class ErrorTotals:
         figures += [noise / np.where(signal > 0, signal, 1), non_finite, non_finite > 0]
 
         columns = {k: v.take(own) for k, v in groups.key_columns(rows, self.by).items()}
-        columns |= {name: found.uses[name] for name in ("recipe", "gemm")} | sums
+        columns |= {name: found.casts[name] for name in ("recipe", "gemm")} | sums
         for name, flags in zip(_COUNTS, (counted, unmeasured, discarded, cold), strict=True):
             columns[name] = flags.astype(np.int64)
         columns["caveats"] = np.where(discarded | cold, 0, found.caveats)
@@ -92,7 +91,7 @@ class ErrorTotals:
         return pa.table(columns)
 
     def merge(self, rows: pa.Table) -> pa.Table:
-        merged = Grouping(rows, [*groups.keys_of(self.by), "recipe", "gemm"])
+        merged = Grouping(rows, [*groups.group_keys(self.by), "recipe", "gemm"])
         columns = merged.keys | merged.reduce(np.add, *sources.FIGURES, *_COUNTS)
         columns |= merged.reduce(np.bitwise_or, "caveats")
         for name in WORST:

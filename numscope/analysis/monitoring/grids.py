@@ -6,8 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from numscope.schema.naming import describe
-from numscope.web.views.selection import by_depth
+from numscope.analysis.engine.groups import by_depth, enclosing_block, six_digits
 
 Query = Callable[[str, Sequence[Any]], pa.Table]
 
@@ -31,7 +30,7 @@ class Grid:
     non_finite: tuple[tuple[int, int], ...]
 
 
-def grid_of(
+def pooled_grid(
     query: Query,
     source: str,
     parameters: Sequence[Any] = (),
@@ -40,7 +39,10 @@ def grid_of(
     most_columns: int = 128,
     most_cells: int = MAX_CELLS,
 ) -> tuple[Grid, list[int]]:
-    """With every `x`. `source` has label, x, value, badness, broken, tensor_id, execution_order."""
+    """Pool the rows of the SQL `source` into a grid, and return it with every `x`.
+
+    `source` has the columns label, x, value, badness, broken, tensor_id and execution_order.
+    """
     sides = query(f"SELECT label, x FROM ({source}) GROUP BY GROUPING SETS (label, x)", parameters)
     labels = by_depth(sides["label"].drop_null().to_pylist())
     xs = sorted(sides["x"].drop_null().to_pylist())
@@ -65,25 +67,15 @@ def grid_of(
             [*parameters, labels, row_of, xs, [n // stride for n in range(len(xs))]],
         )
         for i, j, value, bad, tensor_id in zip(*cells.to_pydict().values(), strict=True):
-            values[i][j], ids[i][j] = None if value is None else shortened(value), tensor_id
+            values[i][j], ids[i][j] = None if value is None else six_digits(value), tensor_id
             broken += [(i, j)] * bool(bad)
     kept, kept_ids = tuple(map(tuple, values)), tuple(map(tuple, ids))
     return Grid(tuple(names), tuple(columns), stride, kept, kept_ids, tuple(broken)), xs
 
 
-def shortened(value: float) -> float:
-    return float(f"{value:.6g}")
-
-
-def block_of(module: str) -> str:
-    """`model.layers.3` for any module in it. One outside the blocks stands alone."""
-    layer, parts = describe(module).layer, module.split(".")
-    return ".".join(parts[: parts.index(str(layer)) + 1]) if str(layer) in parts else module
-
-
 def _rows(labels: list[str], blocks: bool, most: int) -> tuple[list[str], list[int]]:
-    """The names of the rows, and the row of each label."""
-    own = list(map(block_of, labels)) if blocks or len(labels) > most else labels
+    """Name the grid's rows, and find the row of each label."""
+    own = list(map(enclosing_block, labels)) if blocks or len(labels) > most else labels
     names = list(dict.fromkeys(own))
     stride = max(1, -(-len(names) // most))
     row_of = {name: i // stride for i, name in enumerate(names)}

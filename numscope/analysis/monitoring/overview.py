@@ -1,14 +1,12 @@
-"""What the filter bar offers, and what every page should warn of."""
+"""What a run holds, for the dashboard's filter bar, and what every page should warn of."""
 
-import json
 from dataclasses import dataclass
 
+from numscope.analysis.engine.interface import public_analysis
+from numscope.analysis.engine.outline import run_outline
 from numscope.analysis.engine.schemes import captured_recipes
-from numscope.config.options import RunName
-from numscope.store import layout
-from numscope.store.read.store import Store
-from numscope.web.views.alerts import Origin, origin_of
-from numscope.web.views.selection import outline_of
+from numscope.analysis.engine.scope import Scope
+from numscope.analysis.monitoring.events import NonFiniteOrigin, find_origin
 
 
 @dataclass(frozen=True)
@@ -28,18 +26,18 @@ class Overview:
     # Whether it has sensitivity scores.
     scored: bool
     alerts: int
-    first_nonfinite: Origin | None
+    first_nonfinite: NonFiniteOrigin | None
 
 
-def overview(store: Store, run: RunName = None) -> Overview:
+@public_analysis
+def overview(scope: Scope) -> Overview:
     """A run's steps, ranks, roles and recipes, and its first NaN or inf."""
-    found = store._run(run)
-    outline = outline_of(store, found)
+    run, outline = scope.run, run_outline(scope.run)
     query = """SELECT count(DISTINCT (attempt, step, kind)) FILTER (alert) AS alerts,
         coalesce(max(attempt), 0) AS attempt FROM events"""
-    [events] = store._sql(query, None, [found]).to_pylist()
+    [events] = run.rows(query)
     return Overview(
-        run=found.run,
+        run=run.name,
         captured_steps=len(outline.attempts),
         first_step=min(outline.attempts, default=None),
         last_step=max(outline.attempts, default=None),
@@ -47,11 +45,11 @@ def overview(store: Store, run: RunName = None) -> Overview:
         micro_batches=outline.micro_batches,
         attempts=1 + max([events["attempt"], *outline.attempts.values()]),
         roles=outline.roles,
-        recipes=tuple(captured_recipes(found)),
-        watched=bool(json.loads(found.config).get("watch")),
+        recipes=tuple(captured_recipes(run)),
+        watched=bool(run.config.get("watch")),
         has_raw=outline.has_raw,
         has_experts=outline.has_experts,
-        scored=bool(layout.committed(store._files, layout.run_folder(found.run), "sensitivity")),
+        scored=bool(run.part_names("sensitivity")),
         alerts=events["alerts"],
-        first_nonfinite=origin_of(store, found),
+        first_nonfinite=find_origin(run),
     )

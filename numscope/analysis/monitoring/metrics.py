@@ -1,0 +1,161 @@
+"""Heat maps of one figure of the tensors: by layer and step, or by layer and expert."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from numscope.analysis.engine.interface import public_analysis
+from numscope.analysis.engine.outline import no_match, run_outline
+from numscope.analysis.engine.schemes import RecipeName, shown_recipe
+from numscope.analysis.engine.scope import Scope
+from numscope.analysis.engine.versions import memoized
+from numscope.analysis.monitoring.grids import Grid, pooled_grid
+from numscope.config.options import Option
+from numscope.errors import InputError, NotFoundError, did_you_mean
+from numscope.store.read.run import RunReader
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    label: str
+    worst: Literal["largest", "smallest", "farthest from zero"] = "largest"
+    logarithmic: bool = False
+    table: Literal["tensors", "format_errors", "statistics"] = "tensors"
+
+
+_BUILT_IN = {
+    Metric("amax", "largest magnitude", logarithmic=True): "amax",
+    Metric("rms", "RMS", logarithmic=True): "rms",
+    Metric("crest", "largest magnitude / RMS", logarithmic=True): "amax / nullif(rms, 0)",
+    Metric("amin_nonzero", "smallest magnitude", "smallest", True): "amin_nonzero",
+    Metric("range", "range (binades)"): "log2(amax / nullif(amin_nonzero, 0))",
+    Metric("zeros_pct", "zeros (%)"): "100 * zeros / nullif(numel, 0)",
+    Metric("non_finite", "NaNs and infs (values)"): "nans + infs",
+    Metric("mean", "mean", "farthest from zero"): "mean",
+    Metric("std", "standard deviation", logarithmic=True): "std",
+    Metric("min", "smallest value", "smallest"): "min",
+    Metric("max", "largest value"): "max",
+    Metric("l1", "L1 norm", logarithmic=True): "l1",
+    Metric("l2", "L2 norm", logarithmic=True): "l2",
+    Metric("skewness", "skewness", "farthest from zero"): "skewness",
+    Metric("kurtosis", "kurtosis", logarithmic=True): "kurtosis",
+    Metric("sqnr_db", "SQNR (dB)", "smallest", table="format_errors"): "sqnr_db",
+    Metric("underflow_pct", "underflow (%)", table="format_errors"): "underflow_pct",
+    Metric("overflow_pct", "overflow (%)", table="format_errors"): "overflow_pct",
+    Metric("subnormal_pct", "subnormal (%)", table="format_errors"): (
+        "100 * subnormals / nullif(nonzero, 0)"
+    ),
+}
+_BADNESS = {"largest": "value", "smallest": "-value", "farthest from zero": "abs(value)"}
+_OWN = "own:"
+# One for each product of a layer's experts, whether they are modules or slices of a weight.
+_EXPERT_LABEL = r"""regexp_replace(
+    CASE WHEN name IS NULL THEN module WHEN starts_with(name, module) THEN name
+        ELSE module || '.' || name END,
+    '(expert[^.]*\.)\d+', '\1*', 'i'
+)"""
+_EXPERTS_SIZE: dict[str, Any] = {"most_columns": 512, "most_cells": 2**14}
+
+MetricName = Annotated[
+    str, Option(f"One of {', '.join(m.name for m in _BUILT_IN)}; or own:NAME for a statistic")
+]
+
+
+@dataclass(frozen=True)
+class MetricMap:
+    """A heat map of the worst of one metric."""
+
+    run: str
+    metric: Metric
+    # None unless the metric is an error of a recipe.
+    recipe: str | None
+    # All that can be chosen.
+    metrics: tuple[Metric, ...]
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class ExpertsResult(MetricMap):
+    notes: tuple[str, ...]
+    step: int
+    roles: tuple[str, ...]
+    # Columns are experts, as in `grid`. Tokens add up over ranks and micro-batches.
+    tokens: Grid
+
+
+@memoized("tensors")
+def metric_by_step(
+    scope: Scope, metric: str, recipe: str | None, blocks: bool, cells: int
+) -> tuple[MetricMap, list[int]]:
+    """Map a metric by layer, or by block, and step. It also returns every step with a value."""
+    fields, rows, parameters = _metric_rows(scope, metric, recipe)
+    source = f"SELECT *, module AS label, step AS x FROM ({rows}) WHERE {scope.without_parameters}"
+    grid, steps = pooled_grid(scope.scan, source, parameters, blocks=blocks, most_cells=cells)
+    return MetricMap(**fields, grid=grid), steps
+
+
+@public_analysis
+def experts(
+    scope: Scope, *, metric: MetricName = "amax", recipe: RecipeName = None
+) -> ExpertsResult:
+    """The tokens of each expert, and the worst of a metric, on the last step that is covered."""
+    if not (outline := run_outline(scope.run)).has_experts:
+        raise NotFoundError(
+            f"Run {scope.run.name!r} has no experts. They appear here when a mixture of experts is "
+            "captured, with nothing to set."
+        )
+    if (step := scope.last_step("expert IS NOT NULL")) is None:
+        raise no_match(scope, "expert")
+    roles = tuple(scope.where.roles or ["input"])
+    scan = scope.filtered(steps=step, roles=roles).scan
+    fields, rows, parameters = _metric_rows(scope, metric, recipe)
+    source = f"SELECT *, {_EXPERT_LABEL} AS label, expert AS x FROM ({rows}) WHERE x IS NOT NULL"
+    tokens = f"""
+        SELECT {_EXPERT_LABEL} AS label, expert AS x, sum(tokens)::BIGINT AS value,
+            value AS badness, false AS broken, min(tensor_id) AS tensor_id, 0 AS execution_order
+        FROM chosen WHERE expert IS NOT NULL GROUP BY label, x, role
+    """
+    notes = ("Ranks that number their own experts from 0 are pooled. Choose a rank to part them.",)
+    return ExpertsResult(
+        **fields,
+        grid=pooled_grid(scan, source, parameters, **_EXPERTS_SIZE)[0],
+        notes=notes if len(outline.ranks) > 1 and not scope.where.ranks else (),
+        step=step,
+        roles=roles,
+        tokens=pooled_grid(scan, tokens, **_EXPERTS_SIZE)[0],
+    )
+
+
+def _metric_rows(
+    scope: Scope, name: str, typed: str | None
+) -> tuple[dict[str, Any], str, list[Any]]:
+    """Return the first fields of a `MetricMap`, and SQL for its values with the parameters."""
+    known = {metric.name: metric for metric in _available_metrics(scope.run)}
+    if (metric := known.get(name)) is None:
+        raise InputError(
+            f"There is no metric {name[:80]!r}.{did_you_mean(name, known)} "
+            f"Choose from {', '.join(known)}."
+        )
+    recipe = shown_recipe(scope.run, typed) if metric.table == "format_errors" else None
+    place = (
+        "tensor_id, module, name, expert, role, step, execution_order, nans + infs > 0 AS broken"
+    )
+    if metric.table == "tensors":
+        rows, parameters = f"SELECT {place}, {_BUILT_IN[metric]} AS value FROM chosen", []
+    else:
+        own = metric.table == "statistics"
+        value, key = ("value", "name") if own else (_BUILT_IN[metric], "recipe")
+        joined = f"SELECT tensor_id, {value} AS value FROM {metric.table} WHERE {key} = $1"
+        rows = f"SELECT {place}, value FROM chosen JOIN ({joined}) USING (tensor_id)"
+        parameters = [metric.label if own else recipe]
+    rows = (
+        f"SELECT *, {_BADNESS[metric.worst]} AS badness FROM ({rows} WHERE NOT {scope.discarded})"
+    )
+    fields = {"run": scope.run.name, "metric": metric, "recipe": recipe}
+    return fields | {"metrics": tuple(known.values())}, rows, parameters
+
+
+@memoized("tensors")
+def _available_metrics(run: RunReader) -> tuple[Metric, ...]:
+    own = run.sql("SELECT DISTINCT name FROM statistics ORDER BY 1 LIMIT 100")["name"].to_pylist()
+    return (*_BUILT_IN, *(Metric(_OWN + name, name, table="statistics") for name in own))
