@@ -6,8 +6,7 @@ threads, or on the cluster of an open `distributed.Client`. `engine` says how.
 
 from numscope.analysis.comparison.compare import compare
 from numscope.analysis.comparison.odd_rank import odd_rank
-from numscope.analysis.cost.estimate import estimate_cost
-from numscope.analysis.cost.search import search_layouts
+from numscope.analysis.cost.estimate import estimate_cost, search_layouts
 from numscope.analysis.distributions.distribution import distribution
 from numscope.analysis.distributions.drift import drift
 from numscope.analysis.distributions.outliers import outliers

@@ -48,7 +48,7 @@ def sql_router(store: Store, limits: Limits = LIMITS) -> APIRouter:
         admitted += 1
         try:
             async with running:
-                return await run_in_threadpool(run_untrusted, store, query, limits)
+                return await run_in_threadpool(run_untrusted, store.files, query, limits)
         except InputError as error:
             raise HTTPException(400, readable(error)) from None
         except StoreError as error:

@@ -11,7 +11,7 @@ from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.kernels import totals
 from numscope.kernels.casts import Cast
 from numscope.schema.fingerprint import PATTERNS, Encoding
-from numscope.store.read.arrays import fault
+from numscope.store.arrays import array_error
 from numscope.store.read.segments import Segment
 
 COLUMNS = [f"fingerprint_{name}" for name in ("encoding", "array", "offset", "length")] + ["numel"]
@@ -121,17 +121,17 @@ def _read_runs(
     segment: Segment, rows: pa.Table
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray, np.ndarray]]:
     """Yield runs of adjacent fingerprints. The caller fills in their sizes, which are checked."""
-    from numscope.store.read.shards import fingerprint_runs
+    from numscope.store.arrays import stream_fingerprints
 
     if not len(rows):
         return
     path = f"{segment.folder}/{rows['fingerprint_array'][0].as_py()}"
     offsets, lengths = (rows[f"fingerprint_{name}"].to_numpy() for name in ("offset", "length"))
     numels = np.zeros(len(rows), np.int64)
-    for own, words, starts in fingerprint_runs(segment.files, path, offsets, lengths):
+    for own, words, starts in stream_fingerprints(segment.files, path, offsets, lengths):
         yield own, words, starts, numels[own]
     if not np.array_equal(numels, rows["numel"].to_numpy()):
-        raise fault(segment.files, path, "a fingerprint does not add up to its tensor's size")
+        raise array_error(segment.files, path, "a fingerprint does not add up to its tensor's size")
 
 
 def _empty_histograms(entries: int, rows: int) -> Histograms:

@@ -9,10 +9,11 @@ from numscope.analysis.engine.interface import public_analysis
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.versions import memoized
 from numscope.analysis.planning import files
-from numscope.analysis.planning.budgets import lowest_of
+from numscope.analysis.planning.budgets import lowest_recipe
 from numscope.analysis.planning.exports import export_plan
-from numscope.analysis.planning.planner import Planned, plan
-from numscope.analysis.planning.scores import NONE, Key
+from numscope.analysis.planning.planner import plan
+from numscope.analysis.planning.results import PlanResult
+from numscope.analysis.planning.scores import NONE, GemmKey
 from numscope.analysis.planning.targets import TARGETS
 from numscope.config.cards import CARDS
 from numscope.config.options import Option, Real, check_fields
@@ -57,7 +58,7 @@ class PlanFile:
 
 
 @memoized("sensitivity", "tensors", most=4)
-def plan_curve(run: RunReader, options: CurveOptions, steps: Any) -> Planned:
+def plan_curve(run: RunReader, options: CurveOptions, steps: Any) -> PlanResult:
     """Plan under a budget that every plan meets, for the sake of the curve."""
     return plan(
         Store(run.files.locate()),
@@ -81,14 +82,14 @@ def plan_file(
 ) -> PlanFile:
     """The first plan on the curve that costs no more than `at`, as a file for the target."""
     run, target = scope.run, curve.target
-    assignment: dict[Key, str] = {}
+    assignment: dict[GemmKey, str] = {}
     for point in plan_curve(run, curve, scope.where.steps).curve:
-        assignment |= {Key(*change[:3]): change[3] for change in point.changes}
+        assignment |= {GemmKey(*change[:3]): change[3] for change in point.changes}
         if at is None or point.cost <= at:
             break
     else:
         raise InputError(f"The cheapest plan costs {point.cost:g}, which is over {at:g}.")
-    chosen = files.plan_of(assignment)
+    chosen = files.plan_values(assignment)
     if target is None:
         return PlanFile("plan.yaml", files.yaml_text(chosen, [f"A plan for run {run.name}."]))
     store = Store(run.files.locate())
@@ -96,7 +97,7 @@ def plan_file(
     return PlanFile("precision.py" if python or target == "torchao" else "precision.yaml", text)
 
 
-def never_low_notes(planned: Planned) -> list[str]:
+def never_low_notes(planned: PlanResult) -> list[str]:
     """Say why even the cheapest plan leaves some layers out of the low recipe."""
     changes = (change for point in planned.curve for change in point.changes)
     reached = {module for module, _, _, recipe in changes if recipe == planned.low}
@@ -133,6 +134,6 @@ def curve_recipes(run: RunReader, options: CurveOptions) -> tuple[str, ...]:
             f"{target} has none of the recipes that the run scored. Capture with some of "
             f"{', '.join(TARGETS[str(target)].recipes)}."
         )
-    low = "mxfp4" if "mxfp4" in usable else lowest_of(usable)
+    low = "mxfp4" if "mxfp4" in usable else lowest_recipe(usable)
     mixes = target is None or not TARGETS[target].switches_gemms
     return ("mxfp8" if mixes and "mxfp8" in usable and low != "mxfp8" else NONE), low

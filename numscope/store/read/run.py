@@ -19,7 +19,6 @@ from numscope.store.filesystem.files import Files
 from numscope.store.live_status import LiveStatus
 from numscope.store.processes import Processes
 from numscope.store.read.segments import Segment
-from numscope.store.sql import snapshot
 from numscope.store.sql.query import query_runs
 
 log = logging.getLogger("numscope")
@@ -37,7 +36,7 @@ class RunReader:
         """Open the run of that name, or else the latest."""
         folder = catalog.latest_run(files) if name is None else catalog.find_run(files, name)
         if folder.run is None:
-            raise StoreError(folder.fault)
+            raise StoreError(folder.read_error)
         return cls(files, folder.run)
 
     @classmethod
@@ -45,8 +44,8 @@ class RunReader:
         """Open every run, oldest first. One with a damaged description is left out and logged."""
         folders = catalog.run_folders(files)
         for folder in folders:
-            if folder.fault:
-                log.warning("numscope: %s", folder.fault)
+            if folder.read_error:
+                log.warning("numscope: %s", folder.read_error)
         return [cls(files, folder.run) for folder in folders if folder.run]
 
     @property
@@ -93,7 +92,7 @@ class RunReader:
 
     def raw_arrays(self) -> list[str]:
         """The arrays of raw tensors that have not been pruned."""
-        return snapshot.raw_arrays(self.files, self._folder.folder)
+        return layout.raw_arrays(self.files, self._folder.folder)
 
     def repeats(self, segments: Sequence[Segment] = ()) -> tuple[Repeat, ...]:
         """The steps that later attempts ran again. `segments` are those about to be read."""

@@ -16,7 +16,7 @@ from numscope.analysis.planning.curve import (
     plan_curve,
     scored_recipes,
 )
-from numscope.analysis.planning.planner import unscored_note
+from numscope.analysis.planning.results import unscored_note
 from numscope.config.cards import CARDS
 
 MAX_POINTS, MAX_LAYERS = 2000, 1000
