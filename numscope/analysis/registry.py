@@ -9,15 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numscope import analysis
-from numscope.analysis.planning.curve import CurveOptions
 from numscope.config.options import Option, declared_options, options_with_defaults
-
-# Arguments that are records, whose fields become options of their own.
-_RECORDS: dict[str, Any] = {
-    "thresholds": analysis.Thresholds,
-    "curve": CurveOptions,
-    "where": analysis.Filter,
-}
 
 
 @dataclass(frozen=True)
@@ -52,10 +44,17 @@ class Analysis:
             found[name] = record(**{field: given.pop(field) for field in fields})
         return found
 
-    @property
+    @functools.cached_property
     def _records(self) -> dict[str, Any]:
-        names = inspect.signature(self.function).parameters
-        return {name: record for name, record in _RECORDS.items() if name in names}
+        """The arguments that are dataclasses, whose fields become options of their own."""
+        hints = typing.get_type_hints(self.function)
+        kinds = {name: (*typing.get_args(hint), hint)[0] for name, hint in hints.items()}
+        others = {"return", *declared_options(self.function)}
+        return {
+            n: kind
+            for n, kind in kinds.items()
+            if n not in others and dataclasses.is_dataclass(kind)
+        }
 
 
 _ALL = (

@@ -1,10 +1,12 @@
-"""For each analysis, a GET that waits for it and a POST that starts a job."""
+"""The routes of analyses and views: a GET that waits, and for an analysis a POST that does not."""
 
 import dataclasses
 import functools
 import operator
+import time
 from collections.abc import Callable, Hashable
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 import pydantic
 from fastapi import APIRouter, Body, Query, Request, Response
@@ -12,14 +14,19 @@ from fastapi.concurrency import run_in_threadpool
 
 from numscope.analysis.engine.filters import items
 from numscope.analysis.engine.scope import open_tensor_run
+from numscope.analysis.engine.versions import data_version
 from numscope.analysis.registry import ANALYSES, Analysis
 from numscope.api.answers import DEFAULT_LIMIT, Limit, Offset, answer, listing
 from numscope.api.jobs import Jobs, JobStatus
 from numscope.config.options import refuse_switches
 from numscope.store.read.run import RunReader
-from numscope.store.read.store import open_run
+from numscope.store.read.store import list_runs, open_run
+from numscope.web.views import VIEWS
 
 _STRICT = pydantic.ConfigDict(extra="forbid")
+MAX_RUNS = 2000
+# Ranks beat far more often than this.
+LIVE_SECONDS = 120
 
 
 def analysis_router(waited: Jobs, background: Jobs) -> APIRouter:
@@ -60,14 +67,14 @@ def _add_routes(router: APIRouter, analysis: Analysis, waited: Jobs, background:
         job = background.start(analysis, analysis.arguments(dict(options or {})))
         return answer(job.status, 202, {"Location": job.id})
 
-    path, get = name.replace("_", "-"), waiting_route(analysis, waited, RunReader.version)
+    path, get = name.replace("_", "-"), _waiting_route(analysis, waited, RunReader.version)
     about: dict[str, Any] = {"description": analysis.summary}
     router.get(f"/{path}", name=name, response_model=_page_type(analysis), **about)(get)
     about |= {"name": f"start_{name}", "response_model": JobStatus, "status_code": 202}
     router.post(f"/jobs/{path}", **about)(post)
 
 
-def waiting_route(
+def _waiting_route(
     analysis: Analysis, jobs: Jobs, version: Callable[[RunReader], str]
 ) -> Callable[..., Any]:
     """Make a GET that waits for its job. Equal requests share the job until `version` changes."""
@@ -119,3 +126,54 @@ def _page_type(analysis: Analysis) -> type:
         frozen=True,
         kw_only=True,
     )
+
+
+@dataclass(frozen=True)
+class Status:
+    run: str
+    # The latest, newest first.
+    runs: tuple[str, ...]
+    live: bool
+    # The server's clock, in seconds since 1970.
+    now: float
+    # For each view that was asked about, a digest that changes with its data.
+    versions: dict[str, str]
+    # Segments, while a summary of this run is being built, and else 0.
+    done: int
+    total: int
+
+
+def view_router(jobs: Jobs) -> APIRouter:
+    router = APIRouter(prefix="/api/views")
+    for view in VIEWS.values():
+        get = _waiting_route(view, jobs, functools.partial(data_version, reads=view.reads))
+        about: dict[str, Any] = {"name": f"view_{view.name}", "description": view.summary}
+        router.get(f"/{view.name}", response_model=view.result, **about)(get)
+    names: Any = Literal[*VIEWS]
+
+    @router.get("/status", response_model=Status)
+    def status(
+        run: str | None = None,
+        tensor: Annotated[int | None, Query(description="Without `run`: this one's run")] = None,
+        views: Annotated[list[names], Query(max_length=len(VIEWS))] = [],  # noqa: B006
+        other_run: str | None = None,
+    ) -> Response:
+        """The runs, and whether one is live and has changed. It reads only the names of files."""
+        found = open_tensor_run(jobs.store, run, [tensor] if tensor else [])
+        both = [found, *([open_run(jobs.store, other_run)] if other_run and views else [])]
+        beats, now = found.live_status().heartbeats(), time.time()
+        busy = (j for j in jobs.all() if j.state == "running" and j.arguments["run"] == found.name)
+        done, total = next((job.progress for job in busy if job.progress[1]), (0, 0))
+        return answer(
+            Status(
+                run=found.name,
+                runs=tuple(own.name for own in reversed(list_runs(jobs.store)[-MAX_RUNS:])),
+                live=any(b.state == "running" and now - b.time < LIVE_SECONDS for b in beats),
+                now=now,
+                versions={v: "".join(data_version(r, VIEWS[v].reads) for r in both) for v in views},
+                done=done,
+                total=total,
+            )
+        )
+
+    return router

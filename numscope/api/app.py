@@ -14,7 +14,7 @@ import numscope
 from numscope.analysis.distributions.tensor_view import TensorView, tensor_view
 from numscope.analysis.monitoring.health import Health, health
 from numscope.api.access import Gate
-from numscope.api.analyses import analysis_router
+from numscope.api.analyses import analysis_router, view_router
 from numscope.api.answers import (
     DEFAULT_LIMIT,
     ERRORS,
@@ -29,7 +29,6 @@ from numscope.api.heartbeats import watching_heartbeats
 from numscope.api.jobs import Jobs
 from numscope.api.pages import add_pages
 from numscope.api.sql import sql_router
-from numscope.api.views import view_router
 from numscope.config.settings import load_settings
 from numscope.errors import NumscopeError
 from numscope.store import layout

@@ -6,7 +6,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from numscope.alerts.delivery import Delivery, Letter
 from numscope.config.settings import AlertRules
@@ -25,13 +24,6 @@ POLL_SECONDS = 5.0
 NEWS_SECONDS = 24 * 3600
 
 
-@dataclass(frozen=True)
-class _Trouble:
-    kind: str
-    beat: Heartbeat
-    words: str
-
-
 class Heartbeats:
     """Checks the heartbeats of all runs. It times silence itself, as a rank's clock may be off."""
 
@@ -48,33 +40,33 @@ class Heartbeats:
     def check(self) -> None:
         for run in list_runs(self._store):
             rules = _alert_rules(run)
-            found = (self._trouble(run, beat, rules) for beat in run.live_status().heartbeats())
-            new = [trouble for trouble in found if trouble and self._is_new(run, trouble)]
-            if new:
-                self._report(run, sorted(new, key=lambda trouble: trouble.beat.time))
+            beats = sorted(run.live_status().heartbeats(), key=lambda beat: beat.time)
+            found = ((beat, self._alert(run, beat, rules)) for beat in beats)
+            if new := [(b, event) for b, event in found if event and self._is_new(run, b, event)]:
+                self._report(run, new[0][0], [event for _, event in new])
 
-    def _trouble(self, run: RunReader, beat: Heartbeat, rules: AlertRules) -> _Trouble | None:
+    def _alert(self, run: RunReader, beat: Heartbeat, rules: AlertRules) -> Event | None:
         seen, since = self._since.get((run.name, beat.rank), (None, 0.0))
         if seen != beat.time:
             since = self._clock()
             self._since[run.name, beat.rank] = beat.time, since
         silence, idle = self._clock() - since, beat.time - beat.progress
+        kind, is_silent = "heartbeat_stopped", 0 < rules.heartbeat < silence
         if beat.state == "failed" and rules.heartbeat:
-            return _Trouble("heartbeat_stopped", beat, "ended with an exception")
-        if beat.state == "running" and 0 < rules.heartbeat < silence:
+            words = "ended with an exception"
+        elif beat.state == "running" and is_silent:
             words = f"has given no sign of life for over {rules.heartbeat:g} s"
-            return _Trouble("heartbeat_stopped", beat, words)
-        if beat.state == "terminated" and 0 < rules.heartbeat < silence:
+        elif beat.state == "terminated" and is_silent:
             words = f"was sent SIGTERM, and has not been back for over {rules.heartbeat:g} s"
-            return _Trouble("heartbeat_stopped", beat, words)
-        if beat.state == "running" and 0 < rules.stall < idle:
-            words = f"is alive, but has run no forward pass for {idle:.0f} s"
-            return _Trouble("stalled", beat, words)
-        return None
+        elif beat.state == "running" and 0 < rules.stall < idle:
+            kind, words = "stalled", f"is alive, but has run no forward pass for {idle:.0f} s"
+        else:
+            return None
+        message = f"Step {beat.step}: rank {beat.rank} {words}."
+        return Event(beat.attempt, beat.step, beat.rank, time.time(), kind, message, alert=True)
 
-    def _is_new(self, run: RunReader, trouble: _Trouble) -> bool:
-        beat = trouble.beat
-        topic = f"{trouble.kind}-{beat.rank}-{beat.progress * 1000:.0f}"
+    def _is_new(self, run: RunReader, beat: Heartbeat, event: Event) -> bool:
+        topic = f"{event.kind}-{beat.rank}-{beat.progress * 1000:.0f}"
         if (run.name, topic) in self._reported:
             return False
         self._reported.add((run.name, topic))
@@ -84,23 +76,14 @@ class Heartbeats:
         except OSError:
             return True
 
-    def _report(self, run: RunReader, troubles: Sequence[_Trouble]) -> None:
-        events = [
-            Event(
-                *(trouble.beat.attempt, trouble.beat.step, trouble.beat.rank, time.time()),
-                trouble.kind,
-                f"Step {trouble.beat.step}: rank {trouble.beat.rank} {trouble.words}.",
-                alert=True,
-            )
-            for trouble in troubles
-        ]
+    def _report(self, run: RunReader, earliest: Heartbeat, events: list[Event]) -> None:
         others = f" So did {len(events) - 1} more, later." if len(events) > 1 else ""
         first = dataclasses.replace(events[0], message=events[0].message + others)
         log.warning("numscope: %s in run %r: %s", first.kind, run.name, first.message)
-        if time.time() - troubles[0].beat.time < NEWS_SECONDS:
+        if time.time() - earliest.time < NEWS_SECONDS:
             self._send(Letter(run.name, first))
         writer = RunWriter(run.files.locate())
-        writer.begin(run.info, rank=troubles[0].beat.rank)
+        writer.begin(run.info, rank=earliest.rank)
         writer.write(events)
 
 

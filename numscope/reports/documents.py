@@ -15,7 +15,7 @@ from numscope import analysis
 from numscope.analysis.engine.interface import public_analysis
 from numscope.analysis.engine.schemes import Recipes
 from numscope.analysis.engine.scope import Scope
-from numscope.analysis.precision.overflow import errors_by_layer
+from numscope.analysis.precision.overflow import Exact, errors_by_layer
 from numscope.analysis.precision.verdict_table import VerdictTable, cell_text, layer_name
 from numscope.analysis.precision.verdicts import VerdictResult, judge
 from numscope.errors import InputError
@@ -34,7 +34,7 @@ def report_files(
     figure_format: str,
     thresholds: analysis.Thresholds,
     recipes: Recipes = None,
-    exact: bool = False,
+    exact: Exact = False,
 ) -> tuple[VerdictResult, dict[Path, bytes]]:
     """Work out the verdicts, and the bytes of each file to write."""
     for path in documents:

@@ -13,7 +13,7 @@ import numscope
 from numscope import analysis, capture
 from numscope.analysis import Filter
 from numscope.analysis.engine import raw
-from numscope.analysis.precision import products
+from numscope.analysis.precision import gemm_error
 from numscope.errors import InputError, NotFoundError, StoreError
 from numscope.store.maintenance.removal import prune_raw
 from tests.capture.loops import mlp, tiny, tokens, train, train_mlp
@@ -335,6 +335,6 @@ def test_tensors_that_are_worked_on_in_pieces_give_the_same_answers(tmp_path, mo
         ]
 
     whole = answers()
-    for module in (products, raw):
+    for module in (gemm_error, raw):
         monkeypatch.setattr(module, "CHUNK_VALUES", 8)
     assert answers() == pytest.approx(whole, rel=1e-12)

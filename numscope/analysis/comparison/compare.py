@@ -8,12 +8,19 @@ import numpy as np
 import pyarrow as pa
 
 from numscope.analysis.comparison import elementwise as by_value
-from numscope.analysis.comparison.outcomes import Comparison, conclude, execution_ranks
+from numscope.analysis.comparison.outcomes import (
+    Comparison,
+    OtherMicroBatch,
+    OtherRank,
+    OtherStep,
+    conclude,
+    execution_ranks,
+)
 from numscope.analysis.engine import pooling
 from numscope.analysis.engine.filters import Filter, bounds, items
 from numscope.analysis.engine.fingerprints import Histograms
 from numscope.analysis.engine.groups import Group, group_fields, label, non_finite
-from numscope.analysis.engine.interface import public_analysis
+from numscope.analysis.engine.interface import OtherRun, public_analysis
 from numscope.analysis.engine.non_finite import first_reported
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping
@@ -26,10 +33,6 @@ from numscope.store.read.run import RunReader
 IDENTICAL = 1e-12
 _PLACE = ("module", "role", "expert", "call")
 _SIDES = {"step": "steps", "rank": "ranks", "micro_batch": "micro_batches"}
-
-
-def _other(what: str) -> Option:
-    return Option(f"The {what} to compare with", Count)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,11 +75,11 @@ class CompareResult(Comparison):
 def compare(
     scope: Scope,
     *,
-    other_run: Annotated[str | None, Option("The run to compare with")] = None,
-    other_step: Annotated[int | None, _other("step")] = None,
-    other_rank: Annotated[int | None, _other("rank")] = None,
-    other_micro_batch: Annotated[int | None, _other("micro-batch")] = None,
-    other_attempt: Annotated[int | None, _other("attempt")] = None,
+    other_run: OtherRun = None,
+    other_step: OtherStep = None,
+    other_rank: OtherRank = None,
+    other_micro_batch: OtherMicroBatch = None,
+    other_attempt: Annotated[int | None, Option("The attempt to compare with", Count)] = None,
     tolerance: Annotated[
         float, Option("A larger difference diverges", real(ge=0, le=1e30))
     ] = IDENTICAL,

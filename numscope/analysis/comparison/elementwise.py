@@ -10,8 +10,7 @@ import pyarrow as pa
 
 from numscope.analysis.engine import raw
 from numscope.analysis.engine.scope import Scope
-from numscope.analysis.engine.tasks.map_reduce import MapReduce
-from numscope.analysis.engine.tasks.segment_task import SegmentTask
+from numscope.analysis.engine.tasks.map_reduce import MapReduce, SegmentTask
 
 _CELL = ["step", "module", "role", "name", "expert", "call"]
 _PLACE = [*_CELL, "rank", "micro_batch"]

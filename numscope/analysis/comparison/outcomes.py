@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +10,13 @@ import pyarrow.compute as pc
 
 from numscope.analysis.engine.interface import Result
 from numscope.analysis.engine.tasks.grouping import Grouping
+from numscope.config.options import Count, Option
 from numscope.formats.roles import role_named
 
 Outcome = Literal["equal", "different", "unknown"]
+OtherStep = Annotated[int | None, Option("The step to compare with", Count)]
+OtherRank = Annotated[int | None, Option("The rank to compare with", Count)]
+OtherMicroBatch = Annotated[int | None, Option("The micro-batch to compare with", Count)]
 
 
 @dataclass(frozen=True, kw_only=True)

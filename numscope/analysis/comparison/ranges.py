@@ -4,16 +4,21 @@ import collections
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Any
 
-from numscope.analysis.comparison.outcomes import Outcome, conclude
+from numscope.analysis.comparison.outcomes import (
+    OtherMicroBatch,
+    OtherRank,
+    OtherStep,
+    Outcome,
+    conclude,
+)
 from numscope.analysis.engine.filters import items
 from numscope.analysis.engine.groups import RowsBy, by_depth, enclosing_block
-from numscope.analysis.engine.interface import Page, public_analysis
+from numscope.analysis.engine.interface import OtherRun, Page, public_analysis
 from numscope.analysis.engine.non_finite import first_reported
 from numscope.analysis.engine.outline import no_match, run_outline
 from numscope.analysis.engine.scope import Scope
-from numscope.config.options import Count, Option
 from numscope.errors import NotFoundError
 from numscope.store.read.run import RunReader
 
@@ -92,10 +97,10 @@ class RangesResult(Page):
 def compare_ranges(
     scope: Scope,
     *,
-    other_run: Annotated[str | None, Option("Overlay this run")] = None,
-    other_step: Annotated[int | None, Option("Overlay this step", Count)] = None,
-    other_rank: Annotated[int | None, Option("Overlay this rank", Count)] = None,
-    other_micro_batch: Annotated[int | None, Option("Overlay this micro-batch", Count)] = None,
+    other_run: OtherRun = None,
+    other_step: OtherStep = None,
+    other_rank: OtherRank = None,
+    other_micro_batch: OtherMicroBatch = None,
     by: RowsBy = "module",
 ) -> RangesResult:
     """Each layer's smallest, typical and largest magnitude, on the last step that is covered."""

@@ -1,17 +1,32 @@
-"""All that the store knows of one tensor, with a histogram from its fingerprint."""
+"""One tensor: what the store knows of it, its neighbours, and its histogram on other steps."""
 
+import bisect
+import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from numscope.analysis.engine import fingerprints
+from numscope.analysis.engine.filters import condition, covers
+from numscope.analysis.engine.groups import by_depth
+from numscope.analysis.engine.outline import run_outline
 from numscope.analysis.engine.schemes import find_recipe
-from numscope.analysis.engine.scope import open_tensor_run
+from numscope.analysis.engine.scope import IS_OPERAND, Scope, open_tensor_run
+from numscope.config.options import Count, Option, check_fields
+from numscope.errors import NotFoundError
 from numscope.formats import ElementFormat, Scaling
 from numscope.schema.fingerprint import Fingerprint
+from numscope.store.attempts import CURRENT
 from numscope.store.read.run import RunReader
 from numscope.store.read.segments import find_tensor
 from numscope.store.read.store import Store
+
+MAX_CHOICES = 1000
+# Each is one fingerprint to read.
+MAX_HISTORY = 32
+# What stays the same for one tensor from step to step.
+_IDENTITY = ("module", "role", "name", "expert", "call", "training")
 
 
 @dataclass(frozen=True)
@@ -93,3 +108,163 @@ def _ranges(run: RunReader, error: dict[str, Any]) -> list[Range]:
         for block, scale in scales.items()
         if scale
     ]
+
+
+@dataclass(frozen=True)
+class TensorChoice:
+    """How a page names its tensor."""
+
+    tensor: Annotated[int | None, Option("This tensor, whatever the filter", Count)] = None
+    like: Annotated[int | None, Option("The covered tensor that is most like this one", Count)] = (
+        None
+    )
+    module: Annotated[str | None, Option("The covered tensor of this module")] = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A tensor of the same module, step and rank; or the same tensor on another rank."""
+
+    tensor_id: int
+    role: str
+    name: str | None
+    expert: int | None
+    call: int | None
+    rank: int
+    micro_batch: int | None
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    modules: tuple[str, ...]
+    roles: tuple[Neighbour, ...]
+    # Of the same role: other ranks, micro-batches, experts, calls and weights.
+    others: tuple[Neighbour, ...]
+    earlier: int | None
+    later: int | None
+
+
+@dataclass(frozen=True)
+class HistoryEntry:
+    """In a stretch of steps, the first tensor with a NaN or an inf, or else the largest."""
+
+    tensor_id: int
+    step: int
+    histogram: Histogram
+    non_finite: int
+
+
+def choose_tensor(scope: Scope, choice: TensorChoice, only: str = "true") -> dict[str, Any] | None:
+    """Find the row of the named tensor, or else of the covered one that is most like it.
+
+    With nothing to go by, that is the last step's most peaked input.
+    """
+    run, tensor = scope.run, choice.tensor
+    given = choice.like if tensor is None else tensor
+    anchor = {} if given is None else find_tensor(run.files, given)[1]
+    if tensor is not None:
+        if anchor["run"] != run.name:
+            raise NotFoundError(f"Tensor {tensor} is of run {anchor['run']!r}. Choose that run.")
+        query = f"FROM tensors WHERE step = ? AND tensor_id = ? AND {only}"
+        if row := run.first_row(query, [anchor["step"], tensor]):
+            return row
+    wanted = {name: anchor[name] for name in (*_IDENTITY, "step", "rank", "micro_batch") if anchor}
+    wanted |= {} if choice.module is None else {"module": choice.module}
+    order = [f'"{name}" IS DISTINCT FROM ?' for name in wanted]
+    order += [
+        "role <> 'input'",
+        f"NOT ({IS_OPERAND})",
+        "step DESC",
+        "nans + infs = 0",
+        "amax / nullif(rms, 0) DESC NULLS LAST",
+        "tensor_id",
+    ]
+    query = f"SELECT tensor_id FROM chosen WHERE {only} ORDER BY {', '.join(order)} LIMIT 1"
+    for row in scope.scan(query, list(wanted.values())).to_pylist():
+        return choose_tensor(scope, TensorChoice(row["tensor_id"]), only)
+    return None
+
+
+def find_neighbours(scope: Scope, row: dict[str, Any], only: str = "true") -> Neighbours:
+    rows = scope.run.rows
+    columns = ", ".join(f'"{name}"' for name in Neighbour.__annotations__)
+    same, parameters = _same_as(row, "attempt", "step", "module", "training")
+    nearness = ("rank", "expert", "call", "name", "micro_batch")
+    roles = rows(
+        f"""SELECT {columns} FROM tensors WHERE {same} AND {only} QUALIFY 1 = row_number() OVER (
+            PARTITION BY role
+            ORDER BY {", ".join(f'"{name}" IS DISTINCT FROM ?' for name in nearness)}, tensor_id
+        ) ORDER BY execution_order LIMIT 64""",
+        [*parameters, *(row[name] for name in nearness)],
+    )
+    others = rows(
+        f"""FROM (
+            SELECT {columns} FROM tensors WHERE {same} AND {only} AND role = ?
+            ORDER BY tensor_id <> ?, rank, micro_batch LIMIT {MAX_CHOICES}
+        ) ORDER BY rank, micro_batch, name, expert, "call" """,
+        [*parameters, row["role"], row["tensor_id"]],
+    )
+    same, parameters = _same_as(row, *_IDENTITY, "rank", "micro_batch")
+    [steps] = rows(
+        f"""SELECT arg_max(tensor_id, step) FILTER (step < {row["step"]}) AS earlier,
+            arg_min(tensor_id, step) FILTER (step > {row["step"]}) AS later
+        FROM tensors WHERE {same} AND {only} AND {_lineage_condition(row)}""",
+        parameters,
+    )
+    query = f"SELECT DISTINCT module FROM chosen WHERE {only} AND {scope.without_parameters}"
+    modules = by_depth(scope.scan(query)["module"].to_pylist())[:MAX_CHOICES]
+    return Neighbours(
+        modules=tuple(by_depth([*modules, row["module"]])),
+        roles=tuple(Neighbour(**own) for own in roles),
+        others=tuple(Neighbour(**own) for own in others),
+        **steps,
+    )
+
+
+def tensor_history(scope: Scope, row: dict[str, Any]) -> tuple[HistoryEntry, ...]:
+    """Read the tensor's histograms on other steps, which are pooled into a few stretches."""
+    same, parameters = _same_as(row, *_IDENTITY, "rank", "micro_batch")
+    # One step is chosen to look at its tensor, not to hide the others.
+    covered = (s for s in run_outline(scope.run).attempts if covers(scope.where, "steps", s))
+    steps = (
+        condition(scope.where, "steps") if len(list(itertools.islice(covered, 2))) > 1 else "true"
+    )
+    query = f"""
+        FROM (
+            SELECT tensor_id, step, amax, nans + infs AS non_finite,
+                ntile({MAX_HISTORY}) OVER (ORDER BY step) AS stretch
+            FROM (
+                FROM tensors WHERE {same} AND {steps} AND {_lineage_condition(row)}
+                QUALIFY 1 = row_number() OVER (PARTITION BY step ORDER BY tensor_id)
+            )
+        )
+        QUALIFY 1 = row_number() OVER (
+            PARTITION BY stretch ORDER BY non_finite = 0, if(non_finite > 0, step, 0), amax DESC
+        )
+        ORDER BY step
+    """
+    chosen = scope.run.rows(query, parameters)
+    segments, found = scope.run.segments(), []
+    for own in chosen:
+        number = own["tensor_id"]
+        segment = segments[bisect.bisect(segments, number, key=lambda s: s.name.first_id) - 1]
+        stored = segment.rows(fingerprints.COLUMNS).slice(number - segment.name.first_id, 1)
+        histogram = binade_histogram(segment.fingerprints(stored.to_pylist())[0])
+        found.append(HistoryEntry(number, own["step"], histogram, own["non_finite"]))
+    return tuple(found)
+
+
+def _same_as(row: dict[str, Any], *names: str) -> tuple[str, list[Any]]:
+    """Make an SQL condition and its parameters. `=` lets DuckDB skip row groups."""
+    tests = [f'"{name}" IS NULL' if row[name] is None else f'"{name}" = ?' for name in names]
+    return " AND ".join(tests), [row[name] for name in names if row[name] is not None]
+
+
+def _lineage_condition(row: dict[str, Any]) -> str:
+    """SQL for the rows of the same course of training, even if that course was given up."""
+    attempt = row["attempt"]
+    given_up = f"attempt = {attempt} OR attempt < {attempt} AND {CURRENT}"
+    return f"if(superseded(run, {attempt}, {row['step']}), {given_up}, {CURRENT})"

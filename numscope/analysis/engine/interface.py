@@ -4,16 +4,17 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Annotated, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from numscope.analysis.engine.filters import Filter, items
 from numscope.analysis.engine.scope import Scope, open_tensor_run
-from numscope.config.options import RunName, checked
+from numscope.config.options import Option, RunName, checked
 from numscope.errors import InputError
 from numscope.store.read.store import Store
 
 Options = ParamSpec("Options")
 Answer = TypeVar("Answer", covariant=True)
+OtherRun = Annotated[str | None, Option("The run to compare with")]
 
 
 @dataclass(frozen=True, kw_only=True)

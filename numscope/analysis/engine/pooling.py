@@ -10,8 +10,7 @@ import pyarrow as pa
 from numscope.analysis.engine import fingerprints, groups, raw
 from numscope.analysis.engine.fingerprints import Histograms
 from numscope.analysis.engine.tasks.grouping import Grouping, traced
-from numscope.analysis.engine.tasks.map_reduce import MapReduce
-from numscope.analysis.engine.tasks.segment_task import SegmentTask
+from numscope.analysis.engine.tasks.map_reduce import MapReduce, SegmentTask
 from numscope.schema.fingerprint import Encoding, Fingerprint
 
 FLOAT32_NOTE = "Figures from float32 tensors are approximate: their fingerprints keep 8 bits."

@@ -16,8 +16,7 @@ import pydantic
 
 from numscope.analysis.engine.groups import FIELDS, Group, group_fields, in_order
 from numscope.analysis.engine.scope import IS_OPERAND, Scope
-from numscope.analysis.engine.tasks.map_reduce import MapReduce
-from numscope.analysis.engine.tasks.segment_task import SegmentTask
+from numscope.analysis.engine.tasks.map_reduce import MapReduce, SegmentTask
 from numscope.errors import InputError
 from numscope.store.layout import PartName
 

@@ -8,14 +8,7 @@ from typing import Annotated, Any
 
 from numscope.config.options import Option
 from numscope.errors import InputError
-from numscope.formats import (
-    ElementFormat,
-    Recipe,
-    Scaling,
-    Scheme,
-    parse_recipe,
-    parse_scheme,
-)
+from numscope.formats import ElementFormat, Recipe, Scaling, Scheme, parse_recipe, parse_scheme
 from numscope.store.read.run import RunReader
 
 # Past this, the 8 bits that a float32's fingerprint keeps say nothing about a format's errors.

@@ -11,7 +11,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,8 +27,7 @@ from numscope.analysis.engine.filters import (
 )
 from numscope.analysis.engine.skipped_steps import Skipped, discarded_sql, skipped_steps
 from numscope.analysis.engine.tasks import cache
-from numscope.analysis.engine.tasks.map_reduce import MapReduce, map_reduce
-from numscope.analysis.engine.tasks.segment_task import SegmentTask
+from numscope.analysis.engine.tasks.map_reduce import MapReduce, SegmentTask, map_reduce
 from numscope.analysis.engine.versions import memoized
 from numscope.errors import NotFoundError, did_you_mean
 from numscope.formats.roles import RoleKind, role_names
@@ -58,14 +57,6 @@ _KNOWN = pa.schema(
     | {"steps": pa.list_(pa.int64()), "matched": pa.list_(pa.string())}
 )
 _WORDS = {"modules": "module", "components": "component", "roles": "role"}
-
-
-class Header(TypedDict):
-    """The fields that every `Result` begins with."""
-
-    run: str
-    steps: tuple[int, ...]
-    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -137,9 +128,9 @@ class Scope:
         """What every result says first: what the store lacks, and words that matched nothing."""
         return [*self.completeness.notes, *self.filter_notes]
 
-    def header(self, *notes: str) -> Header:
-        """The first fields of a result, with these notes after the scope's own."""
-        return Header(run=self.run.name, steps=self.steps, notes=(*self.notes, *notes))
+    def header(self, *notes: str) -> dict[str, Any]:
+        """The fields of `Result`, with these notes after the scope's own."""
+        return {"run": self.run.name, "steps": self.steps, "notes": (*self.notes, *notes)}
 
     def map_reduce(self, job: MapReduce, tasks: list[SegmentTask] | None = None) -> pa.Table | None:
         return map_reduce(self.run, self.tasks if tasks is None else tasks, job)

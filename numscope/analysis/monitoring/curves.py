@@ -2,16 +2,14 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Annotated
 
 import numpy as np
 
 from numscope.analysis.engine.filters import step_condition
-from numscope.analysis.engine.interface import public_analysis
+from numscope.analysis.engine.interface import OtherRun, public_analysis
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.analysis.engine.versions import MAX_OTHER_RUNS, memoized
-from numscope.config.options import Option
 from numscope.store.read.run import RunReader
 
 Series = tuple[np.ndarray, np.ndarray]
@@ -99,11 +97,7 @@ class LossesResult:
 
 
 @public_analysis
-def losses(
-    scope: Scope,
-    *,
-    other_run: Annotated[str | None, Option("The run to take the gap to")] = None,
-) -> LossesResult:
+def losses(scope: Scope, *, other_run: OtherRun = None) -> LossesResult:
     """A run's loss, its gap to another's, and what each run simulated."""
     runs = RunReader.open_all(scope.run.files)[-MAX_OTHER_RUNS:]
     series = scalar_series(scope, "loss", "held_out_loss")

@@ -10,7 +10,7 @@ from numscope.analysis.engine.filters import Filter, condition
 from numscope.analysis.engine.groups import six_digits
 from numscope.analysis.engine.versions import memoized
 from numscope.analysis.monitoring.curves import Curve, thinned_curve
-from numscope.analysis.monitoring.grids import Grid, pooled_grid
+from numscope.analysis.monitoring.heat_maps import Grid, pooled_grid
 from numscope.store.read.run import RunReader
 from numscope.store.sql.views import query_rows
 

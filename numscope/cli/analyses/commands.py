@@ -2,12 +2,14 @@
 
 import enum
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from numscope import analysis as analyses
+from numscope.analysis.precision.check import CheckResult
 from numscope.analysis.registry import ANALYSES, Analysis
 from numscope.cli.analyses.signatures import working
 from numscope.cli.analyses.tables import print_result
@@ -49,9 +51,7 @@ def _command(analysis: Analysis) -> Callable[..., None]:
         json: JsonOption = False,
         **options: Any,
     ) -> None:
-        arguments, opened = analysis.arguments(options), open_store(store)
-        with working(scheduler):
-            result = analysis.function(opened, **arguments)
+        result = _run(analysis, store, scheduler, options)
         if json:
             print_json(result)
         else:
@@ -70,9 +70,7 @@ def check(
 
     Example: numscope check --recipes mxfp8 --sqnr-db 25
     """
-    arguments, opened = _CHECK.arguments(options), open_store(store)
-    with working(scheduler):
-        result = analyses.check(opened, **arguments)
+    result: CheckResult = _run(_CHECK, store, scheduler, options)
     if json:
         print_json(result)
         raise typer.Exit(result.status)
@@ -119,21 +117,15 @@ def report(
 
     Example: numscope report --run baseline -o report.html
     """
-    arguments, opened = _VERDICT.arguments(options), open_store(store)
-    files: dict[Path, bytes] = {}
-    with working(scheduler):
-        if output or figures:
-            from numscope.reports import report_files
+    if output or figures:
+        from numscope.reports import report_files
 
-            result, files = report_files(
-                opened,
-                documents=output or [],
-                figures=figures,
-                figure_format=figure_format,
-                **arguments,
-            )
-        else:
-            result = analyses.verdicts(opened, **arguments)
+        wanted = {"documents": output or [], "figures": figures, "figure_format": figure_format}
+        result, files = _run(
+            replace(_VERDICT, function=report_files), store, scheduler, options, **wanted
+        )
+    else:
+        result, files = _run(_VERDICT, store, scheduler, options), {}
     for path, data in files.items():
         with replacing(path) as draft:
             draft.write_bytes(data)
@@ -145,3 +137,15 @@ def report(
         print_text(visible(result.summary))
     else:
         print_report(result)
+
+
+def _run(
+    analysis: Analysis,
+    store: str | None,
+    scheduler: str | None,
+    options: dict[str, Any],
+    **more: Any,
+) -> Any:
+    arguments, opened = analysis.arguments(options), open_store(store)
+    with working(scheduler):
+        return analysis.function(opened, **arguments, **more)

@@ -2,9 +2,9 @@
 
 import { query } from "./state.js";
 
-export const urlOf = (view, parameters = {}) => `api/views/${view}?${query(parameters)}`;
+export const viewUrl = (view, parameters = {}) => `api/views/${view}?${query(parameters)}`;
 
-export class Refusal extends Error {
+export class RequestError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
@@ -16,11 +16,11 @@ export async function request(url, signal) {
   try {
     response = await fetch(url, { signal });
   } catch (error) {
-    throw signal?.aborted ? error : new Refusal(0, "The server does not answer. Start `numscope serve` again.");
+    throw signal?.aborted ? error : new RequestError(0, "The server does not answer. Start `numscope serve` again.");
   }
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
-  throw new Refusal(response.status, body.detail ?? `The server answered ${response.status}. See its log.`);
+  throw new RequestError(response.status, body.detail ?? `The server answered ${response.status}. See its log.`);
 }
 
-export const get = async (view, parameters, signal) => (await request(urlOf(view, parameters), signal)).json();
+export const get = async (view, parameters, signal) => (await request(viewUrl(view, parameters), signal)).json();

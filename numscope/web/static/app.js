@@ -1,6 +1,6 @@
 // Draws what the URL says, and draws it again when the run has changed.
 
-import { get, Refusal, urlOf } from "./api.js";
+import { get, RequestError, viewUrl } from "./api.js";
 import { byId, element, present } from "./dom.js";
 import { drawFigures, loadPlotly } from "./figure.js";
 import { cleared, drawFilters, drawRuns, startFilters } from "./filters.js";
@@ -17,12 +17,12 @@ let shown = {};
 let loading = null;
 let pointerDown = false;
 
-const viewOf = (values) => (Object.hasOwn(VIEWS, values.view) ? values.view : "verdicts");
+const viewName = (values) => (Object.hasOwn(VIEWS, values.view) ? values.view : "verdicts");
 
 // A view is a title, the filters that it heeds, its sources, and a function that renders them.
 function current() {
   const values = state();
-  const view = VIEWS[viewOf(values)];
+  const view = VIEWS[viewName(values)];
   const filters = view.filters?.(values) ?? FILTERS;
   return { values, view, filters, sources: view.sources(values, covered(values, filters)) };
 }
@@ -49,17 +49,17 @@ async function load(refresh = false) {
     const { values, view, sources } = current();
     next.overview = await get("overview", { run: values.run }, signal);
     drawFrame(next.overview, false);
-    next.lacking = view.lacking?.(values, next.overview);
-    const answers = Promise.all(next.lacking ? [] : sources.map(([name, parameters]) => get(name, parameters, signal)));
+    next.missingData = view.missingData?.(values, next.overview);
+    const answers = Promise.all(next.missingData ? [] : sources.map(([name, parameters]) => get(name, parameters, signal)));
     if (view.figures !== false) loadPlotly().catch(() => {});
     next.data = await answers;
-    next.more = next.lacking ? null : await view.more?.(next.data, values, signal);
+    next.more = next.missingData ? null : await view.more?.(next.data, values, signal);
   } catch (error) {
     next.error = error;
   }
   if (signal.aborted) return;
   // What is on show is still worth reading while the server is away.
-  if (refresh && next.error?.status === 0 && !shown.error) drawLost();
+  if (refresh && next.error?.status === 0 && !shown.error) drawDisconnected();
   else await show(next);
   if (signal.aborted) return;
   shown.took = performance.now() - started;
@@ -76,7 +76,7 @@ async function show(next) {
   try {
     if (next.error) throw next.error;
     const context = { values, overview: next.overview, status: next.status, more: next.more };
-    const body = next.lacking ? [view.top?.(values), empty(...next.lacking)] : view.render(...next.data, context);
+    const body = next.missingData ? [view.top?.(values), empty(...next.missingData)] : view.render(...next.data, context);
     main.replaceChildren(...present(body));
     main.querySelectorAll(".scroll").forEach((node, index) => (node.scrollTop = moved ? 0 : inner[index] ?? 0));
     scrollTo(0, moved ? 0 : scroll);
@@ -97,7 +97,7 @@ function failure(error, view, values) {
     !shown.status && values.run && action({ run: null }, "Open the latest run"),
     element("button", { type: "button", onclick: () => load() }, "Try again"),
   ];
-  if (!(error instanceof Refusal)) console.error(error);
+  if (!(error instanceof RequestError)) console.error(error);
   const title = { 400: "That cannot be shown", 404: "Nothing to show", 422: "That cannot be shown" }[error.status] ?? `${view.title} did not load`;
   const node = empty(title, error.message, element("div.chips", { style: "justify-content: center" }, actions));
   node.setAttribute("role", "alert");
@@ -121,13 +121,13 @@ function drawFrame(overview, typed) {
     tabs.children[index].ariaCurrent = VIEWS[name] === view ? "page" : null;
   });
   document.title = [view.title, values.run, "numscope"].filter(Boolean).join(" · ");
-  byId("json").href = view.json?.(values) || urlOf(...sources[0]);
+  byId("json").href = view.json?.(values) || viewUrl(...sources[0]);
   drawFilters(filters, own, typed);
   byId("warning").replaceChildren(...present(own && warning(own, values)));
 }
 
 function warning({ first_nonfinite: origin, alerts }, values) {
-  const view = viewOf(values);
+  const view = viewName(values);
   const concerned = origin && (!values.attempt || Number(values.attempt) === origin.attempt);
   if (concerned && ["verdicts", "formats", "timeline", "compare", "health"].includes(view)) {
     const open = (origin.alert || origin.tensor_id) && link(origin.alert ? toAlert(origin.alert) : toTensor(origin.tensor_id), "Open the tensor");
@@ -149,7 +149,7 @@ function drawStatus({ runs, live }) {
   byId("live").replaceChildren(...present(live && [element("b", {}, "● "), "Live"]));
 }
 
-function drawLost() {
+function drawDisconnected() {
   byId("live").dataset.live = "lost";
   byId("live").textContent = "○ The server does not answer";
 }
@@ -159,7 +159,7 @@ const IN_USE = `select${CSS.supports("selector(:open)") ? ":open" : ":focus"}, i
 const inUse = () => pointerDown || main.querySelector(IN_USE) || !getSelection().isCollapsed;
 
 // A run that falls silent changes no table, but its heartbeats must no longer read as running.
-const stamp = (status) => JSON.stringify([status?.versions, status?.live]);
+const statusKey = (status) => JSON.stringify([status?.versions, status?.live]);
 
 async function poll() {
   const [url, under] = [location.search, loading];
@@ -167,18 +167,18 @@ async function poll() {
     const status = document.hidden ? null : await askStatus(current());
     if (status && url === location.search) {
       drawStatus(status);
-      const changed = stamp(status) !== stamp(shown.status) || shown.error?.status === 0;
-      if (loading && loading === under) sayProgress(status);
+      const changed = statusKey(status) !== statusKey(shown.status) || shown.error?.status === 0;
+      if (loading && loading === under) drawProgress(status);
       else if (!loading && changed && !inUse()) await load(true);
     }
   } catch (error) {
-    if (error.status === 0) drawLost();
+    if (error.status === 0) drawDisconnected();
   }
   // A view that is slow to work out is asked for less often, as the server may share a trainer's cores.
   setTimeout(poll, loading ? 1000 : POLL_MS + Math.min(2 * (shown.took ?? 0), 10_000));
 }
 
-function sayProgress({ done, total }) {
+function drawProgress({ done, total }) {
   if (byId("busy").hidden) return;
   byId("progress").textContent = total
     ? `Building the run's summary: ${number(done)} of ${number(total)} segments. It is kept for the next time.`

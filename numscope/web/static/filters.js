@@ -8,10 +8,10 @@ const form = byId("filters");
 const TYPING_MS = 400;
 const none = (keys) => Object.fromEntries(keys.map((key) => [key, null]));
 // These name something of one run.
-const OF_THE_RUN = none([...FILTERS.filter((name) => name !== "modules"), "recipe", "recipes", "only", "lanes", "choices", "at", "metric", "other", "curves", "family"]);
+const WITHOUT_RUN_KEYS = none([...FILTERS.filter((name) => name !== "modules"), "recipe", "recipes", "only", "lanes", "choices", "at", "metric", "other", "curves", "family"]);
 
 // A tensor that is on show gives way to the one most like it under the new filter.
-function loosened() {
+function toNearestTensor() {
   const { tensor, like, module } = state();
   return { page: null, ...toNearest(tensor ?? like ?? null, tensor ? null : module) };
 }
@@ -23,7 +23,7 @@ export function startFilters() {
   const apply = ({ name, value }) => {
     clearTimeout(timer);
     const given = (name === "run" ? value : value.trim()) || null;
-    if (given !== (state()[name] ?? null)) go({ ...(name === "run" && OF_THE_RUN), ...loosened(), [name]: given });
+    if (given !== (state()[name] ?? null)) go({ ...(name === "run" && WITHOUT_RUN_KEYS), ...toNearestTensor(), [name]: given });
   };
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("change", ({ target }) => apply(target));
@@ -50,7 +50,7 @@ export function drawRuns(runs) {
   fill(form.run, runs, state().run);
 }
 
-export function drawFilters(heeded, overview, typed) {
+export function drawFilters(enabled, overview, typed) {
   const values = state();
   const attempts = Array.from({ length: overview?.attempts ?? 1 }, (_, index) => index);
   for (const name of ["ranks", "micro_batches", "roles"]) fill(form[name], [["", "all"], ...(overview?.[name] ?? [])], values[name]);
@@ -60,7 +60,7 @@ export function drawFilters(heeded, overview, typed) {
     if (typed && (typed === "always" || input !== document.activeElement)) input.value = values[input.name] ?? "";
   }
   form.steps.placeholder = overview?.captured_steps ? `${overview.first_step}-${overview.last_step}` : "all";
-  for (const name of FILTERS) form[name].disabled = !heeded.includes(name);
+  for (const name of FILTERS) form[name].disabled = !enabled.includes(name);
   byId("clear").href = href(cleared());
   byId("clear").hidden = !FILTERS.some((name) => values[name]);
 }

@@ -2,7 +2,7 @@
 
 import { axis, figure } from "./figure.js";
 import { go, toTensor } from "./state.js";
-import { BROKEN } from "./theme.js";
+import { NON_FINITE_COLOUR } from "./theme.js";
 import { finite, layerName, number, plain, real, span } from "./text.js";
 import { markText, roundMarks } from "./ticks.js";
 
@@ -92,7 +92,7 @@ export function gridTraces(grid, metric, noun, { end = grid.columns.length * gri
   const { text, hovertemplate } = values;
   return [
     values,
-    { type: "heatmap", x, y, z: broken, text, hovertemplate, hoverongaps: false, showscale: false, colorscale: [[0, BROKEN], [1, BROKEN]] },
+    { type: "heatmap", x, y, z: broken, text, hovertemplate, hoverongaps: false, showscale: false, colorscale: [[0, NON_FINITE_COLOUR], [1, NON_FINITE_COLOUR]] },
     {
       type: "scatter", mode: "markers", hoverinfo: "skip", x: crossed.map(([, j]) => (x[j] + x[j + 1]) / 2), y: crossed.map(([i]) => y[i]),
       marker: { symbol: "x-thin", size: grid.rows.length > 80 ? 3 : 5, line: { color: "#000000", width: 1 } },
@@ -132,7 +132,7 @@ export function curveTraces({ name, steps, values }, look, { x = steps, ...more 
       text: bad.map((index) => text[index]),
       mode: "markers",
       showlegend: false,
-      marker: { symbol: "x", size: 7, color: BROKEN },
+      marker: { symbol: "x", size: 7, color: NON_FINITE_COLOUR },
     },
   ];
 }

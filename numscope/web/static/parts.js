@@ -29,16 +29,16 @@ export function options(choices, chosen) {
 }
 
 // `changes` is a key of the URL, or makes changes from the new value.
-const changer = (changes) => (event) => {
+const onChange = (changes) => (event) => {
   const value = event.target.value === "" ? null : event.target.value;
   go(typeof changes === "string" ? { [changes]: value } : changes(value));
 };
 
 export const select = (label, changes, choices, chosen) =>
-  element("label", {}, label, element("select", { "data-focus": label, "aria-label": label, onchange: changer(changes) }, options(choices, chosen)));
+  element("label", {}, label, element("select", { "data-focus": label, "aria-label": label, onchange: onChange(changes) }, options(choices, chosen)));
 
 export const field = (label, changes, value, attributes = {}) =>
-  element("label", {}, label, element("input", { "data-focus": label, value, onchange: changer(changes), ...attributes }));
+  element("label", {}, label, element("input", { "data-focus": label, value, onchange: onChange(changes), ...attributes }));
 
 // Each chip is its words, the changes that it makes, and whether it is on.
 export const chips = (label, each) =>

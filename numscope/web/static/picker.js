@@ -8,7 +8,7 @@ import { layerName } from "./text.js";
 const WORDS = { name: "", expert: "expert ", call: "call ", rank: "rank ", micro_batch: "micro-batch " };
 
 // A module's parameters share their roles, so only the name tells its weight from its bias.
-export const titleOf = (tensor) =>
+export const tensorTitle = (tensor) =>
   [layerName((tensor.role.startsWith("param") && tensor.name) || tensor.module), tensor.expert !== null && `expert ${tensor.expert}`, tensor.role, `step ${tensor.step}`].filter(Boolean).join(" · ");
 
 export function picker(view, tensor, { modules, roles, others, earlier, later }, ...more) {
@@ -19,7 +19,7 @@ export function picker(view, tensor, { modules, roles, others, earlier, later },
   const words = (other) => differing.map((key) => `${WORDS[key]}${other[key] ?? "–"}`).join(", ") || `tensor ${other.tensor_id}`;
   return [
     row(
-      element("h2", { id: "subject" }, titleOf(tensor)),
+      element("h2", { id: "subject" }, tensorTitle(tensor)),
       element("div.row.end", {}, element("div.chips", {}, step("‹ Earlier", earlier), step("Later ›", later)), more),
     ),
     row(

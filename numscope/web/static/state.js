@@ -40,8 +40,8 @@ export function covered(values, names = FILTERS) {
   return { ...found, ...(modules && { modules: globs(modules) }), ...(except && { exclude: globs(except) }) };
 }
 
-const NO_SUBJECT = { tensor: null, like: null, module: null, alert: null, scale: null };
+const NO_TENSOR = { tensor: null, like: null, module: null, alert: null, scale: null };
 
-export const toTensor = (tensor, changes = {}) => ({ ...NO_SUBJECT, view: "tensor", tensor, ...changes });
-export const toAlert = (alert) => ({ ...NO_SUBJECT, view: "tensor", alert });
-export const toNearest = (like, module = null) => ({ ...NO_SUBJECT, like, module });
+export const toTensor = (tensor, changes = {}) => ({ ...NO_TENSOR, view: "tensor", tensor, ...changes });
+export const toAlert = (alert) => ({ ...NO_TENSOR, view: "tensor", alert });
+export const toNearest = (like, module = null) => ({ ...NO_TENSOR, like, module });

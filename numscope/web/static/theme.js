@@ -27,7 +27,7 @@ export const series = (index) => ({
 });
 
 // Of NaN and inf.
-export const BROKEN = "#ff7a45";
+export const NON_FINITE_COLOUR = "#ff7a45";
 
 // The same kind of error looks the same in every figure.
 export const kindMarker = (kind) => {

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from numscope.analysis.comparison.ranges import compare_ranges
-from numscope.analysis.distributions.magnitudes import heads
+from numscope.analysis.distributions.outliers import heads
 from numscope.analysis.engine.filters import Filter
 from numscope.analysis.engine.versions import HEARTBEATS, OTHER_RUNS, UNSTORED_STEPS
 from numscope.analysis.monitoring.curves import losses
-from numscope.analysis.monitoring.metrics import experts
-from numscope.analysis.monitoring.overview import overview
+from numscope.analysis.monitoring.health import overview
+from numscope.analysis.monitoring.heat_maps import experts
 from numscope.analysis.planning.curve import plan_file
 from numscope.analysis.precision.standings import formats
 from numscope.analysis.registry import Analysis

@@ -1,6 +1,7 @@
 """The SQL view: the tables and their columns, and queries to start from."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from numscope.analysis.engine.interface import public_analysis
 from numscope.analysis.engine.scope import Scope
@@ -12,23 +13,9 @@ _TYPES |= {tuple[int, ...]: "BIGINT[]", tuple[float, ...]: "FLOAT[]"}
 
 
 @dataclass(frozen=True)
-class ColumnEntry:
-    name: str
-    type: str
-    meaning: str
-
-
-@dataclass(frozen=True)
-class TableEntry:
-    name: str
-    meaning: str
-    key: str
-    columns: tuple[ColumnEntry, ...]
-
-
-@dataclass(frozen=True)
 class SchemaPage:
-    tables: tuple[TableEntry, ...]
+    # Each has a name, a meaning, a key, and columns with a name, a type and a meaning.
+    tables: tuple[dict[str, Any], ...]
     # By title.
     examples: dict[str, str]
 
@@ -36,11 +23,12 @@ class SchemaPage:
 @public_analysis
 def schema(scope: Scope) -> SchemaPage:
     """Every table and column, and example queries on the run."""
-    tables = (
-        TableEntry(
-            *(table.name, table.meaning, table.key),
-            tuple(ColumnEntry(c.name, _TYPES[c.type], c.meaning) for c in table.columns),
+    tables = []
+    for table in TABLES.values():
+        columns = [
+            {"name": c.name, "type": _TYPES[c.type], "meaning": c.meaning} for c in table.columns
+        ]
+        tables.append(
+            {"name": table.name, "meaning": table.meaning, "key": table.key, "columns": columns}
         )
-        for table in TABLES.values()
-    )
     return SchemaPage(tuple(tables), example_queries(scope.run))

@@ -5,16 +5,23 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from numscope import analysis
-from numscope.analysis.distributions.magnitudes import MagnitudeMap, magnitude_map, no_raw_tensor
-from numscope.analysis.distributions.outliers import Outliers
-from numscope.analysis.distributions.tensor_choice import (
+from numscope.analysis.distributions.outliers import (
+    MagnitudeMap,
+    Outliers,
+    magnitude_map,
+    no_raw_tensor,
+)
+from numscope.analysis.distributions.tensor_view import (
     HistoryEntry,
     Neighbours,
+    Range,
+    TensorChoice,
+    TensorView,
     choose_tensor,
+    describe_tensor,
     find_neighbours,
     tensor_history,
 )
-from numscope.analysis.distributions.tensor_view import Range, TensorView, describe_tensor
 from numscope.analysis.engine import raw
 from numscope.analysis.engine.filters import Filter
 from numscope.analysis.engine.interface import Page, public_analysis
@@ -31,7 +38,7 @@ from numscope.analysis.monitoring.health import lead_up_to
 from numscope.analysis.precision.block_loss import BlockLoss
 from numscope.analysis.precision.overflow import Overflow
 from numscope.analysis.precision.scaling import Sweep
-from numscope.config.options import Count, Option
+from numscope.config.options import Option
 from numscope.errors import InputError
 from numscope.formats import casts_for_role
 from numscope.formats.elements import FLOAT_FORMATS
@@ -40,10 +47,6 @@ from numscope.store.read.run import RunReader
 
 BLOCK_MAP_SIDE, PROFILE_SIZE = 80, 1024
 ELEMENTS = tuple(name for name in FLOAT_FORMATS if name != "bf16")
-
-TensorId = Annotated[int | None, Option("This tensor, whatever the filter", Count)]
-Like = Annotated[int | None, Option("The covered tensor that is most like this one", Count)]
-ModuleName = Annotated[str | None, Option("The covered tensor of this module")]
 
 
 @dataclass(frozen=True)
@@ -89,9 +92,7 @@ class OutliersPage(Page):
 def tensor(
     scope: Scope,
     *,
-    tensor: TensorId = None,
-    like: Like = None,
-    module: ModuleName = None,
+    choice: TensorChoice,
     alert: Annotated[str | None, Option("The first bad tensor of this event, by its key")] = None,
     recipe: RecipeName = None,
     element: Annotated[str | None, Option("The format to sweep. Default: the recipe's")] = None,
@@ -99,12 +100,13 @@ def tensor(
     """A tensor's histogram, errors, sweep of scales, and histogram on other steps."""
     run, event, relation = scope.run, None, None
     if alert is not None:
-        tensor, relation = nearest_tensor(run, event := find_event(run, alert))
+        nearest, relation = nearest_tensor(run, event := find_event(run, alert))
+        choice = TensorChoice(nearest)
     lead_up, recipe = lead_up_to(run, event) if event else (), shown_recipe(run, recipe)
     about = run.name, event, relation, lead_up, recipe, ELEMENTS
-    if event and tensor is None:
+    if event and choice.tensor is None:
         return TensorPage(*about)
-    if not (row := choose_tensor(scope, tensor, like, module)):
+    if not (row := choose_tensor(scope, choice)):
         raise no_match(scope)
     view, alone = (
         describe_tensor(run, row["tensor_id"]),
@@ -120,22 +122,15 @@ def tensor(
 
 
 @public_analysis
-def outliers(
-    scope: Scope,
-    *,
-    tensor: TensorId = None,
-    like: Like = None,
-    module: ModuleName = None,
-    recipe: RecipeName = None,
-) -> OutliersPage:
+def outliers(scope: Scope, *, choice: TensorChoice, recipe: RecipeName = None) -> OutliersPage:
     """Maps of one raw tensor: its channels, its tokens, and a recipe's loss in its blocks."""
-    if not (row := choose_tensor(scope, tensor, like, module, raw.TRUE_VALUES)):
+    if not (row := choose_tensor(scope, choice, raw.TRUE_VALUES)):
         raise no_raw_tensor(scope, "tensor")
     alone = Scope(scope.run, Filter(tensor_ids=row["tensor_id"]))
     recipe = shown_recipe(scope.run, recipe) or "mxfp4"
     profiles = analysis.outliers.on(alone, size=PROFILE_SIZE)
     notes, blocks = profiles.notes, tuple[BlockLoss, ...]()
-    if tensor not in (None, row["tensor_id"]):
+    if choice.tensor not in (None, row["tensor_id"]):
         notes += ("The chosen tensor's values were not kept. This is the nearest whose were.",)
     try:
         blocks = analysis.block_loss.on(alone, recipe=recipe, size=BLOCK_MAP_SIDE).rows

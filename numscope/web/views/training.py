@@ -13,8 +13,13 @@ from numscope.analysis.engine.scope import Scope
 from numscope.analysis.monitoring.curves import Curve, scalar_curves, scalar_series, thinned_curve
 from numscope.analysis.monitoring.events import EventMark, event_marks
 from numscope.analysis.monitoring.gradients import CELLS, Gradients, gradient_norms
-from numscope.analysis.monitoring.grids import MAX_CELLS, Grid
-from numscope.analysis.monitoring.metrics import MetricMap, MetricName, metric_by_step
+from numscope.analysis.monitoring.heat_maps import (
+    MAX_CELLS,
+    Grid,
+    MetricMap,
+    MetricName,
+    metric_by_step,
+)
 from numscope.errors import InputError
 from numscope.schema.live import Heartbeat
 

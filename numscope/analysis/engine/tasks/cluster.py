@@ -4,6 +4,9 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
+import ctypes
+import functools
+import os
 import time
 from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
 from typing import Any
@@ -160,7 +163,7 @@ class _Queue:
                 return None
             if code_digest() != version:
                 return None
-            from numscope.analysis.engine.tasks.execution import call_on_worker
+            from numscope.analysis.engine.tasks.cluster import call_on_worker
 
             result = call_on_worker(pickle.loads(pickled))
             # The task may have loaded more modules.
@@ -237,3 +240,22 @@ def _worker_cannot_read(task: Task, error: OSError) -> ClusterError:
         f"worker: {cause.rstrip('.')}. Its mount or copy of the store may lag: try again, or "
         "mount the store anew there."
     )
+
+
+def call_on_worker(task: Task) -> bytes:
+    _keep_small_buffers()
+    return task()
+
+
+@functools.cache
+def _keep_small_buffers() -> None:
+    """Raise glibc's thresholds for giving memory back, on a worker.
+
+    Dask's nanny has glibc return every freed buffer of 64 KB, and Blosc takes some for each chunk.
+    The page faults would cost more than the decoding.
+    """
+    if "MALLOC_TRIM_THRESHOLD_" in os.environ:
+        with contextlib.suppress(OSError, AttributeError, TypeError):
+            mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+            mallopt(trim_threshold, 2**25)
+            mallopt(mmap_threshold, 2**24)

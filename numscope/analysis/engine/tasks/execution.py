@@ -2,9 +2,6 @@
 
 import contextlib
 import contextvars
-import ctypes
-import functools
-import os
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
@@ -64,25 +61,6 @@ def _open_client() -> Any:
 
     client = getattr(get_scheduler(), "__self__", None)
     return client if hasattr(client, "scheduler_info") else None
-
-
-def call_on_worker(task: Task) -> bytes:
-    _keep_small_buffers()
-    return task()
-
-
-@functools.cache
-def _keep_small_buffers() -> None:
-    """Raise glibc's thresholds for giving memory back, on a worker.
-
-    Dask's nanny has glibc return every freed buffer of 64 KB, and Blosc takes some for each chunk.
-    The page faults would cost more than the decoding.
-    """
-    if "MALLOC_TRIM_THRESHOLD_" in os.environ:
-        with contextlib.suppress(OSError, AttributeError, TypeError):
-            mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-            mallopt(trim_threshold, 2**25)
-            mallopt(mmap_threshold, 2**24)
 
 
 def _on_this_machine(tasks: Sequence[Task], run: _Execution) -> Iterator[bytes]:

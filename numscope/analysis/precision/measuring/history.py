@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks import cache
-from numscope.analysis.engine.tasks.segment_task import SegmentTask
+from numscope.analysis.engine.tasks.map_reduce import SegmentTask
 from numscope.formats import Recipe, Scaling, Scheme
 from numscope.store.attempts import CURRENT
 

@@ -12,7 +12,7 @@ from numscope.analysis.engine import fingerprints, raw
 from numscope.analysis.engine.groups import is_padded, non_finite
 from numscope.analysis.engine.schemes import MAX_MANTISSA_BITS, RecipeSchedule
 from numscope.analysis.engine.tasks.grouping import Grouping
-from numscope.analysis.engine.tasks.segment_task import SegmentTask
+from numscope.analysis.engine.tasks.map_reduce import SegmentTask
 from numscope.analysis.precision.measuring import history
 from numscope.analysis.precision.measuring.caveats import MISSING, Caveat
 from numscope.formats import OperandCast, Scaling, Scheme, casts_for_role

@@ -11,8 +11,7 @@ from numscope.analysis.engine import groups
 from numscope.analysis.engine.schemes import RecipeSchedule
 from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping, traced
-from numscope.analysis.engine.tasks.map_reduce import MapReduce
-from numscope.analysis.engine.tasks.segment_task import SegmentTask
+from numscope.analysis.engine.tasks.map_reduce import MapReduce, SegmentTask
 from numscope.analysis.precision.measuring import history, sources
 from numscope.errors import InputError
 from numscope.formats import Scheme

@@ -13,10 +13,10 @@ const PARTS = { ranges: "Range by depth", losses: "Loss curves" };
 const LINES = { amax: "largest", rms: "RMS", amin_nonzero: "smallest" };
 const BANNERS = { equal: "p.banner", different: "p.banner.bad", unknown: "p.banner.unsure" };
 
-const ofLosses = (values) => values.part === "losses";
+const showsLosses = (values) => values.part === "losses";
 
-const top = (values) => heading("What differs?", ofLosses(values) ? "The loss of runs in simulated formats, against one to go by." : "Each layer's largest magnitude and RMS, with gradients divided by their loss scale.",
-  chips("Part", Object.entries(PARTS).map(([part, words]) => [words, { part }, (part === "losses") === ofLosses(values)])));
+const top = (values) => heading("What differs?", showsLosses(values) ? "The loss of runs in simulated formats, against one to go by." : "Each layer's largest magnitude and RMS, with gradients divided by their loss scale.",
+  chips("Part", Object.entries(PARTS).map(([part, words]) => [words, { part }, (part === "losses") === showsLosses(values)])));
 
 // `other` is a kind and a value, such as rank:3.
 function overlay(values) {
@@ -27,10 +27,10 @@ function overlay(values) {
 export default {
   title: "Compare",
   top,
-  filters: (values) => (ofLosses(values) ? ["steps"] : FILTERS),
-  sources: (values, where) => [ofLosses(values) ? ["losses", where] : ["compare", { ...where, ...overlay(values), ...pick(values, "by") }]],
-  more: ([page], values, signal) => ofLosses(values) && moreLosses(page, values, signal),
-  render: (page, context) => [top(context.values), (ofLosses(context.values) ? renderLosses : renderRanges)(page, context)],
+  filters: (values) => (showsLosses(values) ? ["steps"] : FILTERS),
+  sources: (values, where) => [showsLosses(values) ? ["losses", where] : ["compare", { ...where, ...overlay(values), ...pick(values, "by") }]],
+  more: ([page], values, signal) => showsLosses(values) && moreLosses(page, values, signal),
+  render: (page, context) => [top(context.values), (showsLosses(context.values) ? renderLosses : renderRanges)(page, context)],
 };
 
 function controls(values, overview, status) {

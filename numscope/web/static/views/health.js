@@ -73,10 +73,10 @@ function vocabulary({ name, step, rows, zero_rows: zeros, median, largest, strid
 }
 
 function heartbeats({ heartbeats: beats, ranks }, now) {
-  const stateOf = ({ state, time }) =>
+  const stateBadge = ({ state, time }) =>
     state === "failed" ? ["unsafe", "✕ failed"] : state === "closed" ? ["safe", "■ finished"] : now - time > SILENT_SECONDS ? ["unsafe", "✕ silent"] : ["safe", "● running"];
   const rows = beats.map((beat) =>
-    [beat.rank, element(`span.badge.${stateOf(beat)[0]}`, {}, stateOf(beat)[1]), beat.step, ago(now - beat.time), ago(now - beat.progress)]);
+    [beat.rank, element(`span.badge.${stateBadge(beat)[0]}`, {}, stateBadge(beat)[1]), beat.step, ago(now - beat.time), ago(now - beat.progress)]);
   return card(
     element("h3", {}, `Heartbeats: ${number(beats.length)} of ${count(ranks, "rank")}`),
     rows.length

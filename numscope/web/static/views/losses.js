@@ -22,12 +22,12 @@ export const moreLosses = (page, values, signal) =>
 
 export function renderLosses(page, { values, more }) {
   const [all, names] = [[page, ...more], chosen(page, values)];
-  const planOf = (run) => page.runs.find((own) => own.run === run)?.plan;
+  const simulatedPlan = (run) => page.runs.find((own) => own.run === run)?.plan;
   const traces = (key) => all.flatMap((own, index) => (own[key] ? curveTraces({ ...own[key], name: own.run }, series(index)) : []));
   const signed = (value) => (real(value) > 0 ? "+" : "") + number(value);
   const rows = all.map((own, index) => [
     own.run,
-    { undefined: "not simulated", null: "not simulated", none: "unrounded" }[planOf(own.run)] ?? planOf(own.run),
+    { undefined: "not simulated", null: "not simulated", none: "unrounded" }[simulatedPlan(own.run)] ?? simulatedPlan(own.run),
     own.loss ? number(own.loss.steps.at(-1)) : "no loss was logged",
     number(own.loss?.values.at(-1), 4),
     number(own.held_out_loss, 4),

@@ -14,21 +14,21 @@ const PARTS = { outliers: "One tensor", heads: "Attention by head", experts: "Ex
 const MAGNITUDE = { label: "largest magnitude", logarithmic: true };
 const HEADS_LISTED = 10;
 
-const partOf = (values) => (Object.hasOwn(PARTS, values.part) ? values.part : "outliers");
+const chosenPart = (values) => (Object.hasOwn(PARTS, values.part) ? values.part : "outliers");
 const stretch = (index, size, total) => span([index * size, Math.min(total, (index + 1) * size) - 1]);
 
 const top = (values) => heading("Where are the outliers?", "A few large values set the scale for all that share it.",
-  chips("Part", Object.entries(PARTS).map(([part, words]) => [words, { part }, part === partOf(values)])));
+  chips("Part", Object.entries(PARTS).map(([part, words]) => [words, { part }, part === chosenPart(values)])));
 
 export default {
   title: "Outliers",
   top,
   sources(values, where) {
-    const own = { outliers: ["tensor", "like", "module", "recipe"], heads: [], experts: ["metric", "recipe"] }[partOf(values)];
-    return [[partOf(values), { ...where, ...pick(values, ...own) }]];
+    const own = { outliers: ["tensor", "like", "module", "recipe"], heads: [], experts: ["metric", "recipe"] }[chosenPart(values)];
+    return [[chosenPart(values), { ...where, ...pick(values, ...own) }]];
   },
-  lacking(values, overview) {
-    if (partOf(values) === "experts") {
+  missingData(values, overview) {
+    if (chosenPart(values) === "experts") {
       return !overview.has_experts && ["This run has no experts", "They appear here when a mixture of experts is captured, with nothing to set."];
     }
     return !overview.has_raw && [
@@ -36,7 +36,7 @@ export default {
       'Maps need the values themselves. Keep some with capture.attach(model, raw=["*.layers.0.*"], raw_steps=[100]),\nor ask a live run: numscope trigger --include "*.layers.0.*" --raw',
     ];
   },
-  render: (page, context) => [top(context.values), { outliers: renderTensor, heads: renderHeads, experts: renderExperts }[partOf(context.values)](page, context)],
+  render: (page, context) => [top(context.values), { outliers: renderTensor, heads: renderHeads, experts: renderExperts }[chosenPart(context.values)](page, context)],
 };
 
 function renderTensor(page, { values, overview }) {

@@ -13,8 +13,8 @@ const TARGETS = [["", "numscope"], ["megatron", "Megatron"], ["te", "Transformer
 const GEMMS = ["fprop", "dgrad", "wgrad"];
 const NEXT_LISTED = 5;
 
-const optionsOf = (values) => ({ ...pick(values, "cost", "card", "target", "exclude"), recipes: values.choices });
-const fileOptionsOf = (values) => ({ ...covered(values, ["steps"]), ...optionsOf(values) });
+const planOptions = (values) => ({ ...pick(values, "cost", "card", "target", "exclude"), recipes: values.choices });
+const fileOptions = (values) => ({ ...covered(values, ["steps"]), ...planOptions(values) });
 const fresh = (key) => (value) => ({ [key]: value, at: null, ...(key === "target" && { choices: null }) });
 
 // A download that was asked for while the plan in the fields was still loading.
@@ -36,8 +36,8 @@ export default {
   // Only this is drawn when there is no plan, and then there is nothing to download.
   top: (values) => ((waiting = null), top(values)),
   filters: () => ["steps", "modules"],
-  sources: (values, where) => [["plan", { ...where, ...optionsOf(values) }]],
-  lacking: (values, overview) => !overview.scored && [
+  sources: (values, where) => [["plan", { ...where, ...planOptions(values) }]],
+  missingData: (values, overview) => !overview.scored && [
     "This run has no sensitivity scores",
     'A plan needs them. Capture a few steps with\ncapture.attach(model, sensitivity=True, recipes=["mxfp8", "mxfp4"])',
   ],
@@ -45,7 +45,7 @@ export default {
     const { costs, damages } = page;
     const wanted = values.at === undefined ? (costs[0] + costs.at(-1)) / 2 : Number(values.at);
     let index = costs.some((cost) => cost <= wanted) ? costs.findIndex((cost) => cost <= wanted) : costs.length - 1;
-    const unit = unitOf(page);
+    const unit = costUnit(page);
     const errors = damages.map((damage) => 100 * Math.sqrt(Math.max(0, damage)));
     const gemms = page.layers.flatMap(({ module, gemms: own }) => Object.entries(own).map(([gemm, turns]) => ({ module, gemm, turns })));
     const [readout, next, problem] = [element("div"), element("div"), element("p.note", { role: "alert" })];
@@ -57,12 +57,12 @@ export default {
     const save = async (python) => {
       // Leaving a field applies what was typed in it.
       if (document.activeElement?.matches("input:not([type=range])")) document.activeElement.blur();
-      const asked = query(fileOptionsOf(state()));
-      waiting = asked === query(fileOptionsOf(values)) ? null : { asked, python };
+      const asked = query(fileOptions(state()));
+      waiting = asked === query(fileOptions(values)) ? null : { asked, python };
       if (waiting) return;
       problem.textContent = "";
       try {
-        const file = await get("plan-file", { ...fileOptionsOf(values), at: costs[index], python });
+        const file = await get("plan-file", { ...fileOptions(values), at: costs[index], python });
         downloadBlob(file.name, new Blob([file.text], { type: "text/plain" }));
       } catch (error) {
         problem.textContent = `✕ ${error.message}`;
@@ -95,7 +95,7 @@ export default {
       map.redraw();
     }
     read();
-    if (waiting?.asked === query(fileOptionsOf(values))) save(waiting.python);
+    if (waiting?.asked === query(fileOptions(values))) save(waiting.python);
     waiting = null;
     const choices = ["none", ...page.scored].map((name) => {
       const after = toggled(page.recipes, name);
@@ -109,7 +109,7 @@ export default {
 
 const recipeAt = ({ turns }, index) => turns.findLast(([at]) => at <= index)[1];
 
-function unitOf({ cost_unit: unit, low }) {
+function costUnit({ cost_unit: unit, low }) {
   if (unit === "high_share") {
     const of = (cost) => Math.max(0, 100 * (1 - cost));
     return { name: `FLOPs in ${low}`, axis: `FLOPs in ${plain(low)} (%)`, of, words: (cost) => percent(Number(of(cost).toFixed(6))) };
@@ -133,7 +133,7 @@ function curveSpec(x, y, index, unit) {
 }
 
 // Blocks go across and their GEMMs down, which fits hundreds of layers on a screen.
-function layerMap(gemms, recipes, low, indexOf) {
+function layerMap(gemms, recipes, low, currentIndex) {
   const split = gemms.map((own) => ({ ...own, parts: /^((?:.*?\.)??)(\d+)(?:\.(.*))?$/s.exec(own.module) }));
   const stacks = new Set(split.filter((own) => own.parts).map((own) => own.parts[1]));
   const placed = split.map(({ parts, ...own }) => ({
@@ -148,7 +148,7 @@ function layerMap(gemms, recipes, low, indexOf) {
   const size = Math.max(4, Math.min(12, (0.24 * (height - 90)) / kinds.length, 480 / blocks.length));
   const used = [...new Set([...recipes, ...gemms.flatMap((own) => own.turns.map(([, recipe]) => recipe))])].filter((name) => name !== low);
   const marks = (recipe, marker) => {
-    const own = placed.filter((one) => recipeAt(one, indexOf()) === recipe);
+    const own = placed.filter((one) => recipeAt(one, currentIndex()) === recipe);
     return {
       type: "scatter", mode: "markers", name: plain(recipe), marker: { size, ...marker },
       // An empty trace would drop out of the legend.

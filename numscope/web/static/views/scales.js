@@ -25,7 +25,7 @@ export function scaleFigures({ view, scales, recipe, elements }, values) {
     ...(point ? [lane(`${scales.element} at ${power(point.exponent)}`, scales.range, point.exponent)] : []),
     ...own.map((held) => lane(held.block ? `${held.recipe}, ${held.block} block` : held.recipe, held, 0)),
   ];
-  const extent = extentOf(view.histogram.exponents, lanes());
+  const extent = histogramExtent(view.histogram.exponents, lanes());
 
   const histogram = figure("histogram", {
     title: "Magnitudes against the range of each format",
@@ -86,7 +86,7 @@ function advice({ best, points, fitting_exponent: fitting }, format) {
 
 const lane = (name, held, shift) => ({ name, block: held.block, edges: [held.zero_below, held.normal_from, held.largest].map((edge) => Math.log2(edge) + shift) });
 
-function extentOf(exponents, lanes) {
+function histogramExtent(exponents, lanes) {
   const [left, right] = [exponents[0] - 1, exponents.at(-1) + 2];
   const edges = lanes.flatMap((own) => own.edges).filter((edge) => edge > left - REACH && edge < right + REACH);
   return [Math.min(left, ...edges.map((edge) => edge - 2)), Math.max(right + 1, ...edges.map((edge) => edge + 3))];

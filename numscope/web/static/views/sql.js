@@ -1,6 +1,6 @@
 // An editor for SQL, with the schema beside it.
 
-import { Refusal, request, urlOf } from "../api.js";
+import { RequestError, request, viewUrl } from "../api.js";
 import { downloadBlob, element } from "../dom.js";
 import { card, columns, row, select, table } from "../parts.js";
 import { go, query, state } from "../state.js";
@@ -32,15 +32,15 @@ export default {
   figures: false,
   filters: () => [],
   sources: (values, where) => [["schema", where]],
-  json: (values) => values.query && urlOf("sql", { query: values.query }),
+  json: (values) => values.query && viewUrl("sql", { query: values.query }),
   async more(data, values, signal) {
     if (values.query === undefined) return null;
     const started = performance.now();
     try {
-      const text = await (await request(urlOf("sql", { query: values.query }), signal)).text();
+      const text = await (await request(viewUrl("sql", { query: values.query }), signal)).text();
       return { ...JSON.parse(text, exactly), seconds: (performance.now() - started) / 1000 };
     } catch (error) {
-      if (error instanceof Refusal) return { error: error.message };
+      if (error instanceof RequestError) return { error: error.message };
       throw error;
     }
   },
@@ -86,7 +86,7 @@ function result(found) {
   const problem = element("span.note", { role: "alert" });
   const save = async () => {
     try {
-      downloadBlob("numscope.csv", await (await request(urlOf("sql.csv", { query: state().query }))).blob());
+      downloadBlob("numscope.csv", await (await request(viewUrl("sql.csv", { query: state().query }))).blob());
     } catch (error) {
       problem.textContent = `✕ ${error.message}`;
     }

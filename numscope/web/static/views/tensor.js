@@ -7,7 +7,7 @@ import { card, columns, link, table, tiles } from "../parts.js";
 import { picker } from "../picker.js";
 import { go, pick, remember, toTensor } from "../state.js";
 import { decibels, finite, layerName, number, percent, plain, power, real } from "../text.js";
-import { BROKEN, series } from "../theme.js";
+import { NON_FINITE_COLOUR, series } from "../theme.js";
 import { scaleFigures } from "./scales.js";
 
 const NO_VALUES = "It holds nothing but zeros, NaNs and infs, so it has no histogram and no scale can help. Try an earlier step.";
@@ -66,7 +66,7 @@ function leadUp({ lead_up: all }) {
     line: { color: series(index).color, dash: series(index).dash },
   });
   const mark = (own) => ({
-    type: "line", x0: own.step, x1: own.step, yref: "paper", y0: 0, y1: 1, line: { color: BROKEN, width: 2 },
+    type: "line", x0: own.step, x1: own.step, yref: "paper", y0: 0, y1: 1, line: { color: NON_FINITE_COLOUR, width: 2 },
     label: { text: `${number(own.min)} to ${number(own.max)}`, textposition: "end", xanchor: "right", yanchor: "top", textangle: 0 },
   });
   return figure("lead-up", {
@@ -96,7 +96,7 @@ function history({ history: steps, view }) {
       data: [
         heat(shares, { label: "share of non-zero values (%)", logarithmic: true }, (i, j) => `step ${steps[j].step}, from ${power(y[i])}`,
           { x: [...steps.keys(), steps.length], y: [...y, y.at(-1) + 1] }),
-        { type: "scatter", mode: "markers", x: broken.map((j) => j + 0.5), y: broken.map(() => y.at(-1) + 2), marker: { symbol: "x", size: 9, color: BROKEN },
+        { type: "scatter", mode: "markers", x: broken.map((j) => j + 0.5), y: broken.map(() => y.at(-1) + 2), marker: { symbol: "x", size: 9, color: NON_FINITE_COLOUR },
           text: broken.map((j) => plain(`${number(steps[j].non_finite)} NaNs and infs`)), hovertemplate: "%{text}<extra></extra>" },
       ],
       layout: {
