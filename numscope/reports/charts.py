@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from numscope import analysis
 from numscope.analysis.distributions.distribution import Distribution
-from numscope.analysis.engine.scope import Scope
+from numscope.analysis.engine import Scope
 from numscope.analysis.precision.overflow import OverflowResult
 from numscope.analysis.precision.verdict_table import VerdictTable, layer_name
 from numscope.analysis.precision.verdicts import GRADES, Cause, VerdictResult

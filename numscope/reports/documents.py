@@ -12,9 +12,8 @@ import jinja2
 
 import numscope
 from numscope import analysis
-from numscope.analysis.engine.interface import public_analysis
+from numscope.analysis.engine import Scope, public_analysis
 from numscope.analysis.engine.schemes import Recipes
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.overflow import Exact, errors_by_layer
 from numscope.analysis.precision.verdict_table import VerdictTable, cell_text, layer_name
 from numscope.analysis.precision.verdicts import VerdictResult, judge

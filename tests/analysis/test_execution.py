@@ -92,7 +92,8 @@ kept.save("key", b"")
 def test_results_are_cached_only_for_the_code_that_worked_them_out(tmp_path, forget):
     shutil.copytree(ROOT / "numscope", tmp_path / "numscope", ignore=shutil.ignore_patterns("web"))
     # The cache alone is loaded, without every analysis.
-    (tmp_path / "numscope/analysis/__init__.py").write_text("")
+    for package in ("analysis", "analysis/engine"):
+        (tmp_path / "numscope" / package / "__init__.py").write_text("")
 
     def is_cached(upgrade):
         return python("-c", UPGRADED, upgrade, cwd=tmp_path).stdout == "True\n"

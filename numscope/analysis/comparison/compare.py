@@ -16,13 +16,12 @@ from numscope.analysis.comparison.outcomes import (
     conclude,
     execution_ranks,
 )
-from numscope.analysis.engine import pooling
-from numscope.analysis.engine.filters import Filter, bounds, items
+from numscope.analysis.engine import Filter, Scope, pooling, public_analysis
+from numscope.analysis.engine.filters import bounds, items
 from numscope.analysis.engine.fingerprints import Histograms
 from numscope.analysis.engine.groups import Group, group_fields, label, non_finite
-from numscope.analysis.engine.interface import OtherRun, public_analysis
+from numscope.analysis.engine.interface import OtherRun
 from numscope.analysis.engine.non_finite import first_reported
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.config.options import Count, Option
 from numscope.config.values import real

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from numscope.analysis.engine import raw
-from numscope.analysis.engine.scope import Scope
+from numscope.analysis.engine import Scope, raw
 from numscope.analysis.engine.tasks.map_reduce import MapReduce, SegmentTask
 
 _CELL = ["step", "module", "role", "name", "expert", "call"]

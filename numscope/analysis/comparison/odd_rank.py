@@ -9,10 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from numscope.analysis.comparison.outcomes import Comparison, conclude, execution_ranks
-from numscope.analysis.engine import groups, pooling
+from numscope.analysis.engine import Scope, groups, pooling, public_analysis
 from numscope.analysis.engine.groups import Group
-from numscope.analysis.engine.interface import public_analysis
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.config.options import Option
 from numscope.config.values import real

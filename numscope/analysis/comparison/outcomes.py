@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from numscope.analysis.engine.interface import Result
+from numscope.analysis.engine import Result
 from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.config.options import Count, Option
 from numscope.formats.roles import role_named

@@ -13,12 +13,12 @@ from numscope.analysis.comparison.outcomes import (
     Outcome,
     conclude,
 )
+from numscope.analysis.engine import Page, Scope, public_analysis
 from numscope.analysis.engine.filters import items
 from numscope.analysis.engine.groups import RowsBy, by_depth, enclosing_block
-from numscope.analysis.engine.interface import OtherRun, Page, public_analysis
+from numscope.analysis.engine.interface import OtherRun
 from numscope.analysis.engine.non_finite import first_reported
 from numscope.analysis.engine.outline import no_match, run_outline
-from numscope.analysis.engine.scope import Scope
 from numscope.errors import NotFoundError
 from numscope.store.read.run import RunReader
 

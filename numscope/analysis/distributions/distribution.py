@@ -8,10 +8,8 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from numscope.analysis.engine import pooling
+from numscope.analysis.engine import Result, Scope, pooling, public_analysis
 from numscope.analysis.engine.groups import DEFAULT_BY, By, Group, group_fields, in_order
-from numscope.analysis.engine.interface import Result, public_analysis
-from numscope.analysis.engine.scope import Scope
 from numscope.config.options import Option
 from numscope.config.values import integer, real
 from numscope.errors import InputError

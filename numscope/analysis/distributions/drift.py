@@ -5,11 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from numscope.analysis.engine import pooling
+from numscope.analysis.engine import Result, Scope, pooling, public_analysis
 from numscope.analysis.engine.fingerprints import Histograms
 from numscope.analysis.engine.groups import DEFAULT_BY, By, Group, group_fields, in_order
-from numscope.analysis.engine.interface import Result, public_analysis
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.errors import InputError
 

@@ -6,12 +6,10 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from numscope.analysis.engine import raw
+from numscope.analysis.engine import Page, Result, Scope, public_analysis, raw
 from numscope.analysis.engine.filters import items
 from numscope.analysis.engine.groups import by_depth, non_finite_notes, six_digits
-from numscope.analysis.engine.interface import Page, Result, public_analysis
 from numscope.analysis.engine.outline import run_outline
-from numscope.analysis.engine.scope import Scope
 from numscope.config.options import Option
 from numscope.config.values import integer, real
 from numscope.errors import NotFoundError

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from numscope.analysis.engine import fingerprints
+from numscope.analysis.engine import Scope, fingerprints
 from numscope.analysis.engine.filters import condition, covers
 from numscope.analysis.engine.groups import by_depth
 from numscope.analysis.engine.outline import run_outline
 from numscope.analysis.engine.schemes import find_recipe
-from numscope.analysis.engine.scope import IS_OPERAND, Scope, open_tensor_run
+from numscope.analysis.engine.scope import IS_OPERAND, open_tensor_run
 from numscope.config.options import Count, Option, check_fields
 from numscope.errors import NotFoundError
 from numscope.formats import ElementFormat, Scaling

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from numscope.analysis.engine import Scope, public_analysis
 from numscope.analysis.engine.filters import step_condition
-from numscope.analysis.engine.interface import OtherRun, public_analysis
-from numscope.analysis.engine.scope import Scope
+from numscope.analysis.engine.interface import OtherRun
 from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.analysis.engine.versions import MAX_OTHER_RUNS, memoized
 from numscope.store.read.run import RunReader

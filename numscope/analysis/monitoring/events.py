@@ -4,10 +4,10 @@ import dataclasses
 import re
 from dataclasses import dataclass
 
+from numscope.analysis.engine import Scope
 from numscope.analysis.engine.filters import condition
 from numscope.analysis.engine.non_finite import EARLINESS_SQL, first_captured
 from numscope.analysis.engine.outline import run_outline
-from numscope.analysis.engine.scope import Scope
 from numscope.errors import InputError, NotFoundError
 from numscope.formats.roles import is_backward_sql
 from numscope.schema.records import Event

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from numscope.analysis.engine.filters import Filter, condition
+from numscope.analysis.engine import Filter
+from numscope.analysis.engine.filters import condition
 from numscope.analysis.engine.groups import six_digits
 from numscope.analysis.engine.versions import memoized
 from numscope.analysis.monitoring.curves import Curve, thinned_curve

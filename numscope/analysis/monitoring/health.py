@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from numscope.analysis.engine import Scope, public_analysis
 from numscope.analysis.engine.completeness import MAX_LISTED, Miss
-from numscope.analysis.engine.interface import public_analysis
 from numscope.analysis.engine.non_finite import (
     EARLINESS_SQL,
     IN_MODEL_ORDER,
@@ -14,7 +14,6 @@ from numscope.analysis.engine.non_finite import (
 )
 from numscope.analysis.engine.outline import run_outline
 from numscope.analysis.engine.schemes import captured_recipes
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.versions import IS_SKIPPED_STEP
 from numscope.analysis.monitoring.events import NonFiniteOrigin, find_origin
 from numscope.schema.live import Heartbeat

@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal
 
 import pyarrow as pa
 
+from numscope.analysis.engine import Scope, public_analysis
 from numscope.analysis.engine.groups import by_depth, enclosing_block, six_digits
-from numscope.analysis.engine.interface import public_analysis
 from numscope.analysis.engine.outline import no_match, run_outline
 from numscope.analysis.engine.schemes import RecipeName, shown_recipe
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.versions import memoized
 from numscope.config.options import Option
 from numscope.errors import InputError, NotFoundError, did_you_mean

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from numscope.analysis.engine.interface import public_analysis
-from numscope.analysis.engine.scope import Scope
+from numscope.analysis.engine import Scope, public_analysis
 from numscope.analysis.engine.versions import memoized
 from numscope.analysis.planning import files
 from numscope.analysis.planning.budgets import lowest_recipe

@@ -6,11 +6,9 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from numscope.analysis.engine import raw
+from numscope.analysis.engine import Result, Scope, public_analysis, raw
 from numscope.analysis.engine.groups import non_finite_notes
-from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.schemes import find_scheme, recipe_option
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.measuring import history
 from numscope.config.options import Option
 from numscope.config.values import integer

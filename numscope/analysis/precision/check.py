@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
+from numscope.analysis.engine import Result, Scope, public_analysis
 from numscope.analysis.engine.completeness import Completeness, Miss
 from numscope.analysis.engine.filters import MAX_STARS, glob_for, steps_without
-from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.non_finite import NonFinite
 from numscope.analysis.engine.schemes import Recipes
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.overflow import Exact
 from numscope.analysis.precision.verdicts import Thresholds, Verdict, VerdictResult, verdicts
 from numscope.config.options import Option

@@ -9,11 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from numscope.analysis.engine import raw
+from numscope.analysis.engine import Result, Scope, public_analysis, raw
 from numscope.analysis.engine.groups import DEFAULT_BY, FIELDS, By, Group
-from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.schemes import find_recipe, find_scheme, recipe_option
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.measuring.totals import ErrorTotals
 from numscope.analysis.precision.overflow import Exact, Overflow, measure_or_refuse, noise_db
 from numscope.config.options import Option

@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from numscope.analysis.engine import groups, raw
+from numscope.analysis.engine import Result, Scope, groups, public_analysis, raw
 from numscope.analysis.engine.filters import items
 from numscope.analysis.engine.groups import By, Group
-from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.schemes import Recipes, captured_recipes, find_schemes
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping, traced
 from numscope.analysis.engine.tasks.map_reduce import MapReduce, SegmentTask
 from numscope.analysis.precision.measuring import history

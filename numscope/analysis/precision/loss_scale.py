@@ -7,9 +7,7 @@ from typing import Annotated
 import numpy as np
 import pyarrow as pa
 
-from numscope.analysis.engine import pooling
-from numscope.analysis.engine.interface import Result, public_analysis
-from numscope.analysis.engine.scope import Scope
+from numscope.analysis.engine import Result, Scope, pooling, public_analysis
 from numscope.config.options import Option
 from numscope.config.values import integer
 from numscope.errors import InputError

@@ -8,23 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from numscope.analysis.engine import Result, Scope, groups, public_analysis
 from numscope.analysis.engine.filters import items
-from numscope.analysis.engine.groups import (
-    DEFAULT_BY,
-    By,
-    Group,
-    group_fields,
-    in_order,
-    non_finite_notes,
-)
-from numscope.analysis.engine.interface import Result, public_analysis
+from numscope.analysis.engine.groups import DEFAULT_BY, By, Group
 from numscope.analysis.engine.schemes import (
     Recipes,
     captured_recipes,
     find_schemes,
     recipe_schedule,
 )
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.measuring import history
 from numscope.analysis.precision.measuring.caveats import (
     APPROXIMATE,
@@ -170,7 +162,7 @@ def _measure(scope: Scope, job: ErrorTotals) -> tuple[OverflowResult, list[str]]
     for row in sorted(found, key=lambda row: (_GEMMS.index(row["gemm"]), row["recipe"])):
         by_recipe.setdefault(row["recipe"], []).append(row)
     notes, gaps = [*scope.filter_notes, *_left_out_notes(found)], []
-    notes += non_finite_notes(row["non_finite"] for row in found)
+    notes += groups.non_finite_notes(row["non_finite"] for row in found)
     caveats = dict.fromkeys(by_recipe, 0)
     for name, rows in by_recipe.items():
         caveats[name] = functools.reduce(operator.or_, (row["caveats"] for row in rows), 0)
@@ -195,7 +187,7 @@ def _measure(scope: Scope, job: ErrorTotals) -> tuple[OverflowResult, list[str]]
         **scope.header(*notes),
         recipes=tuple(by_recipe),
         gaps=tuple(gaps),
-        rows=in_order(_overflow_row(row) for rows in by_recipe.values() for row in rows),
+        rows=groups.in_order(_overflow_row(row) for rows in by_recipe.values() for row in rows),
     )
     return result, refusals
 
@@ -235,7 +227,7 @@ def _overflow_row(row: dict[str, Any]) -> Overflow:
     row = row | {"noise": noise_db(noise) if noise else flawless}
     worst = {name: WorstTensor(row[name], row[f"{name}_id"], row[f"{name}_step"]) for name in WORST}
     return Overflow(
-        **group_fields(row),
+        **groups.group_fields(row),
         **{name: row[name] for name in ("recipe", "gemm", "tensors", "unmeasured", "discarded")},
         **{name: kind(row[name]) for name, kind in _TOTALS.items()},
         underflow_pct=percent(row["underflows"], row["nonzero"]),

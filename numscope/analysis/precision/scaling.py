@@ -6,11 +6,9 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from numscope.analysis.engine import pooling, raw
+from numscope.analysis.engine import Result, Scope, pooling, public_analysis, raw
 from numscope.analysis.engine.groups import DEFAULT_BY, By, Group, group_fields, in_order
-from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.schemes import MAX_MANTISSA_BITS, find_recipe, recipe_option
-from numscope.analysis.engine.scope import Scope
 from numscope.config.options import Option
 from numscope.config.values import integer
 from numscope.errors import InputError

@@ -5,11 +5,10 @@ import math
 import statistics
 from dataclasses import dataclass, replace
 
-from numscope.analysis.engine.filters import Filter, covered_modules, items
-from numscope.analysis.engine.interface import Page, public_analysis
+from numscope.analysis.engine import Filter, Page, Scope, public_analysis
+from numscope.analysis.engine.filters import covered_modules, items
 from numscope.analysis.engine.outline import no_match, run_outline
 from numscope.analysis.engine.schemes import Recipes, find_scheme
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.versions import memoized
 from numscope.analysis.precision.overflow import Overflow, OverflowResult, errors_by_layer, noise_db
 from numscope.analysis.precision.verdicts import affected_gemms

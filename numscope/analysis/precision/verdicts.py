@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated, Literal, NamedTuple
 
+from numscope.analysis.engine import Result, Scope, public_analysis
 from numscope.analysis.engine.completeness import MAX_LISTED, Completeness, Miss
-from numscope.analysis.engine.interface import Result, public_analysis
 from numscope.analysis.engine.non_finite import NonFinite, first_reported
 from numscope.analysis.engine.schemes import Recipes, recipe_schedule
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.overflow import (
     Exact,
     Gap,

@@ -9,7 +9,7 @@ from typing import Any
 
 from numscope.analysis.comparison.ranges import compare_ranges
 from numscope.analysis.distributions.outliers import heads
-from numscope.analysis.engine.filters import Filter
+from numscope.analysis.engine import Filter
 from numscope.analysis.engine.versions import HEARTBEATS, OTHER_RUNS, UNSTORED_STEPS
 from numscope.analysis.monitoring.curves import losses
 from numscope.analysis.monitoring.health import overview

@@ -5,10 +5,9 @@ import collections
 from dataclasses import dataclass
 from typing import Any
 
+from numscope.analysis.engine import Page, Scope, public_analysis
 from numscope.analysis.engine.filters import covered_modules
 from numscope.analysis.engine.groups import by_depth
-from numscope.analysis.engine.interface import Page, public_analysis
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.planning.curve import (
     CurveOptions,
     curve_recipes,

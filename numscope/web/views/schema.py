@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from numscope.analysis.engine.interface import public_analysis
-from numscope.analysis.engine.scope import Scope
+from numscope.analysis.engine import Scope, public_analysis
 from numscope.analysis.example_queries import example_queries
 from numscope.schema.tables import TABLES
 

@@ -22,9 +22,7 @@ from numscope.analysis.distributions.tensor_view import (
     find_neighbours,
     tensor_history,
 )
-from numscope.analysis.engine import raw
-from numscope.analysis.engine.filters import Filter
-from numscope.analysis.engine.interface import Page, public_analysis
+from numscope.analysis.engine import Filter, Page, Scope, public_analysis, raw
 from numscope.analysis.engine.outline import no_match
 from numscope.analysis.engine.schemes import (
     MAX_MANTISSA_BITS,
@@ -32,7 +30,6 @@ from numscope.analysis.engine.schemes import (
     find_scheme,
     shown_recipe,
 )
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.monitoring.events import find_event, nearest_tensor
 from numscope.analysis.monitoring.health import lead_up_to
 from numscope.analysis.precision.block_loss import BlockLoss

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from numscope.analysis.engine import Page, Scope, public_analysis
 from numscope.analysis.engine.groups import RowsBy
-from numscope.analysis.engine.interface import Page, public_analysis
 from numscope.analysis.engine.outline import no_match
 from numscope.analysis.engine.schemes import RecipeName
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.monitoring.curves import Curve, scalar_curves, scalar_series, thinned_curve
 from numscope.analysis.monitoring.events import EventMark, event_marks
 from numscope.analysis.monitoring.gradients import CELLS, Gradients, gradient_norms

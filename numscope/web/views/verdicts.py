@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from numscope.analysis.engine.interface import Page, public_analysis
+from numscope.analysis.engine import Page, Scope, public_analysis
 from numscope.analysis.engine.non_finite import NonFinite
 from numscope.analysis.engine.schemes import Recipes
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.precision.standings import cached_errors
 from numscope.analysis.precision.verdict_table import VerdictTable
 from numscope.analysis.precision.verdicts import Grade, Thresholds, Verdict, judge

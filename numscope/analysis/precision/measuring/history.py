@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from numscope.analysis.engine.scope import Scope
+from numscope.analysis.engine import Scope
 from numscope.analysis.engine.tasks import cache
 from numscope.analysis.engine.tasks.map_reduce import SegmentTask
 from numscope.formats import Recipe, Scaling, Scheme

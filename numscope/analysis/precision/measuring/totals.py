@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from numscope.analysis.engine import groups
+from numscope.analysis.engine import Scope, groups
 from numscope.analysis.engine.schemes import RecipeSchedule
-from numscope.analysis.engine.scope import Scope
 from numscope.analysis.engine.tasks.grouping import Grouping, traced
 from numscope.analysis.engine.tasks.map_reduce import MapReduce, SegmentTask
 from numscope.analysis.precision.measuring import history, sources
