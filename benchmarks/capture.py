@@ -15,8 +15,8 @@ from torch import nn
 
 from benchmarks.timing import ms, report, seconds
 from numscope import capture
-from numscope.capture.optimizers import OptimizerWatch
-from numscope.capture.passes import Passes
+from numscope.tracing.optimizers import OptimizerHooks
+from numscope.tracing.stack import ModuleStack
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -81,8 +81,8 @@ def time_inside_hooks() -> Iterator[list[float]]:
     """These are all the ways into our code from a training loop with no scaler or compiler."""
     spent: list[float] = []
 
-    entries = [(Passes, "before_module"), (Passes, "_after_module")]
-    entries += [(OptimizerWatch, "_pre"), (OptimizerWatch, "_post")]
+    entries = [(ModuleStack, "before_module"), (ModuleStack, "_after_module")]
+    entries += [(OptimizerHooks, "_before_step"), (OptimizerHooks, "_after_step")]
     originals = [getattr(owner, name) for owner, name in entries]
     for (owner, name), original in zip(entries, originals, strict=True):
         setattr(owner, name, timing(original, spent))

@@ -11,7 +11,7 @@ import torch
 from benchmarks.capture import real_step, time_inside_hooks, timing
 from benchmarks.timing import ms, report
 from numscope import capture
-from numscope.capture import torch_private
+from numscope.tracing import torch_private
 
 STEPS = 3
 WHOLES = ["*.mlp", "*.self_attn"]

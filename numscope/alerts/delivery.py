@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from numscope.alerts import webhooks
-from numscope.config.settings import Webhook
+from numscope.config.webhooks import Webhook
 from numscope.schema.records import Event
 
 # The wait before each retry, unless the service asks for a longer one.
@@ -19,7 +19,7 @@ CLOSE_SECONDS = 6.0
 
 
 @dataclass(frozen=True)
-class Letter:
+class PendingAlert:
     run: str
     event: Event
     # Asked on the sending thread, and may wait: false if another process sends it.
@@ -30,40 +30,40 @@ class Delivery:
     """`failed` is told, in words without the URL, of each alert that was given up."""
 
     def __init__(self, targets: Sequence[Webhook], failed: Callable[[str], None]) -> None:
-        self._couriers = [
-            _Courier(webhook, f"Webhook {number} ({webhook.format})", failed)
+        self._senders = [
+            WebhookSender(webhook, f"Webhook {number} ({webhook.format})", failed)
             for number, webhook in enumerate(targets, start=1)
         ]
 
-    def send(self, letter: Letter) -> None:
-        for courier in self._couriers:
-            courier.take(letter)
+    def send(self, alert: PendingAlert) -> None:
+        for sender in self._senders:
+            sender.take(alert)
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS
-        for courier in self._couriers:
-            courier.finish()
-        for courier in self._couriers:
-            courier.wait_until(deadline)
+        for sender in self._senders:
+            sender.finish()
+        for sender in self._senders:
+            sender.wait_until(deadline)
 
 
-class _Courier:
+class WebhookSender:
     def __init__(self, webhook: Webhook, name: str, failed: Callable[[str], None]) -> None:
         self._webhook, self._name, self._failed = webhook, name, failed
-        self._letters = queue.SimpleQueue[Letter | None]()
+        self._alerts = queue.SimpleQueue[PendingAlert | None]()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="numscope-webhook", daemon=True)
         self._thread.start()
 
-    def take(self, letter: Letter) -> None:
-        if self._letters.qsize() < MAX_WAITING:
-            self._letters.put(letter)
+    def take(self, alert: PendingAlert) -> None:
+        if self._alerts.qsize() < MAX_WAITING:
+            self._alerts.put(alert)
         else:
-            self._give_up(letter, f"{MAX_WAITING} alerts are waiting already")
+            self._give_up(alert, f"{MAX_WAITING} alerts are waiting already")
 
     def finish(self) -> None:
         self._closing.set()
-        self._letters.put(None)
+        self._alerts.put(None)
 
     def wait_until(self, deadline: float) -> None:
         self._thread.join(max(0.0, deadline - time.monotonic()))
@@ -72,25 +72,28 @@ class _Courier:
             self._failed = lambda message: None
 
     def _run(self) -> None:
-        while letter := self._letters.get():
+        while alert := self._alerts.get():
             is_ours = True
             # Better twice than never.
             with contextlib.suppress(OSError):
-                is_ours = letter.is_ours()
+                is_ours = alert.is_ours()
             if is_ours:
-                self._deliver(letter)
+                self._deliver(alert)
 
-    def _deliver(self, letter: Letter) -> None:
+    def _deliver(self, alert: PendingAlert) -> None:
         waits = iter(RETRY_SECONDS)
-        while failure := webhooks.post(self._webhook, letter.run, letter.event):
+        while failure := webhooks.post(self._webhook, alert.run, alert.event):
             wait = next(waits, None)
             if wait is None or not failure.may_pass:
-                self._give_up(letter, failure.reason)
+                self._give_up(alert, failure.reason)
                 return
             if self._closing.wait(min(max(wait, failure.wait_seconds), MAX_RETRY_SECONDS)):
                 # The process is about to end: one last try, without holding it up for long.
                 time.sleep(min(wait, 1.0))
                 waits = iter(())
 
-    def _give_up(self, letter: Letter, reason: str) -> None:
-        self._failed(f"{self._name} did NOT get the alert {letter.event.kind}: {reason}.")
+    def _give_up(self, alert: PendingAlert, reason: str) -> None:
+        self._failed(f"{self._name} did NOT get the alert {alert.event.kind}: {reason}.")
+
+
+Letter = PendingAlert  # TRANSITIONAL

@@ -1,4 +1,4 @@
-"""One attempt to post an alert: each service's payload, and what its reply means."""
+"""Posts an alert once: builds each service's payload, and reads its reply."""
 
 import base64
 import dataclasses
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from numscope.config.settings import Webhook
+from numscope.config.webhooks import Webhook
 from numscope.schema.records import Event
 
 TIMEOUT_SECONDS = 5.0
@@ -32,14 +32,14 @@ class Failure:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow one with a GET, and take that for a delivery."""
+    """Refuses redirects, which urllib would follow with a GET, and take for a delivery."""
 
     def redirect_request(self, *args: Any, **kwargs: Any) -> None:
         return None
 
 
 def post(webhook: Webhook, run: str, event: Event) -> Failure | None:
-    body = json.dumps(payload_of(webhook, run, event)).encode()
+    body = json.dumps(build_payload(webhook, run, event)).encode()
     headers = {"Content-Type": "application/json", "User-Agent": "numscope"}
     request = urllib.request.Request(webhook.url, body, headers)
     try:
@@ -55,7 +55,7 @@ def post(webhook: Webhook, run: str, event: Event) -> Failure | None:
     return _failure_in(webhook, reply.status, text, reply.headers.get("Retry-After", ""))
 
 
-def payload_of(webhook: Webhook, run: str, event: Event) -> dict[str, Any]:
+def build_payload(webhook: Webhook, run: str, event: Event) -> dict[str, Any]:
     text = f"numscope: {event.kind} in run {run}. {event.message}"[:MAX_TEXT]
     if webhook.format == "slack":
         # In both services, <...> in a module's name would mention people.
@@ -68,7 +68,7 @@ def payload_of(webhook: Webhook, run: str, event: Event) -> dict[str, Any]:
 
 
 def feishu_signature(secret: str, now: float) -> dict[str, str]:
-    """The time and the secret together are the key, and the message is empty."""
+    """Sign as Feishu asks: the time and the secret are the key, and the message is empty."""
     digest = hmac.digest(f"{int(now)}\n{secret}".encode(), b"", "sha256")
     return {"timestamp": str(int(now)), "sign": base64.b64encode(digest).decode()}
 
@@ -89,7 +89,7 @@ def _failure_in(webhook: Webhook, status: int, text: str, retry_after: str) -> F
 
 
 def _without_secrets(text: str, webhook: Webhook) -> str:
-    """Error pages repeat the path, and TLS errors the host."""
+    """Remove the URL's parts from a text. Error pages repeat the path, and TLS errors the host."""
     parts = urlsplit(webhook.url)
     words = [parts.hostname, webhook.secret, *re.split(r"[/?&=]", f"{parts.path}?{parts.query}")]
     for word in sorted(filter(None, words), key=len, reverse=True):

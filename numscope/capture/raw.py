@@ -1,4 +1,4 @@
-"""Copies of tensors' values, made on their device."""
+"""Copies a tensor's values on its device, as they are or packed by a recipe."""
 
 import functools
 
@@ -21,7 +21,7 @@ _WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 _PACKABLE = (casts.FIXED, casts.TE, casts.MX, casts.NVFP4_TE, casts.DEEPSEEK)
 
 
-def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+def copy_bits(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.clone(memory_format=torch.contiguous_format)
     return copy.reshape(-1).view(_WORDS[tensor.itemsize])
 
@@ -44,8 +44,8 @@ def check_settings(settings: Settings) -> None:
         )
 
 
-def packed_copy_of(tensor: torch.Tensor, recipe: Recipe) -> torch.Tensor:
-    """The bytes that `schema.packed` describes."""
+def pack(tensor: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+    """Round a tensor, and return the bytes that `schema.packed` describes."""
     matrix = as_matrix(tensor.contiguous())
     data, cast = matrix.data, casts.lower(recipe, -1, matrix.encoding)
     rows, cols = data.shape
@@ -69,7 +69,7 @@ def packed_copy_of(tensor: torch.Tensor, recipe: Recipe) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _head(recipe: Recipe, block: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The bytes before the scales, and the rising value of each code."""
+    """Return the bytes before the scales, and the value of each code in rising order."""
     cast, bits = casts.lower(recipe, -1, Encoding.BF16), recipe.element.bits
     # Every value of such a format is also a bfloat16.
     every = torch.arange(2**16, device="cpu").to(torch.uint16).view(torch.bfloat16).float()[None]

@@ -1,4 +1,4 @@
-"""From a tensor in training to a record in the writer's queue."""
+"""Reduces a tensor on its device, and queues the record that will be made of the result."""
 
 import dataclasses
 import itertools
@@ -8,25 +8,30 @@ from typing import Any
 
 import torch
 
-from numscope.capture import placement, raw, torch_private
-from numscope.capture.faults import Faults
-from numscope.capture.identity import Identity
+from numscope.capture import raw
+from numscope.capture.coverage import WeightUses
+from numscope.capture.output.record_queue import RecordQueue
 from numscope.capture.sensitivity import Scorer
-from numscope.capture.views import WEIGHT_ROLES, as_seen, real_tokens, scalar_copy
-from numscope.capture.visits import Visit
-from numscope.capture.weight_uses import WeightUses
 from numscope.config.settings import Settings
 from numscope.formats import OperandCast, Scaling, casts_for_role
-from numscope.formats.roles import RoleKind, role_named
+from numscope.formats.roles import RoleKind, role_named, role_names
 from numscope.kernels.delayed import AmaxHistory
 from numscope.kernels.heads import Pieces, reduce_heads, reduce_pieces
 from numscope.kernels.padding import Unpadded
 from numscope.kernels.reduction import Pending, Reduction
 from numscope.kernels.transfer import Transfer
-from numscope.schema.records import Record, Site, TensorRecord
+from numscope.schema.jobs import Identity
+from numscope.schema.records import Site, TensorRecord
+from numscope.tracing import torch_private
+from numscope.tracing.calls import LayerCall
+from numscope.tracing.sharding import (
+    Placement,
+    find_placement,
+)
+from numscope.tracing.tensors import TensorView, as_gemm_operand, scalar_copy
 
 Statistic = Callable[[torch.Tensor], Any]
-Put = Callable[[Callable[[], Record | list[Record]], int], None]
+_WEIGHT_ROLES = ("weight", "grad_weight", *role_names(RoleKind.PARAMETER))
 
 
 class Recorder:
@@ -35,11 +40,10 @@ class Recorder:
         settings: Settings,
         statistics: Mapping[str, Statistic],
         identity: Identity,
-        put: Put,
-        faults: Faults,
+        queue: RecordQueue,
     ) -> None:
         self._settings, self._statistics, self.identity = settings, statistics, identity
-        self._put, self.faults = put, faults
+        self.queue, self.errors = queue, queue.errors
         self._order = itertools.count()
         self._histories: dict[Hashable, AmaxHistory] = {}
         self._last_input: tuple[weakref.ref[torch.Tensor], object, Pending] | None = None
@@ -48,7 +52,7 @@ class Recorder:
         self.triggered: frozenset[str] = frozenset()
         self.scorer = None
         if settings.sensitivity:
-            self.scorer = Scorer(settings.sensitivity == "both", identity, put)
+            self.scorer = Scorer(settings.sensitivity == "both", identity, queue)
         self.open = True
         self.loss_scale: torch.Tensor | None = None
         # False once a step has gone by unseen, whose maxima delayed scaling would have had.
@@ -65,65 +69,61 @@ class Recorder:
             self.uses.close()
         self.uses = None
 
-    def record(self, visit: Visit, role: str, tensor: Any, **view: Any) -> None:
-        """`view` may hold a `dtype` to cast to, `transposed`, and a `shape` to give it back."""
+    def close(self) -> None:
+        self.open = False
+        if self.uses:
+            self.uses.close()
+
+    def record(self, call: LayerCall, role: str, tensor: Any, view: TensorView) -> None:
         if not self.open:
             return
         try:
             with torch_private.Isolated():
-                self._record(visit, role, tensor, **view)
+                self._record(call, role, tensor, view)
         except Exception as error:
-            self.faults.failed(error, visit.layer.name, role)
+            self.errors.failed(error, call.layer.name, role)
 
-    def score(self, visit: Visit, role: str, tensor: Any, view: Mapping[str, Any]) -> None:
+    def score(self, call: LayerCall, role: str, tensor: Any, view: TensorView) -> None:
         try:
             if self.open and self.scorer:
                 with torch_private.Isolated():
-                    self.scorer.see(visit, role, tensor, view, self.loss_scale)
+                    self.scorer.see(call, role, tensor, view, self.loss_scale)
         except Exception as error:
-            self.faults.failed(error, visit.layer.name, role)
+            self.errors.failed(error, call.layer.name, role)
 
     def _record(
-        self,
-        visit: Visit,
-        role: str,
-        tensor: torch.Tensor | Pieces,
-        dtype: torch.dtype | None = None,
-        transposed: bool = False,
-        shape: tuple[int, ...] | None = None,
-        loss_scale: torch.Tensor | None = None,
+        self, call: LayerCall, role: str, tensor: torch.Tensor | Pieces, view: TensorView
     ) -> None:
-        uses = casts_for_role(role, visit.layer.policy.schemes, visit.kind != "module")
-        delayed = [use for use in uses if use.recipe.scaling is Scaling.DELAYED]
-        histories = {use: self._history(visit, role, use) for use in delayed}
-        site = self._site(visit, role, tensor, transposed)
+        casts = casts_for_role(role, call.layer.policy.schemes, call.kind != "module")
+        delayed = [cast for cast in casts if cast.recipe.scaling is Scaling.DELAYED]
+        histories = {cast: self._history(call, role, cast) for cast in delayed}
+        site = self._site(call, role, tensor, view.transposed)
         if isinstance(tensor, Pieces) and (whole := tensor.as_one()) is not None:
             tensor = whole
         # What leaves the device beside the reduction, by name.
         extras: dict[str, Any] = {}
         reduction: Pending
         if isinstance(tensor, Pieces):
-            reduction, device = reduce_pieces(tensor, uses, histories), tensor.device
+            reduction, device = reduce_pieces(tensor, casts, histories), tensor.device
         else:
-            x = as_seen(tensor, dtype, transposed, shape)
+            x = as_gemm_operand(tensor, view)
             if x.is_cuda and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("tensors inside a CUDA graph cannot be captured")
-            reduce = reduce_heads if visit.kind == "attention" else Reduction
+            reduce = reduce_heads if call.kind == "attention" else Reduction
             device = x.device
             if role == "input" and not delayed and not tensor.is_inference():
-                reduction = self._reduce_input(tensor, x, uses, visit)
+                reduction = self._reduce_input(tensor, x, casts, call)
             else:
-                reduction = reduce(x, uses, histories)
-            if (real := real_tokens(visit, role, x)) is not None:
+                reduction = reduce(x, casts, histories)
+            if (real := _real_tokens(call, role, x)) is not None:
                 reduction = Unpadded(reduction, x, real)
-            extras = self._user_statistics(x, site) | self._raw(visit, x)
-        if role_named(role).is_backward:
-            loss_scale = self.loss_scale
+            extras = self._user_statistics(x, site) | self._raw(call, x)
+        loss_scale = self.loss_scale if role_named(role).is_backward else view.loss_scale
         if loss_scale is not None:
             extras["loss_scale"] = loss_scale.to(device, non_blocking=True)
 
-        if visit.kind == "linear" and visit.parameter_name:
-            self.multiplied.add(visit.parameter_name)
+        if call.kind == "linear" and call.parameter_name:
+            self.multiplied.add(call.parameter_name)
         self.step_has_records |= site.direction is not None
         sampled = bool(delayed) and not self.saw_every_step
         transfer = Transfer(device) if extras else None
@@ -133,8 +133,8 @@ class Recorder:
             summary, errors = reduction.result()
             if sampled:
                 errors = tuple(
-                    dataclasses.replace(error, exact=False) if use in delayed else error
-                    for use, error in zip(uses, errors, strict=True)
+                    dataclasses.replace(error, exact=False) if cast in delayed else error
+                    for cast, error in zip(casts, errors, strict=True)
                 )
             if transfer is None:
                 return TensorRecord(site, summary, errors)
@@ -152,57 +152,56 @@ class Recorder:
                 raw_recipe,
             )
 
-        self._put(finish, reduction.device_bytes + sum(extra.nbytes for extra in extras.values()))
+        size = reduction.device_bytes + sum(extra.nbytes for extra in extras.values())
+        self.queue.put_tensor(finish, size)
 
     def _reduce_input(
-        self, given: torch.Tensor, x: torch.Tensor, uses: tuple[OperandCast, ...], visit: Visit
+        self, given: torch.Tensor, x: torch.Tensor, casts: tuple[OperandCast, ...], call: LayerCall
     ) -> Pending:
-        """Query, key and value projections share their input, and so do a gated MLP's two."""
-        state = torch_private.version_of(given), x.dtype, uses, visit.batch
+        """Reduce a shared input once. Query, key and value share one, as do a gated MLP's two."""
+        state = torch_private.tensor_version(given), x.dtype, casts, call.batch
         last = self._last_input
         if last is None or last[0]() is not given or last[1] != state:
-            last = self._last_input = weakref.ref(given), state, Reduction(x, uses)
+            last = self._last_input = weakref.ref(given), state, Reduction(x, casts)
         return last[2]
 
-    def _site(self, visit: Visit, role: str, tensor: Any, transposed: bool) -> Site:
-        identity, place = self.identity, visit.layer.place
-        layout: placement.Placement = (None, None)
+    def _site(self, call: LayerCall, role: str, tensor: Any, transposed: bool) -> Site:
+        identity, place = self.identity, call.layer.place
+        layout: Placement = (None, None)
         if identity.world_size > 1:
-            by_sequence = getattr(visit.layer.module, "sequence_parallel", False) is True
-            exchanges = visit.layer.hides_product or by_sequence
-            layout = placement.placement_of(
-                tensor, role, visit.parameter, transposed, identity.rank, exchanges
+            by_sequence = getattr(call.layer.module, "sequence_parallel", False) is True
+            exchanges = call.layer.hides_product or by_sequence
+            layout = find_placement(
+                tensor, role, call.parameter, transposed, identity.rank, exchanges
             )
         declared = role_named(role)
         # A module with several products needs the name on every role, to tell them apart.
-        only_weight = visit.layer.is_linear and visit.parameter_name == visit.layer.full_name(
-            "weight"
-        )
+        only_weight = call.layer.is_linear and call.parameter_name == call.layer.full_name("weight")
         return Site(
             attempt=identity.attempt,
-            step=visit.batch.step,
-            micro_batch=visit.batch.number,
+            step=call.batch.step,
+            micro_batch=call.batch.number,
             rank=identity.rank,
-            module=visit.layer.name,
+            module=call.layer.name,
             role=role,
             execution_order=next(self._order),
-            name=visit.parameter_name if role in WEIGHT_ROLES or not only_weight else None,
-            call=visit.call,
-            expert=place.expert if visit.expert is None else visit.expert,
+            name=call.parameter_name if role in _WEIGHT_ROLES or not only_weight else None,
+            call=call.number,
+            expert=call.any_expert,
             layer=place.layer,
-            component="attention_core" if visit.kind == "attention" else place.component,
+            component="attention_core" if call.kind == "attention" else place.component,
             direction=declared.direction,
             phase=declared.phase,
             placement=layout[0],
             shard=layout[1],
-            tokens=visit.tokens,
-            training=visit.batch.training,
-            recomputed=visit.recomputed,
-            is_operand=declared.kind is RoleKind.OPERAND and visit.kind != "module",
+            tokens=call.tokens,
+            training=call.batch.training,
+            recomputed=call.recomputed,
+            is_operand=declared.kind is RoleKind.OPERAND and call.kind != "module",
         )
 
-    def _history(self, visit: Visit, role: str, use: OperandCast) -> AmaxHistory:
-        key = visit.layer.name, visit.parameter_name, visit.expert, visit.batch.training, role, use
+    def _history(self, call: LayerCall, role: str, cast: OperandCast) -> AmaxHistory:
+        key = call.layer.name, call.parameter_name, call.expert, call.batch.training, role, cast
         return self._histories.setdefault(key, AmaxHistory())
 
     def _user_statistics(self, x: torch.Tensor, site: Site) -> dict[str, torch.Tensor]:
@@ -214,25 +213,25 @@ class Recorder:
                 if value is not None:
                     values[f"statistic {name}"] = scalar_copy(value, f"Statistic {name!r}")
             except Exception as error:
-                self.faults.failed(error, site.module, site.role, missed=False)
+                self.errors.failed(error, site.module, site.role, missed=False)
         return values
 
-    def _raw(self, visit: Visit, x: torch.Tensor) -> dict[str, torch.Tensor]:
-        settings, batch = self._settings, visit.batch
+    def _raw(self, call: LayerCall, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        settings, batch = self._settings, call.batch
         steps, micro_batches = settings.raw_steps, settings.raw_micro_batches
         asked = (
-            visit.layer.policy.raw
+            call.layer.policy.raw
             and (not steps or batch.step in steps)
             and (not micro_batches or batch.number is None or batch.number in micro_batches)
         )
-        if not asked and visit.layer.name not in self.triggered:
+        if not asked and call.layer.name not in self.triggered:
             return {}
         packs = asked and settings.raw_recipe and x.numel() and x.is_floating_point()
         recipe = settings.raw_recipe.recipe if packs else None
         size = int(x.numel() * recipe.bits_per_value / 8) if recipe else x.nbytes
         budget = "raw_budget" if asked else "trigger_budget"
         if self._raw_bytes[budget] + size > getattr(settings, budget):
-            self.faults.notice(
+            self.errors.notice(
                 "raw_budget",
                 f"Raw tensors have reached {budget} ({getattr(settings, budget):,} bytes) on step "
                 f"{batch.step}. Those that do not fit are stored without their values.",
@@ -240,4 +239,20 @@ class Recorder:
             )
             return {}
         self._raw_bytes[budget] += size
-        return {"packed": raw.packed_copy_of(x, recipe)} if recipe else {"raw": raw.copy_of(x)}
+        return {"packed": raw.pack(x, recipe)} if recipe else {"raw": raw.copy_bits(x)}
+
+
+def _real_tokens(call: LayerCall, role: str, x: torch.Tensor) -> torch.Tensor | None:
+    """Return the padding mask, shaped to broadcast over `x`, if its rows are the batch's tokens."""
+    mask = call.batch.mask
+    routed = call.any_expert is not None
+    if mask is None or routed or role in _WEIGHT_ROLES or not x.is_floating_point():
+        return None
+    if call.kind == "attention":
+        fits = x.dim() == 4 and (x.shape[0], x.shape[2]) == mask.shape
+        return mask[:, None, :, None] if fits else None
+    if x.shape[:-1] == mask.shape:
+        return mask[..., None]
+    if x.shape[:-1] == mask.shape[::-1]:
+        return mask.t()[..., None]
+    return mask.reshape(-1, 1) if x.shape[:-1] == (mask.numel(),) else None

@@ -1,12 +1,14 @@
-"""What one capture does about SIGTERM: it stores its finished steps before the process ends."""
+"""Stores one capture's finished steps when SIGTERM comes, before the process ends."""
 
 import contextlib
 import time
 from collections.abc import Iterator
 
 from numscope.capture import termination
-from numscope.capture.outbox import Outbox
-from numscope.capture.steps import Steps
+from numscope.capture.output.record_queue import RecordQueue
+from numscope.capture.schedule import Schedule
+from numscope.health.monitor import Monitor
+from numscope.tracing.clock import StepClock, StepListener
 
 # How long an update that has begun may take to finish, and its numbers to arrive.
 UPDATE_SECONDS = 1.0
@@ -16,43 +18,52 @@ LOCK_SECONDS = 3.0
 AFTER_SIGTERM_SECONDS = 600.0
 
 
-class Saver:
-    def __init__(self, steps: Steps, outbox: Outbox) -> None:
-        self._steps, self._outbox = steps, outbox
+class Saver(StepListener):
+    def __init__(
+        self, clock: StepClock, schedule: Schedule, monitor: Monitor, queue: RecordQueue
+    ) -> None:
+        self._clock, self._schedule, self._monitor, self._queue = clock, schedule, monitor, queue
         # Until a run has been opened, there is nothing to store.
         self.has_run = False
         self._eager_until = 0.0
 
     @contextlib.contextmanager
     def saved(self, deadline: float) -> Iterator[None]:
-        """On SIGTERM's thread: store what has finished, and let no step end during the block."""
-        steps = self._steps
+        """Store what has finished, from SIGTERM's thread, and let no step end during the block."""
+        clock = self._clock
         locked = self._lock_between_updates(deadline - LOCK_SECONDS)
-        if steps.closed and not locked:
+        if clock.closed and not locked:
             # Capture is closing, which stores everything itself.
-            locked = steps.lock.acquire(timeout=max(0.0, deadline - time.monotonic()))
+            locked = clock.lock.acquire(timeout=max(0.0, deadline - time.monotonic()))
         try:
             # Whatever fails here, the signal must still take its course.
             with contextlib.suppress(Exception):
-                if self.has_run and not steps.closed:
+                if self.has_run and not clock.closed:
                     self._save(deadline, locked)
             yield
         finally:
             if locked:
-                steps.lock.release()
+                clock.lock.release()
 
     def keep_saved(self) -> None:
-        """A script that has handled SIGTERM may be ended at any moment, so each step is stored."""
-        if self._eager_until > time.monotonic() and not self._steps.is_mid_update:
-            self._steps.settle()
-            self._outbox.save(time.monotonic() + termination.GRACE_SECONDS)
+        """Store each step at once after a SIGTERM that the script survived: it may end any time."""
+        if self._eager_until > time.monotonic() and not self._clock.is_mid_update:
+            self.settle()
+            self._queue.save(time.monotonic() + termination.GRACE_SECONDS)
+
+    step_ended = keep_saved
+
+    def settle(self) -> None:
+        """Queue all that is known of the steps so far, waiting for the device."""
+        self._queue.errors.guarded(self._schedule.finish_records)(self._clock.step.ended)
+        self._queue.errors.guarded(self._monitor.settle)(self._clock.step.ended)
 
     def _lock_between_updates(self, deadline: float) -> bool:
-        lock, patience = self._steps.lock, time.monotonic() + UPDATE_SECONDS
+        lock, patience = self._clock.lock, time.monotonic() + UPDATE_SECONDS
         while lock.acquire(timeout=max(0.0, deadline - time.monotonic())):
             # The training thread may be changing the model as this looks at it.
             with contextlib.suppress(RuntimeError):
-                if not self._steps.is_mid_update:
+                if not self._clock.is_mid_update:
                     return True
             if time.monotonic() > patience:
                 return True
@@ -62,9 +73,13 @@ class Saver:
 
     def _save(self, deadline: float, locked: bool) -> None:
         if locked:
-            self._steps.settle_by(min(deadline, time.monotonic() + UPDATE_SECONDS))
+            # A pass may be running on the training thread, and the device may be hung.
+            if ended := self._clock.step.ended:
+                self._queue.errors.guarded(self._schedule.finish_records)(True)
+            limit = min(deadline, time.monotonic() + UPDATE_SECONDS)
+            self._queue.errors.guarded(self._monitor.settle_by)(limit, ended)
             if termination.is_fatal():
-                self._steps.note_interruption()
+                self._schedule.note_interruption()
         self._eager_until = time.monotonic() + AFTER_SIGTERM_SECONDS
-        self._outbox.save(deadline)
-        self._steps.monitor.pulse.note_termination()
+        self._queue.save(deadline)
+        self._monitor.heartbeat.note_termination()

@@ -5,63 +5,69 @@ all are in units of the loss squared, and none changes if a layer is rescaled.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from numscope.capture import placement, torch_private
-from numscope.capture.identity import Identity
-from numscope.capture.views import as_seen
+from numscope.capture.output.record_queue import RecordQueue
 from numscope.formats import Gemm, Recipe, Scaling, Scheme
 from numscope.kernels.delayed import AmaxHistory, SingleStepHistory, WarmHistory
 from numscope.kernels.gemm import Rounder, emulated_gemm, round_along
 from numscope.kernels.heads import Pieces
 from numscope.kernels.transfer import Transfer, parked
+from numscope.schema.jobs import Identity
 from numscope.schema.records import Record, Sensitivity
-
-if TYPE_CHECKING:
-    from numscope.capture.visits import Visit
+from numscope.tracing import torch_private
+from numscope.tracing.calls import LayerCall
+from numscope.tracing.sharding import (
+    find_placement,
+)
+from numscope.tracing.tensors import AS_GIVEN, TensorView, as_gemm_operand, local
 
 # Attention is scored on a sample of its heads, of about this many probabilities, or on one head.
 MAX_HEADS, SAMPLED_PROBABILITIES = 8, 2**22
 
 
 class Scorer:
-    def __init__(self, attention: bool, identity: Identity, put: Callable[..., None]) -> None:
-        self.attention, self._identity, self._put = attention, identity, put
+    def __init__(self, attention: bool, identity: Identity, queue: RecordQueue) -> None:
+        self.attention, self._identity, self._queue = attention, identity, queue
         # Delayed scaling's history of each operand, and the last step that added to it.
         self._histories: dict[Hashable, tuple[AmaxHistory, int]] = {}
 
-    def see(self, visit: "Visit", role: str, tensor: Any, view: Any, scale: Tensor | None) -> None:
-        """Operands wait in their visit for the gradient. `scale` is the loss scale."""
-        kept = visit.operands
+    def see(
+        self, call: LayerCall, role: str, tensor: Any, view: TensorView, scale: Tensor | None
+    ) -> None:
+        """Keep an operand in its call until the gradient comes, then score it. `scale` is the
+        loss's.
+        """
+        kept = call.operands
         assert kept is not None
-        if visit.kind == "attention":
-            self._see_attention(visit, kept, role, tensor, view, scale)
+        if call.kind == "attention":
+            self._see_attention(call, kept, role, tensor, view, scale)
         elif role in ("input", "weight"):
-            wants_gradient = tensor.requires_grad or visit.expert is not None
+            wants_gradient = tensor.requires_grad or call.expert is not None
             if role == "input" and torch_private.saved_tensors_are_hooked():
                 # A checkpoint means to free it.
-                tensor = parked(placement.local(tensor).detach())
-            kept[visit.expert, role] = tensor, view, wants_gradient
-        elif role == "grad_output" and (visit.expert, "input") in kept:
-            x, x_view, has_dgrad = _take(kept, (visit.expert, "input"))
-            weight, weight_view, _ = _take(kept, (visit.expert, "weight"))
-            has_wgrad = getattr(visit.parameter, "requires_grad", True)
+                tensor = parked(local(tensor).detach())
+            kept[call.expert, role] = tensor, view, wants_gradient
+        elif role == "grad_output" and (call.expert, "input") in kept:
+            x, x_view, has_dgrad = _take(kept, (call.expert, "input"))
+            weight, weight_view, _ = _take(kept, (call.expert, "weight"))
+            has_wgrad = getattr(call.parameter, "requires_grad", True)
             gemms = [g for g, runs in zip(Gemm, (True, has_dgrad, has_wgrad), strict=True) if runs]
             gradient = _matrix(tensor, view)
             x = _matrix(x.to(gradient.device, non_blocking=True), x_view)
             operands = {"input": x, "weight": _matrix(weight, weight_view), "grad_output": gradient}
-            where = self._weights_shard(visit, weight, weight_view)
-            self._score(visit, "linear", [operands], 1, gemms, scale, where)
+            where = self._weights_shard(call, weight, weight_view)
+            self._score(call, "linear", [operands], 1, gemms, scale, where)
 
     def _see_attention(
-        self, visit: "Visit", kept: dict[Any, Any], role: str, x: Any, view: Any, scale: Any
+        self, call: LayerCall, kept: dict[Any, Any], role: str, x: Any, view: TensorView, scale: Any
     ) -> None:
         if role in ("query", "key", "value"):
-            kept[role] = _seen(x, view)
+            kept[role] = as_gemm_operand(x, view)
         if role == "probs":
             heads, size = torch.Size(x.shape[:-2]).numel(), x.shape[-2] * x.shape[-1]
             count = max(1, min(heads, MAX_HEADS, SAMPLED_PROBABILITIES // max(1, size)))
@@ -74,7 +80,7 @@ class Scorer:
         if "heads" in kept:
             for name in kept.keys() & {"query", "key", "value"}:
                 if isinstance(kept[name], Tensor):
-                    kept[name] = _heads(kept[name], {}, *kept["heads"])
+                    kept[name] = _heads(kept[name], AS_GIVEN, *kept["heads"])
         names = {"grad_scores": ("qk", "query", "key"), "grad_output": ("pv", "probs", "value")}
         if role in names and "heads" in kept and names[role][1] in kept:
             product, (heads, chosen) = names[role][0], kept["heads"]
@@ -84,11 +90,11 @@ class Scorer:
                 {"input": a, "weight": b if product == "qk" else b.T, "grad_output": gradient}
                 for a, b, gradient in stacks
             ]
-            self._score(visit, product, samples, heads / len(chosen), list(Gemm), scale, 0)
+            self._score(call, product, samples, heads / len(chosen), list(Gemm), scale, 0)
 
-    def _rounder(self, visit: "Visit") -> Rounder:
+    def _rounder(self, call: LayerCall) -> Rounder:
         """Round with delayed scaling's history, as far back as every step has been scored."""
-        step, layer = visit.batch.step, (visit.layer.name, visit.parameter_name, visit.expert)
+        step, layer = call.batch.step, (call.layer.name, call.parameter_name, call.expert)
 
         @functools.cache
         def history(role: str, recipe: Recipe) -> AmaxHistory:
@@ -101,15 +107,15 @@ class Scorer:
             x, recipe, dim, history(role, recipe) if recipe.scaling is Scaling.DELAYED else None
         )
 
-    def _weights_shard(self, visit: "Visit", weight: Any, view: Any) -> int:
+    def _weights_shard(self, call: LayerCall, weight: Any, view: TensorView) -> int:
         if self._identity.world_size == 1:
             return 0
-        transposed, rank = view.get("transposed", False), self._identity.rank
-        return placement.placement_of(weight, "weight", visit.parameter, transposed, rank)[1]
+        transposed, rank = view.transposed, self._identity.rank
+        return find_placement(weight, "weight", call.parameter, transposed, rank)[1]
 
     def _score(
         self,
-        visit: "Visit",
+        call: LayerCall,
         product: str,
         samples: list[dict[str, Tensor]],
         factor: float,
@@ -117,39 +123,39 @@ class Scorer:
         scale: Tensor | None,
         shard: int,
     ) -> None:
-        x, weight, schemes = samples[0]["input"], samples[0]["weight"], visit.layer.policy.schemes
+        x, weight, schemes = samples[0]["input"], samples[0]["weight"], call.layer.policy.schemes
         if not (x.numel() and weight.numel() and schemes):
             return
         # A sample of heads has no history of its own.
-        rounder = self._rounder(visit) if product == "linear" else None
+        rounder = self._rounder(call) if product == "linear" else None
         with torch.autocast(x.device.type, enabled=False):
             by_sample = [
                 torch.stack([torch.stack([*_sums(own, gemm, schemes, rounder)]) for gemm in gemms])
                 for own in samples
             ]
         sums = functools.reduce(torch.add, by_sample)
-        batch, is_expert = visit.batch, (visit.expert, visit.layer.place.expert) != (None, None)
+        batch, is_expert = call.batch, call.any_expert is not None
         # A head may take a micro-batch's tokens in chunks.
-        is_chunk = batch.labelled_by is visit.layer and visit.layer.place.component == "head"
-        is_chunk = is_chunk and visit.call not in batch.later_calls.values()
+        is_chunk = batch.labelled_by is call.layer and call.layer.place.component == "head"
+        is_chunk = is_chunk and call.number not in batch.later_calls.values()
         if (batch.labelled is None or is_chunk) and product == "linear" and not is_expert:
             # Backward begins at the last layer, where a token without a label has no gradient.
             rows = samples[0]["grad_output"].ne(0).any(1).sum()
             batch.labelled = rows if batch.labelled is None else batch.labelled + rows
-            batch.labelled_by = visit.layer
+            batch.labelled_by = call.layer
         labelled = x.new_zeros(()) if batch.labelled is None else batch.labelled.to(x.device)
         extras = [] if scale is None else [scale.to(x.device, non_blocking=True)]
-        identity, layer, transfer = self._identity, visit.layer, Transfer(x.device)
+        identity, layer, transfer = self._identity, call.layer, Transfer(x.device)
         shared: dict[str, Any] = {
             "attempt": identity.attempt,
-            "step": visit.batch.step,
-            "micro_batch": visit.batch.number,
+            "step": call.batch.step,
+            "micro_batch": call.batch.number,
             "rank": identity.rank,
             "module": layer.name,
             "module_type": type(layer.module).__name__.removeprefix("FSDP"),
-            "name": visit.parameter_name,
-            "call": visit.call,
-            "expert": layer.place.expert if visit.expert is None else visit.expert,
+            "name": call.parameter_name,
+            "call": call.number,
+            "expert": call.any_expert,
             "layer": layer.place.layer,
             "shard": shard,
             "product": product,
@@ -175,18 +181,18 @@ class Scorer:
                 for scheme, error in zip(schemes, errors, strict=True)
             ]
 
-        self._put(finish, sums.nbytes)
+        self._queue.put_tensor(finish, sums.nbytes)
 
 
 def _take(kept: dict[Any, Any], key: Any) -> Any:
-    """An operand, which is let go unless another backward pass may come."""
+    """Return an operand, and let go of it unless another backward pass may come."""
     return kept[key] if torch_private.keeps_graph() else kept.pop(key)
 
 
 def _sums(
     operands: dict[str, Tensor], gemm: Gemm, schemes: tuple[Scheme, ...], rounder: Rounder | None
 ) -> Iterator[Tensor]:
-    """The weighted and the plain sum of squares: of the GEMM's result, then of each error."""
+    """Yield the weighted and the plain sum of squares: of the GEMM's result, then of each error."""
     left, right = (operands[role] for role in gemm.operands)
     if gemm is Gemm.FPROP:
         weights = operands["grad_output"].float()
@@ -208,20 +214,16 @@ def _sums(
         )
 
 
-def _seen(tensor: Tensor, view: Any) -> Tensor:
-    return as_seen(tensor, view.get("dtype"), view.get("transposed", False), view.get("shape"))
-
-
-def _matrix(tensor: Tensor, view: Any) -> Tensor:
-    x = _seen(tensor, view)
+def _matrix(tensor: Tensor, view: TensorView) -> Tensor:
+    x = as_gemm_operand(tensor, view)
     return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
-def _heads(x: Tensor | Pieces, view: Any, heads: int, chosen: list[int]) -> list[Tensor]:
-    """Copies. With grouped queries, several heads share one key."""
+def _heads(x: Tensor | Pieces, view: TensorView, heads: int, chosen: list[int]) -> list[Tensor]:
+    """Copy the chosen heads. With grouped queries, several heads share one key."""
     if isinstance(x, Pieces):
         assert x.head
         return [x.head(head) for head in chosen]
-    seen = _seen(x, view)
+    seen = as_gemm_operand(x, view)
     stack = seen.reshape(-1, *seen.shape[-2:])
     return [stack[head * len(stack) // heads].clone() for head in chosen]

@@ -20,6 +20,8 @@ from signal import SIGTERM
 from types import FrameType
 from typing import Any
 
+from numscope.tracing.error_log import ErrorLog
+
 # After so long the signal takes its course, whether or not everything is stored.
 GRACE_SECONDS = 7.0
 # What the handler writes to the pipe. No signal has this number.
@@ -31,7 +33,6 @@ Save = Callable[[float], contextlib.AbstractContextManager[None]]
 _set_handler, _get_handler, _set_pipe = _signal.signal, _signal.getsignal, signal.set_wakeup_fd
 _savers: list[Save] = []
 _listener: "_Listener | None" = None
-_raised: BaseException | None = None
 
 
 def join(saver: Save) -> None:
@@ -43,7 +44,7 @@ def join(saver: Save) -> None:
 
 
 def leave(saver: Save) -> None:
-    """Call it without the saver's lock: it waits for a signal that is being dealt with."""
+    """Stop saving one capture. Call it without the saver's lock, as it waits for a signal."""
     global _listener
     if saver in _savers:
         _savers.remove(saver)
@@ -54,7 +55,7 @@ def leave(saver: Save) -> None:
 
 
 def is_fatal() -> bool:
-    """Whether SIGTERM ends the process, as it does if the script has no handler."""
+    """Return whether SIGTERM ends the process, as it does if the script has no handler."""
     return _kills(signal.getsignal(SIGTERM))
 
 
@@ -63,11 +64,6 @@ def wait_for_signal() -> None:
     deadline = time.monotonic() + GRACE_SECONDS
     while _listener and _listener.is_busy and time.monotonic() < deadline:
         time.sleep(0.001)
-
-
-def came_from_handler(error: BaseException) -> bool:
-    """Whether the script's handler raised it. It may have done so in the middle of a hook."""
-    return error is _raised
 
 
 class _Listener:
@@ -122,8 +118,7 @@ class _Listener:
         return earlier
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        """It never waits, as the code that it interrupts may hold a lock that saving needs."""
-        global _raised
+        """Never wait here: the interrupted code may hold a lock that saving needs."""
         saved, self._saved = self._saved, False
         if not saved:
             self._due_handler = self._script_handler
@@ -134,7 +129,7 @@ class _Listener:
         try:
             handler(number, frame)
         except BaseException as error:
-            _raised = error
+            ErrorLog.from_signal_handler = error
             raise
 
     def _listen(self) -> None:

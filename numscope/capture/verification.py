@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from numscope.capture import placement
 from numscope.capture.agent import attach
-from numscope.capture.sinks import MemorySink
+from numscope.capture.output.sinks import MemorySink
 from numscope.errors import InputError
+from numscope.tracing.tensors import dense_values
 
 
 @dataclass(frozen=True)
 class Verification:
-    """It is true if training with capture was bit-identical."""
+    """The result of `verify`. It is true if training with capture was bit-identical."""
 
     # Names of parameters, gradients, buffers and RNG states.
     differences: tuple[str, ...]
@@ -51,7 +51,7 @@ def verify(
                         train(fresh)
                 else:
                     train(fresh)
-                return _state_of(fresh, gpus)
+                return _training_state(fresh, gpus)
         finally:
             random.setstate(host_states[0])
             np.random.set_state(host_states[1])
@@ -71,7 +71,7 @@ def verify(
     return Verification(differences, len(sink.tensors))
 
 
-def _state_of(model: nn.Module, gpus: list[int]) -> dict[str, torch.Tensor]:
+def _training_state(model: nn.Module, gpus: list[int]) -> dict[str, torch.Tensor]:
     state: dict[str, Any] = dict(model.named_buffers())
     for name, parameter in model.named_parameters():
         state[name], state[f"{name}.grad"] = parameter, parameter.grad
@@ -79,7 +79,7 @@ def _state_of(model: nn.Module, gpus: list[int]) -> dict[str, torch.Tensor]:
     state |= {f"RNG of GPU {gpu}": torch.cuda.get_rng_state(gpu) for gpu in gpus}
     # As bytes, so that NaN equals NaN and -0 differs from 0.
     return {
-        name: placement.values(tensor).cpu().contiguous().reshape(-1).view(torch.uint8)
+        name: dense_values(tensor).cpu().contiguous().reshape(-1).view(torch.uint8)
         for name, tensor in state.items()
         if tensor is not None
     }

@@ -40,7 +40,7 @@ def run(
     \b
     Under torchrun: torchrun --nproc-per-node 8 -m -- numscope run train.py
     """
-    from numscope.capture.scripts import run_script
+    from numscope.capture.integrations.scripts import run_script
     from numscope.simulation.scripts import simulating
 
     with simulating(simulate) as simulation:

@@ -11,6 +11,17 @@ def host_digest() -> str:
     return hashlib.sha256(socket.gethostname().encode()).hexdigest()[:12]
 
 
+@dataclass
+class Identity:
+    """Where one process writes."""
+
+    run: str
+    # A rollback raises it.
+    attempt: int
+    rank: int
+    world_size: int
+
+
 @dataclass(frozen=True)
 class Details:
     """What is stored of each process."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from numscope.formats.roles import role_named
+from numscope.formats.roles import is_backward_sql, role_named
 from numscope.schema.records import Event
 
 
@@ -21,15 +21,21 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Request:
-    """For a capture of the next steps."""
+    """Asks a running job to capture its next steps."""
 
     steps: int
     include: tuple[str, ...]
     raw: bool
 
 
+# `earliness` as an ORDER BY list on the table `events`.
+EARLINESS_SQL = (
+    f"step, micro_batch NULLS LAST, {is_backward_sql()}, inherited, execution_order, rank"
+)
+
+
 def earliness(event: Event) -> tuple[int, ...]:
-    """Sorts a cause before its effects on other ranks. `first_nonfinite.sql` sorts the same way.
+    """Return a key that sorts a cause before its effects on other ranks.
 
     Pipeline stages each count their own execution order, so a value that was handed over goes last.
     """

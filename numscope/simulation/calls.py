@@ -1,12 +1,12 @@
-"""A call: one product of one forward pass, with the recipes, noise and scales of its GEMMs."""
+"""One call of a simulated product, with the recipes, seeds and scales of its GEMMs."""
 
 import copy
 import functools
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,15 +16,19 @@ from numscope.errors import InputError
 from numscope.formats import Gemm, Recipe, Scaling, Scheme
 from numscope.kernels.delayed import AmaxHistory, SingleStepHistory
 from numscope.kernels.gemm import round_along
-from numscope.simulation.rounding import on_shard
+from numscope.kernels.matrix import check_tensor
+from numscope.tracing import torch_private
+from numscope.tracing.tensors import local
 
 # An operand's name in the keys of `state_dict()`, and in its seeds.
 _STATE_NAMES = {"input": "left", "weight": "right", "grad_output": "grad"}
-# As the parameter of a site: an embedding's lookup, which has a weight but no GEMM.
+# Stands as the parameter of an embedding's lookup, which has a weight but no GEMM.
 LOOKUP = "(lookup)"
 
 
-class Site(NamedTuple):
+class CallKey(NamedTuple):
+    """Names one product of a model. It is part of seeds, and of the keys of `state_dict()`."""
+
     module: str
     product: Product
     parameter: str | None = None
@@ -37,17 +41,17 @@ def _operand_recipes(scheme: Scheme, product: Product) -> Mapping[Gemm, tuple[Re
 
 
 @dataclass(eq=False)
-class Call:
-    site: Site
+class SimulatedCall:
+    key: CallKey
     scheme: Scheme
     stored: WeightRule | None
-    ledger: "Ledger"
-    # The step, whether the pass trains, and how often the site was called before in such passes.
+    state: "SimulationState"
+    # The step, whether the pass trains, and how often the product was called before in such passes.
     turn: tuple[int, bool, int]
     _scales: dict[str, SingleStepHistory] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.recipes = _operand_recipes(self.scheme, self.site.product)
+        self.recipes = _operand_recipes(self.scheme, self.key.product)
 
     @property
     def is_active(self) -> bool:
@@ -55,42 +59,46 @@ class Call:
 
     @property
     def has_state(self) -> bool:
-        """Whether another call of the site would round the same values differently."""
+        """Whether another call of the product would round the same values differently."""
         recipes = [recipe for operands in self.recipes.values() for recipe in operands]
         return any(r.scaling is Scaling.DELAYED or r.rounding == "stochastic" for r in recipes)
 
     def round(self, x: Tensor, role: str, recipe: Recipe, along: int, expert: int | None) -> Tensor:
         operand, history, seed = _STATE_NAMES[role], None, 0
         if recipe.scaling is Scaling.DELAYED:
-            key = self._key(operand, recipe, expert)
+            key = self._state_key(operand, recipe, expert)
             if key not in self._scales:
                 self._scales[key] = SingleStepHistory(
-                    self.ledger.history(key, training=self.turn[1])
+                    self.state.history(key, training=self.turn[1])
                 )
             history = self._scales[key]
         if recipe.rounding == "stochastic":
             # A recipe that ignores the axis makes one rounded tensor, which both GEMMs use.
-            what = self._key(operand, recipe, expert), self.turn, recipe.depends_on_axis and along
+            what = (
+                self._state_key(operand, recipe, expert),
+                self.turn,
+                recipe.depends_on_axis and along,
+            )
             seed = int.from_bytes(hashlib.blake2s(repr(what).encode(), digest_size=4).digest())
 
         def change(piece: Tensor) -> Tensor:
             values = round_along(piece, recipe, along, history, seed)
             if self.turn[1]:
-                self.ledger.note_error(self.site.module, piece, values)
+                self.state.note_error(self.key.module, piece, values)
             return values
 
         return on_shard(x, change)
 
-    def _key(self, operand: str, recipe: Recipe, expert: int | None) -> str:
-        site = self.site if expert is None else self.site._replace(expert=expert)
-        return "/".join(str(part) for part in (*site, operand, recipe.name) if part is not None)
+    def _state_key(self, operand: str, recipe: Recipe, expert: int | None) -> str:
+        key = self.key if expert is None else self.key._replace(expert=expert)
+        return "/".join(str(part) for part in (*key, operand, recipe.name) if part is not None)
 
 
-class Ledger:
+class SimulationState:
     """What a simulation remembers from call to call."""
 
     def __init__(self) -> None:
-        self._turns = Counter[tuple[Site, bool]]()
+        self._turns = Counter[tuple[CallKey, bool]]()
         self._histories: dict[str, AmaxHistory] = {}
         self._in_inference: dict[str, AmaxHistory] = {}
         # If it is wanted: each module's worst ratio of error to signal energy.
@@ -99,12 +107,12 @@ class Ledger:
     def begin_step(self) -> None:
         self._turns.clear()
 
-    def next_turn(self, site: Site, step: int, training: bool) -> tuple[int, bool, int]:
-        self._turns[site, training] += 1
-        return step, training, self._turns[site, training] - 1
+    def next_turn(self, key: CallKey, step: int, training: bool) -> tuple[int, bool, int]:
+        self._turns[key, training] += 1
+        return step, training, self._turns[key, training] - 1
 
     def history(self, key: str, training: bool) -> AmaxHistory:
-        """An evaluation uses training's scales, and leaves them as they are."""
+        """Return an operand's amax history. An evaluation gets a copy of training's."""
         if not training and key in self._histories:
             return copy.copy(self._histories[key])
         return (self._histories if training else self._in_inference).setdefault(key, AmaxHistory())
@@ -125,3 +133,21 @@ class Ledger:
                 raise InputError(f"The state's history {key!r} is not as state_dict() gave it.")
             history.load_state_dict(state[key])
         self._histories, self._in_inference = histories, {}
+
+
+def on_shard(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply `change` to this rank's part of a tensor, as real hardware would round it."""
+    with torch_private.Isolated():
+        if not hasattr(x, "device_mesh"):
+            return change(check_tensor(local(x)))
+        from torch.distributed.tensor import DTensor, Replicate
+
+        whole: Any = x
+        # The terms of a sum are not what a GEMM multiplies.
+        layout = [Replicate() if part.is_partial() else part for part in whole.placements]
+        whole = whole.redistribute(placements=layout)
+        piece = change(check_tensor(local(whole))).contiguous()
+        strides = torch.empty(whole.shape, device="meta").stride()
+        return DTensor.from_local(
+            piece, whole.device_mesh, layout, shape=whole.shape, stride=strides
+        )

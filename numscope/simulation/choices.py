@@ -1,10 +1,9 @@
-"""What a plan gives each layer of one model, and what the controller has put in its place."""
+"""Looks up what a plan gives each layer, or what the controller has put in its place."""
 
 from collections.abc import Set
 
 from torch import nn
 
-from numscope.capture.layers import Layer
 from numscope.config.plan import (
     PRODUCT_NAMES,
     AppliedRule,
@@ -15,13 +14,14 @@ from numscope.config.plan import (
 )
 from numscope.formats import Gemm, Scheme, parse_scheme
 from numscope.formats.schemes import NO_ROUNDING
+from numscope.tracing.layers import Layer
 
 
-class Choices:
+class SchemeChoices:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.has_attention = bool(plan.gemms_in(PRODUCT_NAMES["attention"]))
-        # The controller's: these modules run in `fallback`, or all do if `all_raised`.
+        # Set by the controller: these modules run in `fallback`, or all do if `all_raised`.
         self.raised: Set[str] = frozenset()
         self.all_raised, self.fallback = False, parse_scheme("bf16")
         self._rules: dict[tuple[str, Product], list[AppliedRule]] = {}
@@ -33,17 +33,22 @@ class Choices:
         return self._rules[name, product]
 
     def planned(self, name: str, *products: Product) -> set[Gemm]:
-        """The GEMMs that have a recipe on any step."""
+        """Return the GEMMs that have a recipe on any step."""
         rules = (rule for product in products for rule in self.rules(name, product))
         return {own.gemm for rule in rules for own in rule.scheme.gemms}
 
+    def rounds_attention(self, layer: Layer) -> bool:
+        return bool(self.planned(layer.name, Product.QK, Product.PV))
+
     def touches(self, layer: Layer) -> bool:
-        """Whether its weight, or a product with it, is rounded on any step."""
+        """Return whether the layer's weight, or a product with it, is rounded on any step."""
         return bool(self.planned(layer.name, Product.LINEAR) or self.weight_rule(layer))
 
     def weight_rule(self, layer: Layer) -> WeightRule | None:
         if layer.name not in self._weights:
-            rules = [] if self.plan.excludes(layer.name) else weight_rules_of(self.plan, layer)
+            rules = (
+                [] if self.plan.excludes(layer.name) else matching_weight_rules(self.plan, layer)
+            )
             self._weights[layer.name] = rules[0] if rules and rules[0].recipe else None
         return self._weights[layer.name]
 
@@ -57,19 +62,14 @@ class Choices:
 
 
 def has_weight(layer: Layer) -> bool:
-    return is_embedding(layer) or (layer.has_matrix and not is_parametrization(layer))
+    return is_embedding(layer) or (layer.has_matrix and not layer.is_parametrization)
 
 
 def is_embedding(layer: Layer) -> bool:
     return isinstance(layer.module, nn.Embedding)
 
 
-def is_parametrization(layer: Layer) -> bool:
-    """Its products make a weight, and are none of the model's GEMMs."""
-    return "parametrizations" in layer.name.split(".")
-
-
-def weight_rules_of(plan: Plan, layer: Layer) -> list[WeightRule]:
+def matching_weight_rules(plan: Plan, layer: Layer) -> list[WeightRule]:
     # DeepSpeed leaves subclasses alone. FSDP2 gives a module one of its own.
     kind = next(k for k in type(layer.module).__mro__ if not k.__name__.startswith("FSDP"))
     is_deepspeeds = kind in (nn.Linear, nn.Embedding)

@@ -1,17 +1,14 @@
-"""Which products have been seen, and which parts of the plan have had no effect."""
+"""Tracks which products have been seen, and which parts of the plan have had no effect."""
 
-import logging
-from collections.abc import Hashable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from numscope.capture.layers import Layers
 from numscope.config.plan import Product
-from numscope.simulation.calls import Call
-from numscope.simulation.checks import some_of
-from numscope.simulation.choices import Choices, has_weight, is_embedding
-
-log = logging.getLogger("numscope")
+from numscope.simulation.calls import SimulatedCall
+from numscope.simulation.choices import SchemeChoices, has_weight, is_embedding
+from numscope.tracing.error_log import ErrorLog
+from numscope.tracing.layers import Layers
 
 
 @dataclass(frozen=True)
@@ -27,13 +24,12 @@ class Rounded:
 
 
 class Coverage:
-    def __init__(self, choices: Choices) -> None:
-        self._choices = choices
-        self._latest: dict[tuple[str, Product], Call] = {}
-        self._warned: set[Hashable] = set()
+    def __init__(self, choices: SchemeChoices, errors: ErrorLog) -> None:
+        self._choices, self.warn, self._reviewed = choices, errors.notice, False
+        self._latest: dict[tuple[str, Product], SimulatedCall] = {}
 
-    def note(self, call: Call) -> None:
-        self._latest[call.site.module, call.site.product] = call
+    def note(self, call: SimulatedCall) -> None:
+        self._latest[call.key.module, call.key.product] = call
 
     def has_seen(self, module: str) -> bool:
         return (module, Product.LINEAR) in self._latest
@@ -49,17 +45,11 @@ class Coverage:
             for (module, product), call in self._latest.items()
         ]
 
-    def warn(self, once: Hashable, message: str) -> None:
-        if once not in self._warned:
-            self._warned.add(once)
-            log.warning("numscope: %s", message)
-
     def review(self, layers: Layers) -> None:
-        """Once the model has run: say what the plan asks for and did not get."""
-        if "reviewed" in self._warned:
+        """Once the model has run, warn of what the plan asks for and did not get."""
+        if self._reviewed:
             return
-        self._warned.add("reviewed")
-        choices = self._choices
+        choices, self._reviewed = self._choices, True
         missed = [
             layer.name
             for layer in layers
@@ -69,9 +59,9 @@ class Coverage:
         if missed:
             self.warn(
                 "missed",
-                f"no product with the weights of {some_of(missed)} has been seen, so they are NOT "
-                "SIMULATED so far. If they are multiplied, it is by a kernel that torch does not "
-                "see, or outside any call of a module. Exclude them to silence this.",
+                f"no product with the weights of {list_some(missed)} has been seen, so they are "
+                "NOT SIMULATED so far. If they are multiplied, it is by a kernel that torch does "
+                "not see, or outside any call of a module. Exclude them to silence this.",
             )
         attending = [module for module, product in self._latest if product is not Product.LINEAR]
         if choices.has_attention and not attending:
@@ -80,9 +70,9 @@ class Coverage:
 
     def _review_patterns(self, layers: Layers, attending: list[str]) -> None:
         choices, plan = self._choices, self._choices.plan
-        sites = [(layer.name, Product.LINEAR) for layer in layers if layer.has_matrix]
-        sites += [(name, product) for name in attending for product in (Product.QK, Product.PV)]
-        winners = {rule.pattern for site in sites for rule in choices.rules(*site)}
+        keys = [(layer.name, Product.LINEAR) for layer in layers if layer.has_matrix]
+        keys += [(name, product) for name in attending for product in (Product.QK, Product.PV)]
+        winners = {rule.pattern for key in keys for rule in choices.rules(*key)}
         names = [layer.name for layer in layers]
         # A pattern that matches no name at all belongs to another pipeline stage.
         idle = [
@@ -100,6 +90,11 @@ class Coverage:
         if idle:
             self.warn(
                 "idle",
-                f"the patterns {some_of(map(repr, idle))} HAVE NO EFFECT: what they match has no "
+                f"the patterns {list_some(map(repr, idle))} HAVE NO EFFECT: what they match has no "
                 "product of its own, or exclude or an earlier pattern wins.",
             )
+
+
+def list_some(names: Iterable[str]) -> str:
+    found = [name or "the model itself" for name in names]
+    return ", ".join(found[:5]) + (f" and {len(found) - 5:,} more" if len(found) > 5 else "")

@@ -1,4 +1,4 @@
-"""The three GEMMs of left · right, each on operands rounded along the axis that it sums over."""
+"""Runs the three GEMMs of left · right, with each operand rounded along the axis summed over."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from numscope.capture import torch_private
-from numscope.formats import Gemm, Recipe
-from numscope.kernels.gemm import emulated_gemm
-from numscope.simulation.calls import Call
-from numscope.simulation.rounding import fits
+from numscope.config.plan import WeightRule
+from numscope.formats import Gemm, Recipe, Scaling
+from numscope.kernels.gemm import emulated_gemm, round_along
+from numscope.simulation.calls import SimulatedCall, on_shard
+from numscope.tracing import torch_private
 
 
-class Gemms:
+class ProductGemms:
     """The GEMMs of one matrix product, or of a stack with one for each head.
 
     `right` is as torch multiplies by it: the transpose of a linear layer's weight.
     """
 
-    def __init__(self, call: Call, expert: int | None = None) -> None:
+    def __init__(self, call: SimulatedCall, expert: int | None = None) -> None:
         self._call, self._expert = call, expert
         # dgrad's rounded gradient, if wgrad would round it to the same values.
         self._shared_gradient: Tensor | None = None
@@ -33,7 +33,7 @@ class Gemms:
         return self._run(Gemm.DGRAD, gradient, right.mT)
 
     def wgrad(self, gradient: Tensor, left: Tensor, by_columns: bool) -> Tensor:
-        """`by_columns`: laid out as a linear layer's weight is, so that autograd need not copy."""
+        """With `by_columns`, lay the result out as a linear layer's weight, to save a copy."""
         result = self._run(Gemm.WGRAD, gradient, left, transposed=not by_columns)
         return result.mT if by_columns else result
 
@@ -65,7 +65,7 @@ class Gemms:
         return values
 
 
-class Part(NamedTuple):
+class ExpertRows(NamedTuple):
     """One expert's share of a product: these rows of the left operand, by one right matrix."""
 
     expert: int
@@ -75,7 +75,7 @@ class Part(NamedTuple):
 
 @contextlib.contextmanager
 def as_given(device: torch.device) -> Iterator[None]:
-    """No mode may swap our own products, and autocast may not round their operands again."""
+    """Keep modes from swapping our own products, and autocast from rounding their operands."""
     casting = torch.is_autocast_enabled(device.type)
     with (
         torch_private.without_function_modes(),
@@ -85,7 +85,7 @@ def as_given(device: torch.device) -> Iterator[None]:
 
 
 def autocast(*tensors: Tensor) -> list[Tensor]:
-    """What autocast would hand the op that is being replaced."""
+    """Return what autocast would hand the op that is being replaced."""
     kind = tensors[0].device.type
     if not torch.is_autocast_enabled(kind):
         return list(tensors)
@@ -94,10 +94,11 @@ def autocast(*tensors: Tensor) -> list[Tensor]:
 
 
 class SimulatedProduct(torch.autograd.Function):
-    """Capture knows its node by name, and reads the first two gradients as it reads mm's.
+    """A matrix product whose three GEMMs are rounded.
 
-    It keeps the operands unrounded, as the backward GEMMs block them along other axes.
-    `weight_first` is for `parts` whose matrices are on the left.
+    Capture knows its node by name, and reads the first two gradients as it reads mm's. The operands
+    are kept unrounded, as the backward GEMMs block them along other axes. `weight_first` is for
+    `parts` whose matrices are on the left.
     """
 
     @staticmethod
@@ -106,13 +107,13 @@ class SimulatedProduct(torch.autograd.Function):
         left: Tensor,
         right: Tensor,
         addend: Tensor | None,
-        call: Call,
-        parts: Sequence[Part] | None,
+        call: SimulatedCall,
+        parts: Sequence[ExpertRows] | None,
         weight_first: bool,
     ) -> Tensor:
         if left.dtype != right.dtype:
             raise RuntimeError(
-                f"The operands of {call.site.module or 'the model'} must have the same dtype, "
+                f"The operands of {call.key.module or 'the model'} must have the same dtype, "
                 f"but are {left.dtype} and {right.dtype}."
             )
         wants_left, wants_right = ctx.needs_input_grad[:2]
@@ -123,13 +124,13 @@ class SimulatedProduct(torch.autograd.Function):
                 left, right = right.mT, left.mT
             ctx.shapes, ctx.by_columns = (left.shape, right.shape), right.stride(-2) == 1
             if parts is None:
-                output = Gemms(call).fprop(_rows(left, right.dim()), right, addend)
+                output = ProductGemms(call).fprop(_rows(left, right.dim()), right, addend)
                 # Detached, it is no view, and like matmul's result may be changed in place.
                 return output.view(*left.shape[:-1], right.shape[-1]).detach()
             output = left.new_zeros(*left.shape[:-1], right.shape[-1])
             for expert, rows, matrix in parts:
                 x = left[rows]
-                y = Gemms(call, expert).fprop(x.flatten(0, -2), right[matrix])
+                y = ProductGemms(call, expert).fprop(x.flatten(0, -2), right[matrix])
                 output[rows] = y.unflatten(0, x.shape[:-1])
             return output.mT.clone() if weight_first else output
 
@@ -149,14 +150,14 @@ class SimulatedProduct(torch.autograd.Function):
 
 
 def _rows(x: Tensor, dims: int) -> Tensor:
-    """Before a lone matrix, all leading dimensions are tokens."""
+    """Flatten all leading dimensions into tokens, if `x` is multiplied by a single matrix."""
     return x if x.dim() == dims else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 def _as_one(
     ctx: Any, gradient: Tensor, left: Tensor | None, right: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
-    gemms, left_shape, dims = Gemms(ctx.call), ctx.shapes[0], len(ctx.shapes[1])
+    gemms, left_shape, dims = ProductGemms(ctx.call), ctx.shapes[0], len(ctx.shapes[1])
     gradient = _rows(gradient, dims)
     return (
         None if right is None else gemms.dgrad(gradient, right).view(left_shape),
@@ -180,10 +181,39 @@ def _by_expert(
     elif left is not None:
         of_right = gradient.new_zeros(count, inputs, outputs)
     for expert, rows, matrix in ctx.parts:
-        gemms, own = Gemms(ctx.call, expert), gradient[rows]
+        gemms, own = ProductGemms(ctx.call, expert), gradient[rows]
         flat = own.flatten(0, -2)
         if right is not None and of_left is not None:
             of_left[rows] = gemms.dgrad(flat, right[matrix]).unflatten(0, own.shape[:-1])
         if left is not None and of_right is not None:
             of_right[matrix] = gemms.wgrad(flat, left[rows].flatten(0, -2), ctx.by_columns)
     return of_left, of_right
+
+
+def fits(recipe: Recipe, dtype: torch.dtype) -> bool:
+    """Return whether a value of `dtype` is still one after rounding, so no cast rounds it again."""
+    if dtype != torch.bfloat16:
+        # float16's largest values round up past its range.
+        return dtype.itemsize >= 4
+    by_powers_of_two = recipe.scaling in (Scaling.NONE, Scaling.MX) or recipe.pow2
+    return by_powers_of_two and not recipe.hadamard and recipe.element.bits <= 8
+
+
+class StoredWeight(torch.autograd.Function):
+    """A weight as it comes back from storage, in its own dtype. Its gradient passes through."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rule: WeightRule, transposed: bool) -> Tensor:
+        recipe, along = rule.recipe, -1 if (rule.axis == -1) != transposed else -2
+        assert recipe is not None
+
+        def restore(x: Tensor) -> Tensor:
+            if x.dim() == 2:
+                return round_along(x, recipe, along).to(x.dtype)
+            return torch.stack([restore(expert) for expert in x]) if len(x) else x.clone()
+
+        return on_shard(weight, restore).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient, None, None

@@ -1,119 +1,159 @@
-"""Code that runs again in the backward pass gets its first pass's module and calls back.
+"""Gives code that runs again in the backward pass the calls of its first run.
 
-No module hook need fire there: a checkpoint may hold a plain function. So the start of every
-non-reentrant checkpoint and of every autograd.Function is marked, the latter being how all
-libraries write reentrant checkpoints.
+Activation checkpointing runs a layer's forward pass twice. Simulation saves the recipes, seeds and
+scales of the first run and reuses them, so both round alike. A checkpoint may hold a plain
+function, where no module hook fires. So the start of every non-reentrant checkpoint is marked, and
+of every autograd.Function, which is how all libraries write reentrant checkpoints.
 """
 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node
-from torch.overrides import TorchFunctionMode
 
-from numscope.capture import torch_private
-from numscope.capture.patches import SharedPatch
-from numscope.capture.taps.mode import TapMode
 from numscope.formats import Gemm
-from numscope.simulation.calls import Call
+from numscope.simulation.calls import SimulatedCall
 from numscope.simulation.checks import refusal
-from numscope.simulation.handwritten import HandwrittenBackward
-from numscope.simulation.running import Link, Replay, Running
+from numscope.simulation.custom_backward import CustomBackward, find_custom_backward
+from numscope.tracing import torch_private
+from numscope.tracing.layers import Layer
+from numscope.tracing.runtime import SharedPatch
+from numscope.tracing.stack import ModuleStack, ThreadState
 
 
-class Follower(Protocol):
-    running: Running
+@dataclass(eq=False, slots=True)
+class CallLink:
+    """Calls form a chain in the order they were made. It lives while a checkpoint holds a link."""
 
-    @property
-    def mode(self) -> TorchFunctionMode: ...
+    call: SimulatedCall | None = None
+    next: "CallLink | None" = None
 
 
-class _Mark:
-    def __init__(self, follower: Follower) -> None:
-        self._running, self._mode = follower.running, follower.mode
-        self._frame = frame = follower.running.frame
-        self._attention = (frame.scores, frame.softmaxed) if frame else None
-        self._link, self._training = follower.running.link, follower.running.training
+@dataclass(eq=False)
+class BackwardRun:
+    # False while it may be a backward pass that its author wrote out, and runs nothing again.
+    recomputes: bool
+    custom_backward: CustomBackward | None = None
 
-    def calls_since(self) -> list[Call]:
+
+class SimulatorThread(ThreadState):
+    def __init__(self) -> None:
+        self.reset()
+
+    def is_stale(self, entered: Layer) -> bool:
+        # An error in a backward pass skips the hook that would have ended the replay.
+        return self.replay is not None or super().is_stale(entered)
+
+    def reset(self) -> None:
+        super().reset()
+        # The latest call; in a replay, the latest that has been handed out again.
+        self.link = CallLink()
+        self.replay: BackwardRun | None = None
+
+    def record(self, call: SimulatedCall) -> None:
+        self.link.next = link = CallLink(call)
+        self.link = link
+
+    def recall(self, key: object) -> SimulatedCall | None:
+        link = self.link.next
+        while link and link.call and link.call.key != key:
+            link = link.next
+        self.link = link or self.link
+        return link.call if link else None
+
+
+class _ForwardPosition:
+    """Where a forward pass was, so that the backward pass can go back there."""
+
+    def __init__(self, stack: ModuleStack) -> None:
+        thread = stack.thread
+        assert isinstance(thread, SimulatorThread)
+        self._stack, self._thread = stack, thread
+        self.frame, self._link, self._training = thread.frame, thread.link, thread.training
+        self._attention = (thread.frame.scores, thread.frame.softmaxed) if thread.frame else None
+
+    def calls_since(self) -> list[SimulatedCall]:
         calls, link = [], self._link
-        while link is not self._running.link and link.next:
+        while link is not self._thread.link and link.next:
             link = link.next
             calls += [link.call] if link.call else []
         return calls
 
     @contextlib.contextmanager
-    def replaying(self, replay: Replay) -> Iterator[None]:
-        running, frame = self._running, self._frame
-        before: tuple[Any, bool, Link, Any]
-        before = running.frame, running.training, running.link, running.replay
+    def replaying(self, replay: BackwardRun) -> Iterator[None]:
+        thread, frame = self._thread, self.frame
+        before: tuple[Any, bool, CallLink, Any]
+        before = thread.frame, thread.training, thread.link, thread.replay
         if frame and self._attention:
             scores, softmaxed = self._attention
             frame = dataclasses.replace(frame, scores=scores, softmaxed=softmaxed, gathered={})
-        running.frame, running.training = frame, self._training
-        running.link, running.replay = self._link, replay
-        pushed = torch_private.push_mode(self._mode, under=TapMode)
+        thread.frame, thread.training = frame, self._training
+        thread.link, thread.replay = self._link, replay
+        pushed = self._stack.push_mode()
         try:
             yield
         finally:
             if pushed:
-                torch_private.remove_mode(self._mode)
-            running.frame, running.training, running.link, running.replay = before
+                self._stack.remove_mode()
+            thread.frame, thread.training, thread.link, thread.replay = before
 
 
 def _wrap_recomputation(recompute: Callable[..., Any]) -> Callable[..., Any]:
-    marks = [_Mark(follower) for follower in REPLAYS.members]
+    positions = [_ForwardPosition(stack) for stack in REPLAYS.members]
 
     def again(*args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            for mark in marks:
-                stack.enter_context(mark.replaying(Replay(recomputes=True)))
+            for position in positions:
+                stack.enter_context(position.replaying(BackwardRun(recomputes=True)))
             return recompute(*args, **kwargs)
 
     return again
 
 
-def _node_of(kind: type, result: Any) -> Node | None:
+def _find_node(kind: type, result: Any) -> Node | None:
     results = result if isinstance(result, tuple | list) else [result]
     nodes = (x.grad_fn for x in results if isinstance(x, torch.Tensor) and x.grad_fn)
     return next((node for node in nodes if node.name() == f"{kind.__name__}Backward"), None)
 
 
-def _hook_function(kind: type, node: Node, mark: _Mark, calls: list[Call]) -> None:
+def _hook_function(
+    kind: type, node: Node, position: _ForwardPosition, calls: list[SimulatedCall]
+) -> None:
     name, wanted = kind.__name__, tuple(getattr(node, "needs_input_grad", ()))
-    entered: list[tuple[Replay, contextlib.ExitStack]] = []
+    entered: list[tuple[BackwardRun, contextlib.ExitStack]] = []
 
     def before(_: Any) -> None:
-        replay = Replay(False, HandwrittenBackward.of(name, calls, wanted))
+        replay = BackwardRun(False, find_custom_backward(name, position.frame, calls, wanted))
         entered.append((replay, stack := contextlib.ExitStack()))
-        stack.enter_context(mark.replaying(replay))
+        stack.enter_context(position.replaying(replay))
 
     def after(*_: Any) -> None:
         replay, stack = entered.pop()
         stack.close()
-        if replay.handwritten:
-            replay.handwritten.check_complete()
+        if replay.custom_backward:
+            replay.custom_backward.check_complete()
         elif not replay.recomputes:
             for call in calls:
                 if call.recipes.keys() - {Gemm.FPROP} or call.stored:
                     why = f"it runs inside {name}, whose backward pass is its own"
-                    raise refusal(call.site.module, why, "Give only its fprop a recipe")
+                    raise refusal(call.key.module, why, "Give only its fprop a recipe")
 
     node.register_prehook(before)
     node.register_hook(after)
 
 
 def _wrap_function(kind: type, run: Callable[[], Any], node: Node | None) -> Any:
-    marks = [_Mark(follower) for follower in REPLAYS.members]
+    positions = [_ForwardPosition(stack) for stack in REPLAYS.members]
     result = run()
-    for mark in marks:
-        if calls := mark.calls_since():
+    for position in positions:
+        if calls := position.calls_since():
             with torch_private.without_function_modes():
-                if node := node or _node_of(kind, result):
-                    _hook_function(kind, node, mark, calls)
+                if node := node or _find_node(kind, result):
+                    _hook_function(kind, node, position, calls)
     return result
 
 
@@ -128,4 +168,4 @@ def _following() -> Iterator[None]:
         yield
 
 
-REPLAYS = SharedPatch[Follower](_following)
+REPLAYS = SharedPatch[ModuleStack](_following)

@@ -1,4 +1,4 @@
-"""`numscope run --simulate`: a simulation on whatever model a script turns out to have."""
+"""Simulates whatever model a script turns out to train, for `numscope run --simulate`."""
 
 import contextlib
 import sys
@@ -11,7 +11,7 @@ from numscope.config.plan_file import load_plan
 from numscope.config.settings import Settings
 from numscope.errors import InputError
 from numscope.formats import Gemm
-from numscope.simulation.handle import Simulation, simulate
+from numscope.simulation.simulator import Simulator
 
 
 class ScriptSimulation:
@@ -19,23 +19,23 @@ class ScriptSimulation:
         # A bad plan fails now, not after the model has loaded.
         self._name, self._plan = plan, load_plan(plan)
         self.for_inference = not self._plan.is_empty and self._plan.gemms_in() <= {Gemm.FPROP}
-        self.simulation: Simulation | None = None
+        self.simulator: Simulator | None = None
 
     def start(self, model: nn.Module, settings: Settings) -> None:
-        self.simulation = simulate(model, self._plan, first_layer=settings.first_layer)
-        self.go_to_step(settings.start_step or 0)
+        naming = Settings(start_step=settings.start_step, first_layer=settings.first_layer)
+        self.simulator = Simulator([model], self._plan, naming)
         print(f"numscope: simulating {type(model).__name__} in {self._name}", file=sys.stderr)
 
     def go_to_step(self, step: int) -> None:
-        if self.simulation:
-            self.simulation._clock.go_to(step)
+        if self.simulator:
+            self.simulator.clock.go_to(step)
 
     def join_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if self.simulation and not self._plan.is_empty:
-            self.simulation._passes.before_module(module, args)
+        if self.simulator and not self._plan.is_empty:
+            self.simulator.stack.before_module(module, args)
 
     def finish(self) -> None:
-        if self.simulation is None:
+        if self.simulator is None:
             raise InputError(
                 "The script trained no model in this process, so NOTHING WAS SIMULATED. For "
                 "inference, use a plan with only weights or fprop; else call numscope.simulate."
@@ -55,6 +55,6 @@ def simulating(plan: str | None) -> Iterator[ScriptSimulation | None]:
             script.finish()
         raise
     finally:
-        if script.simulation:
-            script.simulation.remove()
+        if script.simulator:
+            script.simulator.remove()
     script.finish()

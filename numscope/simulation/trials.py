@@ -1,4 +1,4 @@
-"""Forward and backward passes of a borrowed model: to score its GEMMs, and under each plan."""
+"""Runs a borrowed model forward and backward: to score its GEMMs, and under each plan."""
 
 import contextlib
 import dataclasses
@@ -15,22 +15,22 @@ from numscope import capture
 from numscope.analysis.planning import files
 from numscope.analysis.planning.scores import (
     Assignment,
-    Unit,
-    load_units,
-    unscored_modules,
+    ScoredGemm,
+    list_unscored_modules,
+    read_scores,
 )
-from numscope.capture.layers import Layers
 from numscope.config.plan import PRODUCT_NAMES, Plan, Product
 from numscope.config.settings import Settings
 from numscope.errors import InputError
 from numscope.simulation.handle import simulate
-from numscope.store.read.store import open_store
+from numscope.store.read.store import open_run, open_store
+from numscope.tracing.layers import Layers
 
-LossOf = Callable[[nn.Module, Any], Any]
+LossFunction = Callable[[nn.Module, Any], Any]
 
 
 class Trials:
-    def __init__(self, model: nn.Module, batches: list[Any], loss_of: LossOf) -> None:
+    def __init__(self, model: nn.Module, batches: list[Any], loss_of: LossFunction) -> None:
         self._model, self._batches, self._loss_of = model, batches, loss_of
         self._gpus = sorted({p.get_device() for p in model.parameters() if p.is_cuda})
         self._buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
@@ -47,7 +47,7 @@ class Trials:
             for parameter, gradient in gradients:
                 parameter.grad = gradient
 
-    def scored_units(self, plan: Plan) -> list[Unit]:
+    def score_gemms(self, plan: Plan) -> list[ScoredGemm]:
         rules = (plan.default, *(rule.schemes for rule in plan.layers))
         schemes = list({scheme: None for rule in rules for _, scheme in rule if scheme})
         products = "both" if plan.gemms_in(PRODUCT_NAMES["attention"]) else True
@@ -66,22 +66,21 @@ class Trials:
                 for index in range(len(self._batches)):
                     self._run(index)
                     cap.step()
-            store = open_store(folder)
-            run = store._run(None)
-            for module in unscored_modules(store, run):
+            run = open_run(open_store(folder))
+            for module in list_unscored_modules(run):
                 if any(rule.scheme for rule in plan.rules_for(module, Product.LINEAR)):
                     raise InputError(
                         f"The plan rounds {module}, which no gradient reaches, so its effect "
                         "cannot be predicted. Let the frozen layers' input require a gradient, as "
                         "model.enable_input_require_grads() does in transformers."
                     )
-            return load_units(store, run)
+            return read_scores(run)[0]
 
     def measure(
         self, variants: dict[str, Assignment], modules: set[str]
     ) -> tuple[float, dict[str, tuple[float, float | None, float]]]:
-        """The unrounded loss; for each variant its gap, its KL, and its gradient error."""
-        weights = _weights_of(self._model, modules)
+        """Return the unrounded loss, and for each variant its gap, KL and gradient error."""
+        weights = _trained_matrices(self._model, modules)
         count, loss, signal = len(self._batches), 0.0, 0.0
         sums = {name: [0.0] * 3 for name in variants}
         for index in range(count):
@@ -90,7 +89,7 @@ class Trials:
             exact = [weight.grad for weight, _ in weights]
             loss, signal = loss + plain / count, signal + _energy(weights, [None] * len(exact))
             for name, assignment in variants.items():
-                with simulate(self._model, files.plan_of(assignment)):
+                with simulate(self._model, files.plan_values(assignment)):
                     rounded, own_logits = self._run(index)
                 sums[name][0] += (rounded - plain) / count
                 if logits is not None:
@@ -133,8 +132,8 @@ class Trials:
         return loss.item(), logits.detach() if isinstance(logits, Tensor) else None
 
 
-def _weights_of(model: nn.Module, modules: set[str]) -> list[tuple[Tensor, int]]:
-    """Each with the axis of its input features, which Conv1D has first."""
+def _trained_matrices(model: nn.Module, modules: set[str]) -> list[tuple[Tensor, int]]:
+    """List the modules' matrices, each with its axis of input features. Conv1D has that first."""
     found = {
         id(weight): (weight, -2 if hasattr(layer.module, "nf") else -1)
         for layer in Layers([model], Settings())
@@ -145,7 +144,7 @@ def _weights_of(model: nn.Module, modules: set[str]) -> list[tuple[Tensor, int]]
 
 
 def _energy(weights: list[tuple[Tensor, int]], exact: Sequence[Tensor | None]) -> float:
-    """Of the gradients' distance from `exact`, each row weighted as the scores weight it."""
+    """Sum the gradients' squared distance from `exact`, with rows weighted as in the scores."""
     total = 0.0
     for (weight, axis), other in zip(weights, exact, strict=True):
         terms = [sign * g.float() for sign, g in ((1, weight.grad), (-1, other)) if g is not None]

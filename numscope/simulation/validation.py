@@ -7,18 +7,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from numscope.analysis.planning import baselines, files
-from numscope.analysis.planning.budgets import bits_of, lowest_of
+from numscope.analysis.planning.budgets import lowest_recipe, stored_bits
 from numscope.analysis.planning.scores import (
     NONE,
     Assignment,
-    Unit,
+    ScoredGemm,
     predict,
 )
-from numscope.capture.torch_private import is_flattened
 from numscope.config.plan_file import load_plan
 from numscope.errors import InputError
 from numscope.simulation.handle import simulate
-from numscope.simulation.trials import LossOf, Trials
+from numscope.simulation.trials import LossFunction, Trials
+from numscope.tracing.torch_private import is_flattened
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Validation:
 
 
 def validate(
-    model: nn.Module, plan: Any, batches: Iterable[Any], loss_of: LossOf | None = None
+    model: nn.Module, plan: Any, batches: Iterable[Any], loss_of: LossFunction | None = None
 ) -> Validation:
     """Compare a plan with each of its recipes alone, and with keeping the first and last blocks.
 
@@ -66,14 +66,14 @@ def validate(
         raise InputError("validate takes a model, a plan, and a list of one or more batches.")
     if any(hasattr(p, "device_mesh") or is_flattened(p) for p in model.parameters()):
         raise InputError("validate needs whole parameters. Call it before sharding the model.")
-    files.assignment_of(loaded, [])
+    files.assign_recipes(loaded, [])
     if not loaded.gemms_in():
         raise InputError("The plan rounds no GEMM, so there is nothing to compare.")
     simulate(model, loaded).remove()
     trials = Trials(model, kept, loss_of or _language_loss)
     with trials.borrowing_the_model():
-        units = trials.scored_units(loaded)
-        planned = files.assignment_of(loaded, units)
+        units = trials.score_gemms(loaded)
+        planned = files.assign_recipes(loaded, units)
         variants, low = _variants(units, planned)
         loss, measured = trials.measure(variants, {unit.key.module for unit in units})
     flops = {unit.key: unit.flops for unit in units}
@@ -86,8 +86,8 @@ def validate(
     return Validation(loss, tuple(outcomes))
 
 
-def _variants(units: list[Unit], planned: Assignment) -> tuple[dict[str, Assignment], str]:
-    """All over the same GEMMs: the kinds that the plan rounds, in the blocks and where it does."""
+def _variants(units: list[ScoredGemm], planned: Assignment) -> tuple[dict[str, Assignment], str]:
+    """Build the plans to compare, over the kinds of GEMM and the layers that `planned` rounds."""
     rounded = [key for key, recipe in planned.items() if recipe != NONE]
     if not rounded:
         raise InputError(
@@ -97,8 +97,10 @@ def _variants(units: list[Unit], planned: Assignment) -> tuple[dict[str, Assignm
     scope = [
         u for u in units if u.key[1:] in kinds and (u.layer is not None or u.key.module in modules)
     ]
-    recipes = sorted({planned[unit.key] for unit in scope}, key=lambda name: (-bits_of(name), name))
-    low = lowest_of(recipes)
+    recipes = sorted(
+        {planned[unit.key] for unit in scope}, key=lambda name: (-stored_bits(name), name)
+    )
+    low = lowest_recipe(recipes)
     high = next((name for name in recipes if name not in (low, NONE)), NONE)
     share = sum(u.flops for u in scope if planned[u.key] == low) / sum(u.flops for u in scope)
     uniform = {f"all {name}": {u.key: name for u in scope} for name in recipes if name != NONE}

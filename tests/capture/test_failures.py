@@ -8,9 +8,11 @@ import torch
 
 import numscope
 from numscope import capture
-from numscope.capture import recorder, steps, writer
-from numscope.capture.optimizers import live
+from numscope.capture import recorder
+from numscope.capture.output import writer
 from numscope.errors import StoreError
+from numscope.tracing import clock
+from numscope.tracing.runtime import find_instances
 from tests.capture.loops import mlp, mlp_loss, train_mlp
 
 
@@ -65,7 +67,7 @@ def test_a_store_that_keeps_failing_loses_records_loudly_and_not_memory(monkeypa
     sink.full = True
     with capture.attach(model, sink, every=1) as cap:
         train_mlp(model, 20)
-        assert len(cap._outbox._writer._batch) <= 16
+        assert len(cap._session._queue._writer._batch) <= 16
     assert "DROPPED" in caplog.text
     assert "closed with records that are not stored" in caplog.text
     with pytest.raises(StoreError), capture.attach(model, sink, strict=True):
@@ -100,7 +102,7 @@ def test_a_slow_store_can_drop_whole_steps_instead(monkeypatch):
 
 
 def test_a_step_that_never_ends_is_given_up(monkeypatch):
-    monkeypatch.setattr(steps, "MAX_MICRO_BATCHES", 3)
+    monkeypatch.setattr(clock, "MAX_MICRO_BATCHES", 3)
     model, sink = mlp(), capture.MemorySink()
     with capture.attach(model, sink):
         for seed in range(6):
@@ -163,7 +165,7 @@ def test_a_search_for_optimizers_does_not_break_another_threads_tuples():
     # Enough that a search in Python would have to give up the interpreter on the way.
     crowd = [[] for _ in range(300_000)]
     (thread := threading.Thread(target=build_tuples)).start()
-    found = [optimizer in live(torch.optim.Optimizer) for _ in range(10)]
+    found = [optimizer in find_instances(torch.optim.Optimizer) for _ in range(10)]
     done.set(), thread.join(), crowd.clear()
     assert all(found)
     assert errors == []

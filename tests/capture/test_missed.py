@@ -10,14 +10,20 @@ from torch.utils.checkpoint import checkpoint
 
 import numscope
 from numscope import analysis, capture
-from numscope.capture import compiled, manual_updates, optimizers, passes, steps, writer
-from numscope.capture.health import backward, monitor, watch
-from numscope.capture.scripts import run_script
-from numscope.capture.taps import mode, parameters
-from numscope.capture.visits import Visit
-from numscope.capture.weight_uses import WeightUses
+from numscope.capture.compiled import graphs
+from numscope.capture.coverage import WeightUses
+from numscope.capture.integrations.scripts import run_script
+from numscope.capture.output import writer
+from numscope.capture.schedule import Schedule
+from numscope.capture.taps import mode
+from numscope.capture.taps.parameters import ParameterTap
+from numscope.capture.taps.tap import Tap
+from numscope.health import monitor, watch
 from numscope.kernels.reduction import Reduction
 from numscope.store.filesystem.files import LocalFiles
+from numscope.tracing import optimizers
+from numscope.tracing.clock import StepClock
+from numscope.tracing.stack import ModuleStack
 from tests.capture.loops import bits, inputs, mlp, mlp_loss, train_mlp
 from tests.records import rows
 
@@ -156,24 +162,24 @@ def test_a_head_whose_weight_is_used_outside_the_model_is_missed(tied):
 
 # For each kind of hook, something that it calls.
 HOOKS = {
-    "before a module": (passes.Passes, "_enter"),
-    "after a module": (watch.Watch, "_leave"),
+    "before a module": (ModuleStack, "_enter"),
+    "after a module": (watch.ModuleWatch, "_leave"),
     "around an op": (mode, "_tap"),
-    "on a product's node": (Visit, "_for_gradient"),
-    "on a watched node": (backward.Backward, "_take"),
-    "on a parameter's gradient": (manual_updates, "_samples"),
+    "on a product's node": (Tap, "_number_gradient"),
+    "on a watched node": (watch.BackwardHooks, "_take"),
+    "on a parameter's gradient": (optimizers, "_samples"),
     "before an optimizer": (monitor.Monitor, "before_update"),
     "after an optimizer": (monitor.Monitor, "after_update"),
-    "around a closure": (optimizers.OptimizerWatch, "_follow"),
-    "on parameters": (parameters.Parameters, "record"),
+    "around a closure": (optimizers.OptimizerHooks, "_follow"),
+    "on parameters": (ParameterTap, "record"),
     "after a scaler": (monitor.Monitor, "loss_scaled"),
     "before clipping": (monitor.Monitor, "_before_clipping"),
-    "at a step's start": (steps.Steps, "_start_capturing"),
+    "at a step's start": (Schedule, "step_started"),
     "at a step's end": (WeightUses, "missed"),
     "on the health of a step": (monitor.Monitor, "_time"),
-    "in cap.step": (steps.Steps, "advance_by_hand"),
-    "as a graph compiles": (compiled, "obstacle_in"),
-    "around a compiled graph": (compiled._GraphCall, "_start"),
+    "in cap.step": (StepClock, "advance_by_hand"),
+    "as a graph compiles": (graphs, "find_obstacle"),
+    "around a compiled graph": (graphs._GraphRun, "_start"),
     "in a kernel": (Reduction, "__init__"),
     "on the writer's thread": (Reduction, "result"),
 }
@@ -252,7 +258,7 @@ def test_steps_lost_to_a_full_disk_do_not_pass(tmp_path, monkeypatch, disk):
         patch.setattr(LocalFiles, "create", refuse)
         train_mlp(model, 25, optimizer=optimizer)
         if disk == "freed":
-            cap._outbox._writer.drain()
+            cap._session._queue._writer.drain()
             patch.undo()
     store = numscope.open(tmp_path)
     assert check(tmp_path).status == 2

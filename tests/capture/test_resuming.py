@@ -112,7 +112,7 @@ def test_a_job_that_was_killed_before_it_stored_anything_is_resumed(tmp_path, mo
         at_three = leg(tmp_path, 3)
     leg(tmp_path, 2, at_three)
     assert steps_by_run(tmp_path) == [("job", 0, [3, 4])]
-    [lost] = processes.Processes(numscope.open(tmp_path)._files, "job").unstored()
+    [lost] = processes.Processes(numscope.open(tmp_path).files, "job").unstored()
     assert lost.scheduled == (0, 1, 2)
 
 
@@ -192,7 +192,7 @@ def test_a_job_on_another_machine_is_live_while_its_heartbeat_is_fresh(tmp_path,
         later = time.time() + processes.SILENT_SECONDS + 1
         with monkeypatch.context() as patch:
             patch.setattr(processes.time, "time", lambda: later)
-            assert processes.Processes(store._files, "job").running() == []
+            assert processes.Processes(store.files, "job").running() == []
 
 
 SCRIPT = """

@@ -19,7 +19,7 @@ import torch
 
 import numscope
 from numscope import capture
-from numscope.capture import writer
+from numscope.capture.output import writer
 from numscope.store.live_status import LiveStatus
 from numscope.store.processes import Processes
 from tests.capture.loops import mlp, train_mlp
@@ -90,8 +90,8 @@ def terminate_at_random(folder, manner, seed):
         seconds = time.monotonic() - began
         assert process.exitcode == STATUSES[manner]
     store = assert_stored(folder, len(printed()), rank=None)
-    assert Processes(store._files, "job").unstored() == []
-    assert LiveStatus(store._files, "job").heartbeats()[0].state != "running"
+    assert Processes(store.files, "job").unstored() == []
+    assert LiveStatus(store.files, "job").heartbeats()[0].state != "running"
     return seconds
 
 
@@ -119,7 +119,7 @@ def test_a_rank_that_is_blocked_in_a_collective_stores_its_steps(tmp_path, manne
         wait_until(lambda: "blocked" in printed())
         time.sleep(0.2)
         blocked.terminate()
-        board = LiveStatus(numscope.open(tmp_path / "store")._files, "job")
+        board = LiveStatus(numscope.open(tmp_path / "store").files, "job")
         wait_until(lambda: board.heartbeats()[0].state == "terminated")
         assert_stored(tmp_path, 70)
         # The script's own handler cannot run before the collective returns, as without capture.
@@ -171,8 +171,8 @@ def test_a_hung_device_costs_only_the_records_that_wait_for_it(tmp_path, monkeyp
     optimizer = torch.optim.SGD(model.parameters())
     with capture.attach(model, tmp_path, "job", every=2) as cap:
         train_mlp(model, 3, optimizer=optimizer)
-        cap._outbox.put(lambda: device.wait(60) and [])
-        with cap._saver.saved(time.monotonic() + 2):
+        cap._session._queue.put_tensor(lambda: device.wait(60) and [], 0)
+        with cap._session._saver.saved(time.monotonic() + 2):
             store = numscope.open(tmp_path)
             assert rows(store, "select step from scalars where name = 'lr' order by 1") == [
                 (step,) for step in range(3)

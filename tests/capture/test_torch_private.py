@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from numscope import NumscopeError
-from numscope.capture import torch_private
+from numscope.tracing import torch_private
 from tests.processes import ROOT
 
-HOME = "numscope/capture/torch_private.py"
+HOME = "numscope/tracing/torch_private.py"
 # Private names of other libraries: those of named tuples, Python, Numba and Megatron.
 NOT_TORCHS = {"_asdict", "_fields", "_replace", "_exit", "_nrt", "_BaseDataParallel"}
 # The kernels lie below capture, and want only the extension's file, to find torch's OpenMP.
@@ -73,4 +73,4 @@ def test_a_missing_api_is_named_at_import(owner, name, monkeypatch):
 
 def test_a_missing_attribute_of_an_object_is_named_at_its_use():
     with pytest.raises(NumscopeError, match=r"private API that torch .* lacks .*_scale"):
-        torch_private.scale_of(object())
+        torch_private.scaler_scale(object())

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from numscope.capture.health.rules import Spikes
-from numscope.capture.health.triggers import blocks_around
 from numscope.errors import InputError
+from numscope.health.rules import SpikeDetector
+from numscope.health.triggers import blocks_around
 from tests.capture.loops import inputs, mlp, tiny, train_mlp
 from tests.health.watching import alerts, of_kind, run, series, set_value, watched
 
@@ -55,14 +55,17 @@ def test_noise_is_seldom_a_spike_and_a_spike_always(noise):
         "squared": lambda: random.chisquare(4, size=1000) / 4,
     }
     for _ in range(20):
-        spikes, losses = Spikes(0.2), draws[noise]() * (1 + 5 * np.exp(-np.arange(1000) / 50))
+        spikes, losses = (
+            SpikeDetector(0.2),
+            draws[noise]() * (1 + 5 * np.exp(-np.arange(1000) / 50)),
+        )
         false += sum(spikes.level_under(loss) is not None for loss in losses)
         assert spikes.level_under(8 * losses[-100:].max()) is not None
     assert false <= 1
 
 
 def spikes_in(losses):
-    spikes, noise = Spikes(0.2), np.random.default_rng(0).normal(0, 0.05, len(losses))
+    spikes, noise = SpikeDetector(0.2), np.random.default_rng(0).normal(0, 0.05, len(losses))
     return [i for i, x in enumerate(losses + noise) if spikes.level_under(x) is not None]
 
 

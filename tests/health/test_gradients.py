@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import numscope
 from numscope import capture
-from numscope.capture.health import gradients
+from numscope.health import gradients
 from tests.capture.loops import find, inputs, language_loss, mlp, tiny, tokens, train_mlp, values_of
 from tests.health.watching import run, series, watched
 from tests.records import rows

@@ -11,14 +11,14 @@ import time
 import pytest
 import torch
 from fastapi.testclient import TestClient
+from numscope.schema.find_instances import Request
 
 import numscope
 from numscope import capture
 from numscope.api import heartbeats
 from numscope.api.app import create_app
 from numscope.api.heartbeats import Heartbeats
-from numscope.capture.health import pulse
-from numscope.schema.live import Request
+from numscope.health import heartbeat
 from numscope.store.live_status import LiveStatus
 from tests.capture.loops import mlp, train_mlp
 from tests.health.receiver import receiver, wait_for
@@ -108,7 +108,7 @@ def test_a_hang_and_a_crash_are_reported(tmp_path):
 def test_ranks_that_hear_of_a_request_at_different_times_capture_the_same_step(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(pulse, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(heartbeat, "POLL_SECONDS", 0.01)
     with capture.attach(model := mlp(), tmp_path, "a", every=100, recipes=[]):
         board = LiveStatus(numscope.open(tmp_path)._files, "a")
         with monkeypatch.context() as unseen:

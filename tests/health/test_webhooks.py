@@ -10,8 +10,8 @@ import pytest
 import numscope
 from numscope import capture
 from numscope.alerts import delivery, webhooks
-from numscope.config.settings import Webhook
 from numscope.config.settings_file import load_settings
+from numscope.config.webhooks import Webhook
 from numscope.errors import InputError
 from numscope.schema.records import Event
 from tests.capture.loops import mlp, train_mlp

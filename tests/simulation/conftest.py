@@ -5,14 +5,14 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils.checkpoint import _CheckpointFrame
 
-from numscope.simulation import handle
+from numscope.simulation import simulator
 
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind():
     construct = _CheckpointFrame.__init__
     yield
-    left = list(handle._installed)
+    left = list(simulator._installed)
     for simulation in left:
         simulation.remove()
     assert left == []

@@ -18,7 +18,7 @@ from torch import nn
 
 import numscope
 from numscope.errors import InputError, NumscopeError, StoreError
-from numscope.simulation.adaptive import shelves
+from numscope.simulation.adaptive import snapshot_storage
 from tests.capture.loops import inputs
 from tests.processes import ROOT, python
 from tests.records import rows
@@ -203,8 +203,10 @@ def test_each_switch_is_an_event_and_repeated_steps_are_a_new_attempt(run, tmp_p
 
 def test_training_goes_on_while_a_snapshot_is_written(run, tmp_path, monkeypatch):
     control, may_finish = run.control(folder=tmp_path), threading.Event()
-    put = shelves.FolderShelf.put
-    monkeypatch.setattr(shelves.FolderShelf, "put", lambda *a: may_finish.wait(20) and put(*a))
+    put = snapshot_storage.FolderStorage.put
+    monkeypatch.setattr(
+        snapshot_storage.FolderStorage, "put", lambda *a: may_finish.wait(20) and put(*a)
+    )
     for _ in range(2):
         run.step()
         control.update(1.0)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import numscope
-from numscope.simulation import attention
+from numscope.simulation import replacements
 from tests.capture.loops import ARCHITECTURES, language_loss, tiny
 from tests.simulation.oracles import (
     assert_equal,
@@ -131,7 +131,7 @@ def test_large_attention_keeps_no_probabilities_and_gives_the_same_bits(monkeypa
             return simulated(attend, heads(), "te_nvfp4"), (40, 72) in shapes
 
     kept, saved_before = run()
-    monkeypatch.setattr(attention, "MAX_KEPT", 1000)
+    monkeypatch.setattr(replacements, "MAX_KEPT", 1000)
     again, saved_after = run()
     assert (saved_before, saved_after) == (True, False)
     assert_equal(again, kept)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import numscope
 from numscope import capture
-from numscope.simulation.running import Link
+from numscope.simulation.replays import CallLink
 from tests.capture.loops import (
     ARCHITECTURES,
     assert_counts,
@@ -168,7 +168,7 @@ def test_calls_are_not_kept_after_their_step():
             for seed in range(5):
                 mlp_loss(model, seed)
         gc.collect()
-        assert sum(type(found) is Link for found in gc.get_objects()) <= 3
+        assert sum(type(found) is CallLink for found in gc.get_objects()) <= 3
 
 
 def test_a_compiled_model_is_simulated_and_compiles_again_afterwards(warnings_of):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numscope
-from numscope.config.plan import Plan
+from numscope.config import plan_file
 from numscope.config.plan_file import KEYS, load_plan
 from numscope.errors import InputError
 from tests.capture.loops import inputs, language_loss, mlp, tiny
@@ -203,8 +203,8 @@ MANUAL = ROOT / "docs" / "simulation.md"
 
 
 def test_the_manual_lists_every_key():
-    for field in dataclasses.fields(Plan):
-        assert f"| `{field.name}` | {field.metadata['description']} |" in MANUAL.read_text()
+    for key, option in plan_file.OPTIONS.items():
+        assert f"| `{key}` | {option.meaning} |" in MANUAL.read_text()
 
 
 @pytest.mark.parametrize("language", ["yaml", "json"])

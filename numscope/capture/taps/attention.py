@@ -1,109 +1,123 @@
-"""Attention written out: a product of two activations, a softmax of it, and a product by that."""
+"""Taps attention: as one kernel, or written out as a product, a softmax and another product."""
 
-from dataclasses import dataclass
+import functools
 
 import torch
 
-from numscope.capture import torch_private
-from numscope.capture.frames import Frame
-from numscope.capture.taps import gradients
-from numscope.capture.taps.gradients import Gradient
-from numscope.capture.visits import Visit
+from numscope.capture.recorder import Recorder
+from numscope.capture.taps.probabilities import Probabilities
+from numscope.capture.taps.tap import Gradient, Tap, tap_attention
+from numscope.tracing import torch_private
+from numscope.tracing.autograd import find_feeders, gradient_edge
+from numscope.tracing.gemms import (
+    Activations,
+    AttentionKernel,
+    ScoreProduct,
+    Softmaxed,
+    find_scores,
+    note_scores,
+    take_softmaxed,
+)
+from numscope.tracing.stack import Frame
+from numscope.tracing.tensors import TensorView
 
-
-@dataclass
-class Scores:
-    """A product that will prove to be query · keyᵀ if a softmax follows."""
-
-    query: torch.Tensor
-    key: torch.Tensor
-    result: torch.Tensor
-    since: int
-    # Taken at once, as masking in place moves the result to another node.
-    node: torch.autograd.graph.Node | None
-
-    def fits(self, probs: torch.Tensor) -> bool:
-        queries, keys = self.result.shape[-2:]
-        # A sink adds one column to the scores.
-        return probs.shape[-2:] in ((queries, keys), (queries, keys + 1))
-
-
-@dataclass
-class Softmaxed:
-    visit: Visit | None
-    queries: int
-
-
-def take_softmaxed(frame: Frame, left: torch.Tensor) -> Softmaxed | None:
-    """The softmax that gave `left`, if its product is attention's second."""
-    pending, frame.softmaxed = frame.softmaxed, None
-    return pending if pending and left.shape[-2] == pending.queries else None
-
-
-def note_scores(frame: Frame, scores: Scores) -> None:
-    # Relative positions add products of their own before the softmax.
-    frame.scores = [*frame.scores[-3:], scores]
-
-
-def scores_behind(innermost: Frame, probs: torch.Tensor) -> tuple[Frame, Scores] | None:
-    # The softmax may be a module of its own, below the one that multiplies.
-    frame: Frame | None = innermost
-    while frame and not frame.scores:
-        frame = frame.parent
-    return next(((frame, s) for s in frame.scores if s.fits(probs)), None) if frame else None
+_INPUTS = ("query", "key", "value")
 
 
 def tap_activations(
-    frame: Frame, left: torch.Tensor, right: torch.Tensor, output: torch.Tensor, since: int
+    recorder: Recorder, frame: Frame, found: Activations, output: torch.Tensor, since: int
 ) -> None:
+    left, right = found.left, found.right
     pending = take_softmaxed(frame, left)
     if pending is None:
-        note_scores(frame, Scores(left, right, output, since, output.grad_fn))
-    elif visit := pending.visit:
-        visit.record("probs", left, dtype=output.dtype)
-        visit.record("value", right, dtype=output.dtype)
-        visit.record("output", output)
-        shapes = output.shape, left.shape, right.shape
+        note_scores(frame, ScoreProduct(left, right, output, since, output.grad_fn))
+    elif pending.call:
+        tap, shapes = Tap(recorder, pending.call), (output.shape, left.shape, right.shape)
+        tap.record("probs", left, TensorView(output.dtype))
+        tap.record("value", right, TensorView(output.dtype))
+        tap.record("output", output)
 
-        def record_gradients(*found: Gradient) -> None:
+        def record_gradients(*gradients: Gradient) -> None:
             roles = ("grad_output", "grad_probs", "grad_value")
-            for role, gradient, shape in zip(roles, found, shapes, strict=True):
-                visit.record(role, gradient, shape=shape)
+            for role, gradient, shape in zip(roles, gradients, shapes, strict=True):
+                tap.record(role, gradient, TensorView(shape=shape))
 
-        gradients.on_product(visit, output.grad_fn, since, record_gradients)
+        tap.on_product(output.grad_fn, since, record_gradients)
 
 
-def tap_softmax(innermost: Frame, probs: torch.Tensor) -> None:
-    behind = scores_behind(innermost, probs)
+def tap_softmax(recorder: Recorder, innermost: Frame, probs: torch.Tensor) -> None:
+    behind, layer = find_scores(innermost, probs), innermost.layer
     if behind is None:
-        if probs.dim() >= 4 and (visit := innermost.visit(innermost.layer, "softmax")):
-            if visit.layer.records_passes(visit.batch.step):
+        if probs.dim() >= 4 and (call := innermost.new_call(layer, "softmax")):
+            if layer.records_passes(call.batch.step):
                 message = "Its softmax looks like attention, but no matmul gave the scores."
-                visit.recorder.faults.miss("unsupported", message, visit.layer.name)
-            visit.recorder.faults.notice(
+                recorder.errors.miss("unsupported", message, layer.name)
+            recorder.errors.notice(
                 "attention_not_captured",
-                f"The softmax in {visit.layer.name or 'the model'} looks like attention, but no "
+                f"The softmax in {layer.name or 'the model'} looks like attention, but no "
                 "matmul gave its scores, so that attention is NOT CAPTURED.",
-                module=visit.layer.name,
+                module=layer.name,
             )
         return
     frame, scores = behind
-    frame.multiplied = True
-    found = frame.visit(frame.layer, "attention")
-    visit = found and found.of_product("attention")
-    frame.scores, frame.softmaxed = [], Softmaxed(visit, probs.shape[-2])
-    if visit is None:
+    tap = tap_attention(recorder, frame)
+    frame.scores, frame.softmaxed = [], Softmaxed(tap.call if tap else None, probs.shape[-2])
+    if tap is None:
         return
-    gradients.miss_if_hidden(frame, visit)
-    dtype = scores.result.dtype
-    visit.record("query", scores.query, dtype=dtype)
-    visit.record("key", scores.key, dtype=dtype, transposed=True)
+    tap.record("query", scores.query, TensorView(scores.result.dtype))
+    tap.record("key", scores.key, TensorView(scores.result.dtype, transposed=True))
     with torch_private.Isolated():
         shapes = scores.result.shape, scores.query.shape, scores.key.transpose(-2, -1).shape
 
     def record_gradients(of_scores: Gradient, of_query: Gradient, of_key: Gradient) -> None:
-        visit.record("grad_scores", of_scores, shape=shapes[0])
-        visit.record("grad_query", of_query, shape=shapes[1])
-        visit.record("grad_key", of_key, transposed=True, shape=shapes[2])
+        tap.record("grad_scores", of_scores, TensorView(shape=shapes[0]))
+        tap.record("grad_query", of_query, TensorView(shape=shapes[1]))
+        tap.record("grad_key", of_key, TensorView(transposed=True, shape=shapes[2]))
 
-    gradients.on_product(visit, scores.node, scores.since, record_gradients)
+    tap.on_product(scores.node, scores.since, record_gradients)
+
+
+def tap_kernel(
+    recorder: Recorder, frame: Frame, found: AttentionKernel, output: torch.Tensor, since: int
+) -> None:
+    """Tap a kernel's edges. For scaled_dot_product_attention, recompute its probabilities too."""
+    tap = tap_attention(recorder, frame)
+    if tap is None:
+        return
+    inputs, layout, options = found.inputs, found.layout, found.options
+    dtype, head_shape = output.dtype, inputs[0].shape[:-1]
+
+    def record(role: str, tensor: torch.Tensor | None) -> None:
+        if layout and tensor is not None:
+            with torch_private.Isolated():
+                whole = tensor.reshape(*head_shape, -1) if role.endswith("output") else tensor
+                tensor = _heads_first(whole, layout)
+        tap.record(role, tensor, TensorView(dtype))
+
+    for role, tensor in zip(_INPUTS, inputs, strict=True):
+        record(role, tensor)
+    hidden = None if options is None else Probabilities(tap, inputs, dtype, **options)
+    if hidden:
+        hidden.record_forward(keep=output.requires_grad)
+    record("output", output)
+
+    def record_backward(gradient: torch.Tensor | None) -> None:
+        record("grad_output", gradient)
+        if hidden and gradient is not None:
+            hidden.record_backward(gradient)
+
+    tap.on_output(output, since, record_backward)
+    edges = [gradient_edge(tensor) for tensor in inputs]
+    for index, (role, edge) in enumerate(zip(_INPUTS, edges, strict=True)):
+        slots = find_feeders(output, since, edge)
+        if edges.count(edge) > 1:
+            # One tensor in several roles is used in their order.
+            turn = edges[:index].count(edge)
+            slots = slots[turn : turn + 1] if len(slots) == edges.count(edge) else []
+        tap.on_sum(slots, functools.partial(record, f"grad_{role}"))
+
+
+def _heads_first(x: torch.Tensor, layout: str) -> torch.Tensor:
+    """Permute a layout of batch, sequence (or tokens), heads and dimension to b, h, s, d."""
+    layout = layout.replace("t", "s")
+    return x.permute(*(layout.index(axis) for axis in "bhsd" if axis in layout))

@@ -1,39 +1,44 @@
-"""Modules that are tapped from outside: by their arguments and what they return."""
+"""Taps a module from outside: by its arguments and what it returns."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from numscope.capture.adapters import FusedAttention, FusedLinear
-from numscope.capture.frames import Frame
-from numscope.capture.taps import fused, gradients
-from numscope.capture.taps.fused_attention import tap_fused_attention
+from numscope.capture.recorder import Recorder
+from numscope.capture.taps.attention import tap_kernel
+from numscope.capture.taps.linear import tap_hidden_product
+from numscope.capture.taps.tap import Tap
+from numscope.tracing.adapters import AttentionAdapter, LinearAdapter
+from numscope.tracing.autograd import gradient_edge
+from numscope.tracing.gemms import AttentionKernel
+from numscope.tracing.stack import Frame
+from numscope.tracing.tensors import AS_GIVEN, TensorView
 
 
-def enter(frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def tap_boundary(
+    recorder: Recorder, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     adapter, arguments = frame.layer.adapter, [*args, *kwargs.values()]
-    if isinstance(adapter, FusedLinear):
+    if isinstance(adapter, LinearAdapter):
         if not adapter.visible:
-            fused.tap_hidden_product(frame, adapter, arguments)
-    elif isinstance(adapter, FusedAttention):
+            tap_hidden_product(recorder, frame, adapter, arguments)
+    elif isinstance(adapter, AttentionAdapter):
         inputs = [*args, *(kwargs[name] for name in adapter.keywords[len(args) :])][:3]
         layout = kwargs.get("qkv_format") or frame.layer.module.qkv_format
-        frame.at_exit.append(
-            lambda output: tap_fused_attention(frame, inputs, output, frame.since, str(layout))
-        )
+        found = AttentionKernel(inputs, str(layout))
+        frame.at_exit.append(lambda y: tap_kernel(recorder, frame, found, y, frame.since))
     else:
-        _tap_module(frame, _first_tensor(arguments))
+        _tap_module(recorder, frame, _first_tensor(arguments))
 
 
-def _tap_module(frame: Frame, x: torch.Tensor | None) -> None:
-    found = frame.visit(frame.layer, "module")
-    if found is None:
+def _tap_module(recorder: Recorder, frame: Frame, x: torch.Tensor | None) -> None:
+    call = frame.new_call(frame.layer, "module")
+    if call is None:
         return
-    visit = found.but(kind="module")
-    visit.record("input", x)
-    edge = None if x is None else gradients.edge_of(x)
-    shape = None if x is None else x.shape
+    tap = Tap(recorder, call.replace(kind="module"))
+    tap.record("input", x)
+    edge, view = (None, AS_GIVEN) if x is None else (gradient_edge(x), TensorView(shape=x.shape))
 
     def leave(output: Any) -> None:
         y = _first_tensor(output)
@@ -41,13 +46,9 @@ def _tap_module(frame: Frame, x: torch.Tensor | None) -> None:
             return
         # An attention module has had its `output` from the attention itself.
         if not frame.multiplied:
-            visit.record("output", y)
-            output_shape = y.shape
-            gradients.on_output(
-                visit, y, frame.since, lambda g: visit.record("grad_output", g, shape=output_shape)
-            )
-        slots = gradients.feeders(y, frame.since, edge) if edge else []
-        gradients.on_sum(visit, slots, lambda g: visit.record("grad_input", g, shape=shape))
+            tap.record("output", y)
+            tap.hook_grad_output(y, frame.since)
+        tap.hook_exit("grad_input", y, frame.since, edge, view)
 
     frame.at_exit.append(leave)
 

@@ -1,4 +1,4 @@
-"""The torch function mode: it runs every op unchanged, and shows the products to the taps."""
+"""The torch function mode that runs every op unchanged, and shows the products to the taps."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,71 +6,69 @@ from typing import Any
 import torch
 import torch.nn.functional as functional
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from numscope.capture import torch_private
-from numscope.capture.frames import Frame
 from numscope.capture.recorder import Recorder
-from numscope.capture.taps import attention, experts, products
-from numscope.capture.taps.fused_attention import tap_fused_attention
+from numscope.capture.taps import attention, experts
 from numscope.capture.taps.linear import tap_linear
+from numscope.tracing import gemms, torch_private
+from numscope.tracing.stack import Frame, ObservingMode, ThreadState
 
 
-def _tap(frame: Frame, found: products.Found | None, out: Any, since: int) -> None:
+def _tap(recorder: Recorder, frame: Frame, found: gemms.Found, out: Any, since: int) -> None:
     """`since` is autograd's sequence number before the op."""
     match found:
-        case products.Linear(weight, x, matrix, transposed):
-            tap_linear(frame, weight, x, matrix, out, since, transposed)
-        case products.Grouped(weight, x, matrices, ends):
-            experts.tap_grouped(frame, weight, x, matrices, ends, out, since)
-        case products.Gather():
-            products.remember_gather(frame, found, out)
-        case products.Gathered():
-            experts.tap_gathered(frame, found, out, since)
-        case products.Activations(left, right):
-            attention.tap_activations(frame, left, right, out, since)
-        case products.Softmax():
-            attention.tap_softmax(frame, out)
-        case products.Attention(inputs, layout, options):
+        case gemms.Linear():
+            tap_linear(recorder, frame, found, out, since)
+        case gemms.Grouped():
+            experts.tap_grouped(recorder, frame, found, out, since)
+        case gemms.Gather():
+            gemms.remember_gather(frame, found, out)
+        case gemms.Gathered():
+            experts.tap_gathered(recorder, frame, found, out, since)
+        case gemms.Activations():
+            attention.tap_activations(recorder, frame, found, out, since)
+        case gemms.Softmax():
+            attention.tap_softmax(recorder, frame, out)
+        case gemms.AttentionKernel():
             output = out if isinstance(out, torch.Tensor) else out[0]
-            tap_fused_attention(frame, inputs, output, since, layout, options)
+            attention.tap_kernel(recorder, frame, found, output, since)
 
 
-class TapMode(TorchFunctionMode):
-    def __init__(self, running: Any, recorder: Recorder, count: Callable[..., None]) -> None:
+class TapMode(ObservingMode):
+    def __init__(self, thread: ThreadState, recorder: Recorder, count: Callable[..., None]) -> None:
         """`count` is told of every product and its result, recorded or not."""
-        self._running, self._recorder, self._count = running, recorder, count
+        self._thread, self._recorder, self._count = thread, recorder, count
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        frame = self._running.frame
-        if frame is None or frame.stamp is None:
+        frame = self._thread.frame
+        if frame is None or frame.identify is None:
             return func(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
             with self:
-                return products.attend_in_the_open(*args, **kwargs)
+                return gemms.traceable_multi_head_attention(*args, **kwargs)
         since = torch_private.next_sequence_number()
         result = func(*args, **kwargs)
         try:
             self._see(frame, func, args, kwargs, result, since)
         except Exception as error:
-            self._recorder.faults.failed(error, frame.layer.name)
+            self._recorder.errors.failed(error, frame.layer.name)
         return result
 
     def _see(self, frame: Frame, op: Any, args: Any, kwargs: Any, result: Any, since: int) -> None:
         if frame.layer.hides_product:
             # What it multiplies inside is rounded already.
             return
-        find = products.finder_for(op)
+        find = gemms.finder_for(op)
         found = find(frame, *args, **kwargs) if find else None
         if found:
-            _tap(frame, found, result, since)
+            _tap(self._recorder, frame, found, result, since)
             self._count(found, result)
         if uses := self._recorder.uses:
-            if isinstance(found, products.WeightFirst) and isinstance(found.right, nn.Parameter):
+            if isinstance(found, gemms.WeightFirst) and isinstance(found.right, nn.Parameter):
                 # Such as LoRA's B @ A, which makes a weight and multiplies no activation.
                 op = torch.add
-            if not isinstance(found, products.Linear | products.Grouped | products.Gathered):
+            if not isinstance(found, gemms.Linear | gemms.Grouped | gemms.Gathered):
                 uses.note_op(frame, op, (*args, *kwargs.values()) if kwargs else args, result)

@@ -1,34 +1,29 @@
-"""Parameters and their accumulated gradients, once a step, as their optimizer is about to step."""
+"""Taps parameters and their accumulated gradients, once a step, just before they are updated."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch.optim import Optimizer
 
-from numscope.capture import placement, torch_private
-from numscope.capture.layers import Layer, Layers
-from numscope.capture.optimizers import parameters_of
 from numscope.capture.recorder import Recorder
-from numscope.capture.visits import MicroBatch, Visit
+from numscope.capture.taps.tap import Tap
+from numscope.tracing.calls import LayerCall, MicroBatch
+from numscope.tracing.layers import Layers
+from numscope.tracing.optimizers import parameter_ids
+from numscope.tracing.parameters import ModelParameter, list_parameters, stored_values
+from numscope.tracing.tensors import TensorView
 
 
-class Parameters:
+class ParameterTap:
     """The parameters of one captured step. Each waits for its own optimizer, if it has one."""
 
     def __init__(self, layers: Layers, recorder: Recorder, step: int) -> None:
         self._recorder, self._batch = recorder, MicroBatch(step, None)
-        # A tied parameter goes by the first selected module that holds it.
-        self._all: dict[int, tuple[int, Layer, str, Any]] = {}
-        self._ids: set[int] = set()
-        for layer in layers:
-            wanted = layer.selected and (not layer.policy.steps or step in layer.policy.steps)
-            for name, parameter in torch_private.own_parameters(layer.module).items():
-                self._ids.add(id(parameter))
-                if wanted and parameter is not None and id(parameter) not in self._all:
-                    entry = len(self._all), layer, layer.full_name(name), parameter
-                    self._all[id(parameter)] = entry
-        self._waiting = set(self._all)
-        self._frozen = {key for key, entry in self._all.items() if not entry[3].requires_grad}
+        self._selected = list_parameters(layer for layer in layers if layer.is_selected_on(step))
+        self._ids = {id(tensor) for layer in layers for tensor in layer.parameters.values()}
+        # Each id, with its place in the model.
+        self._waiting = {key: place for place, key in enumerate(self._selected)}
+        self._frozen = {key for key, p in self._selected.items() if not p.tensor.requires_grad}
         self._states: set[int] = set()
 
     def record(self, optimizer: Optimizer | None, loss_scale: torch.Tensor | None) -> None:
@@ -36,28 +31,26 @@ class Parameters:
 
         `loss_scale` is the factor that their gradients still hold.
         """
-        due = self._waiting
+        due: Iterable[int] = self._waiting
         # An optimizer of master weights holds none of the model's own, and so stands for all.
-        if optimizer and (updated := parameters_of(optimizer) & self._ids):
-            due = (updated | self._frozen) & self._waiting
-        self._waiting, self._frozen = self._waiting - due, set()
-        for _, layer, name, parameter in sorted(map(self._all.__getitem__, due)):
-            visit = self._visit(layer, name, parameter)
-            # ZeRO-3 leaves the parameter empty, and keeps this rank's slice beside it.
-            visit.record("param", getattr(parameter, "ds_tensor", parameter))
-            visit.record("param_grad", placement.gradient_of(parameter), loss_scale=loss_scale)
+        if optimizer and (updated := parameter_ids(optimizer) & self._ids):
+            due = [key for key in updated | self._frozen if key in self._waiting]
+        self._frozen = set()
+        for key in sorted(due, key=self._waiting.__getitem__):
+            del self._waiting[key]
+            parameter = self._selected[key]
+            tap = self._tap(parameter, parameter.name)
+            tap.record("param", stored_values(parameter.tensor))
+            tap.record("param_grad", parameter.gradient, TensorView(loss_scale=loss_scale))
 
     def record_state(self, optimizer: Optimizer) -> None:
-        """After the update: each tensor of the optimizer's state that has its parameter's shape."""
-        for _, layer, name, parameter in self._all.values():
-            master = getattr(parameter, "main_param", None)
-            held = parameter if master is None else master
-            for key, state in optimizer.state.get(held, {}).items():
-                fits = isinstance(state, torch.Tensor) and state.dim() and state.shape == held.shape
-                if fits and id(state) not in self._states:
+        for parameter in self._selected.values():
+            for key, state in parameter.state(optimizer):
+                if id(state) not in self._states:
                     self._states.add(id(state))
-                    self._visit(layer, f"{name}.{key}", parameter).record("param_state", state)
+                    self._tap(parameter, f"{parameter.name}.{key}").record("param_state", state)
 
-    def _visit(self, layer: Layer, name: str, parameter: Any) -> Visit:
-        about = {"kind": "module", "parameter_name": name, "parameter": parameter}
-        return Visit(self._recorder, layer, self._batch, **about)
+    def _tap(self, parameter: ModelParameter, name: str) -> Tap:
+        layer, tensor = parameter.layer, parameter.tensor
+        call = LayerCall(layer, self._batch, kind="module", parameter_name=name, parameter=tensor)
+        return Tap(self._recorder, call)

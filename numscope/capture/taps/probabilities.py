@@ -1,4 +1,4 @@
-"""Works out what scaled_dot_product_attention never shows, in bounded pieces, before dropout."""
+"""Recomputes the probabilities that scaled_dot_product_attention hides, in bounded pieces."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from numscope.capture import placement, torch_private
-from numscope.capture.visits import Visit
+from numscope.capture.taps.tap import Tap
 from numscope.kernels.heads import PIECE_ROWS, Pieces
 from numscope.kernels.transfer import parked
+from numscope.tracing import torch_private
+from numscope.tracing.tensors import local
 
 # Values in a piece. Working on one takes about three float32 copies: 200 MB.
 PIECE = 2**24
@@ -18,7 +19,7 @@ PIECE = 2**24
 class Probabilities:
     def __init__(
         self,
-        visit: Visit,
+        tap: Tap,
         inputs: Sequence[torch.Tensor],
         dtype: torch.dtype,
         attn_mask: torch.Tensor | None = None,
@@ -26,16 +27,18 @@ class Probabilities:
         scale: float | None = None,
         **_: Any,
     ) -> None:
-        self._visit, self._dtype = visit.but(recomputed=True), dtype
+        self._tap, self._dtype = tap.replace(recomputed=True), dtype
         self._causal, self._device = is_causal, inputs[0].device
         self._scale = 1 / math.sqrt(inputs[0].shape[-1]) if scale is None else scale
         with torch_private.Isolated():
             given = [*inputs] if attn_mask is None else [*inputs, attn_mask]
-            self._kept = [placement.local(tensor).detach() for tensor in given]
+            self._kept = [local(tensor).detach() for tensor in given]
 
     def record_forward(self, keep: bool) -> None:
         self._record("probs", None)
-        wanted = any(map(self._visit.wants, ("grad_probs", "grad_scores"))) or self._visit.operands
+        wanted = (
+            any(map(self._tap.call.wants, ("grad_probs", "grad_scores"))) or self._tap.call.operands
+        )
         if not keep or not wanted:
             self._kept = []
         elif torch_private.saved_tensors_are_hooked():
@@ -47,8 +50,8 @@ class Probabilities:
         if self._kept:
             with torch_private.Isolated():
                 self._kept = [tensor.to(self._device, non_blocking=True) for tensor in self._kept]
-            self._record("grad_probs", placement.local(grad_output))
-            self._record("grad_scores", placement.local(grad_output))
+            self._record("grad_probs", local(grad_output))
+            self._record("grad_scores", local(grad_output))
             if not torch_private.keeps_graph():
                 self._kept = []
 
@@ -70,7 +73,7 @@ class Probabilities:
 
         count = sum(1 for _ in _cuts(math.prod(shape[:-2]), *shape[-2:]))
         if count:
-            self._visit.record(role, Pieces(pieces, count, shape, self._device, head))
+            self._tap.record(role, Pieces(pieces, count, shape, self._device, head))
 
     def _piece(
         self,
@@ -117,7 +120,7 @@ class Probabilities:
 
 
 def _cuts(heads: int, queries: int, keys: int) -> Iterator[tuple[slice, slice]]:
-    """Whole heads where one fits a piece; else runs of its rows."""
+    """Cut into groups of whole heads where a head fits a piece, and else into runs of its rows."""
     if not heads * queries * keys:
         return
     group = max(1, PIECE // (queries * keys))

@@ -1,4 +1,4 @@
-"""Judges each step by its loss."""
+"""Tells from each step's loss whether the run is diverging."""
 
 import math
 import statistics
@@ -16,7 +16,7 @@ SUSPECT = 0.5
 
 
 @dataclass(frozen=True)
-class Verdict:
+class LossCheck:
     # Whether the state that the step began from is sound.
     good: bool
     # Whether the window's mean is well within the limit.
@@ -25,28 +25,28 @@ class Verdict:
     alarm: str | None = None
 
 
-class LossWatch:
+class LossChecker:
     def __init__(self, options: Options) -> None:
         self._window, self._threshold = options.window, options.threshold
         self._level = options.level
         self._losses: list[float] = []
 
-    def observe(self, loss: float) -> Verdict:
+    def observe(self, loss: float) -> LossCheck:
         if not math.isfinite(loss):
-            return Verdict(False, False, f"the loss is {loss}")
+            return LossCheck(False, False, f"the loss is {loss}")
         earlier, window, level = self._losses, self._window, self._level
         self._losses = [*earlier, loss][-RECENT_WINDOWS * window :]
         mean = statistics.fmean(self._losses[-window:])
         if level is not None:
             alarm = f"the mean loss is {mean:.4g}, above the level of {level:.4g}"
             calm = mean <= level - (1 - HYSTERESIS) * abs(level)
-            return Verdict(max(loss, mean) <= level, calm, alarm if mean > level else None)
+            return LossCheck(max(loss, mean) <= level, calm, alarm if mean > level else None)
         if not earlier:
-            return Verdict(True, True)
+            return LossCheck(True, True)
         starts = range(max(1, len(earlier) - window + 1))
         recent = min(statistics.fmean(earlier[start : start + window]) for start in starts)
         rise, limit = mean - recent, self._threshold * abs(recent)
-        return Verdict(
+        return LossCheck(
             good=loss - recent <= limit and rise <= SUSPECT * limit,
             calm=rise <= HYSTERESIS * limit,
             alarm=f"the mean loss has risen from {recent:.4g} to {mean:.4g}"

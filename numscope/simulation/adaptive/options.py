@@ -1,22 +1,21 @@
 """The keywords of `Simulation.adaptive`."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-import pydantic
-
+from numscope.config.options import read_keywords
 from numscope.config.settings import setting
-from numscope.config.validation import Reader
 from numscope.errors import InputError
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
 @dataclass(frozen=True)
 class Options:
-    __pydantic_config__: ClassVar = {"allow_inf_nan": False}
-
     window: int = setting(5, "The loss is the mean of so many steps", ge=1)
     threshold: float = setting(0.1, "Fall back when it is this much above the recent loss", gt=0)
     level: float | None = setting(None, "Instead, fall back when it is above this level")
@@ -30,23 +29,14 @@ class Options:
     folder: Any = setting(None, "Keep them in this folder. Default: in the host's memory")
     resume: bool = setting(False, "Begin from the folder's latest snapshot, if it has one")
     also: tuple[Any, ...] = setting(
-        (), "More to roll back: a `torch.Generator`, or anything with a `state_dict`"
+        (), "More to roll back: a `torch.Generator`, or anything with a `state_dict`", _as_tuple
     )
     group: Any = setting(None, "The process group that decides together. Default: all ranks")
 
     @staticmethod
     def read(values: Mapping[str, Any]) -> "Options":
-        reader = Reader(lambda path: "")
-        reader.check_keys(values, [field.name for field in dataclasses.fields(Options)], ())
-        given = {key: value for key, value in values.items() if value is not None}
-        if not isinstance(given.get("also", ()), list | tuple):
-            given["also"] = [given["also"]]
-        try:
-            options = pydantic.TypeAdapter(Options).validate_python(given)
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            raise reader.refusal(first["loc"], f"{first['msg']}, not {first['input']!r}.") from None
-        if "level" in given and "threshold" in given:
+        options = read_keywords(Options, values)
+        if options.level is not None and values.get("threshold") is not None:
             raise InputError("level takes the place of threshold. Give only one of them.")
         if not isinstance(options.folder, str | os.PathLike | None) or "://" in str(options.folder):
             raise InputError(f"folder must be a path on a disk, not {options.folder!r}.")

@@ -1,12 +1,15 @@
-"""What ranks tell each other, so that all decide alike."""
+"""Shares losses and layers' errors between ranks, so that all decide alike."""
 
+import math
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as distributed
+from torch import Tensor
 
-from numscope.capture.views import scalar_copy
 from numscope.errors import InputError
+from numscope.simulation.calls import SimulationState
+from numscope.tracing.tensors import scalar_copy
 
 Value = TypeVar("Value")
 
@@ -21,7 +24,7 @@ class Ranks:
         self.rank = distributed.get_rank() if grouped else 0
 
     def mean(self, loss: Any) -> float:
-        """Over the ranks that have one. This waits for the device."""
+        """Average the loss over the ranks that have one. This waits for the device."""
         if hasattr(loss, "full_tensor"):
             loss = loss.full_tensor()
         totals = [0.0, 0.0] if loss is None else [scalar_copy(loss, "The loss").item(), 1.0]
@@ -42,3 +45,34 @@ class Ranks:
         values = [value] * self.count
         distributed.all_gather_object(values, value, group=self._group)
         return values
+
+
+class WorstLayers:
+    """Orders layers by how much rounding has harmed their operands."""
+
+    def __init__(self, state: SimulationState, ranks: Ranks, wanted: bool) -> None:
+        self._state, self._ranks = state, ranks
+        self._errors: dict[str, Tensor] = {}
+        state.errors = {} if wanted else None
+
+    def close(self) -> None:
+        self._state.errors = None
+
+    def end_step(self, good: bool) -> None:
+        """Keep the errors of the last good step, as in one that has diverged all look bad."""
+        latest = self._state.errors
+        if latest is not None:
+            self._errors = self._errors | latest if good else latest | self._errors
+            self._state.errors = {}
+
+    def widen(self, raised: list[str], count: int | None) -> list[str] | None:
+        """Return `count` layers, or twice as many as are raised already; None once that is all."""
+        if count is None:
+            return None
+        errors: dict[str, float] = {}
+        for own in self._ranks.gather({name: x.item() for name, x in self._errors.items()}):
+            for name, error in own.items():
+                errors[name] = max(errors.get(name, 0), math.inf if math.isnan(error) else error)
+        rest = sorted(errors.keys() - set(raised), key=lambda name: (-errors[name], name))
+        more = len(raised) or count
+        return [*raised, *rest[:more]] if more < len(rest) else None

@@ -1,4 +1,4 @@
-"""Everything that a rollback restores, as plain containers of tensors and numbers.
+"""Gathers and restores all that a rollback undoes, as plain containers of tensors and numbers.
 
 Each rank holds its own shards, so nothing here communicates.
 """
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from numscope.capture import placement
 from numscope.errors import InputError
+from numscope.tracing.optimizers import optimized_parameters
+from numscope.tracing.tensors import local
 
 Tree = dict[str, Any]
 # A tensor's place in a tree is a dict with this key, its device, and for a DTensor its layout.
@@ -22,7 +23,7 @@ VALUES = "numscope.values"
 
 
 def mapped(tree: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
-    """A copy that shares nothing with the tree, but for what `change` returns."""
+    """Copy a tree, with `change` applied to its leaves. Nothing else is shared."""
     if is_leaf(tree):
         return change(tree)
     if isinstance(tree, dict):
@@ -57,8 +58,10 @@ class TrainingState:
         self._layouts: dict[str, Any] = {}
 
     def gather(self) -> Tree:
-        """It refers to the parameters and the optimizers' state, which stay as they are until an
-        optimizer steps. All that a forward pass or a scheduler may change is copied now.
+        """Return the state. All that a forward pass or a scheduler may change is copied now.
+
+        Parameters and the optimizers' state are only referred to, as they last until an optimizer
+        steps.
         """
         parameters, buffers = self._tensors()
         optimizers = [optimizer.state_dict() for optimizer in self._optimizers]
@@ -79,12 +82,12 @@ class TrainingState:
         parameters, buffers = self._tensors()
         self._check_fits(tree, parameters)
         for name, parameter in parameters.items():
-            placement.local(parameter).copy_(tree["parameters"][name][VALUES])
+            local(parameter).copy_(tree["parameters"][name][VALUES])
             parameter.grad = None
-            self._layout_of(parameter)
+            self._remember_layout(parameter)
         for name, held in tree["buffers"].items():
-            if name in buffers and placement.local(buffers[name]).shape == held[VALUES].shape:
-                placement.local(buffers[name]).copy_(held[VALUES])
+            if name in buffers and local(buffers[name]).shape == held[VALUES].shape:
+                local(buffers[name]).copy_(held[VALUES])
             else:
                 # Such as a cache of positions, which has grown since.
                 chunk, path = name.split("/", 1)
@@ -118,13 +121,13 @@ class TrainingState:
         # Master weights belong to no module.
         known = {id(parameter) for parameter in parameters.values()}
         for index, optimizer in enumerate(self._optimizers):
-            own = (p for p in _parameters_of(optimizer) if id(p) not in known)
+            own = (p for p in optimized_parameters(optimizer) if id(p) not in known)
             parameters |= {f"optimizer {index}/{number}": p for number, p in enumerate(own)}
         return parameters, buffers
 
     def _check_fits(self, tree: Tree, parameters: Mapping[str, Tensor]) -> None:
         saved = {name: (x[VALUES].shape, x[VALUES].dtype) for name, x in tree["parameters"].items()}
-        own = {name: (placement.local(p).shape, p.dtype) for name, p in parameters.items()}
+        own = {name: (local(p).shape, p.dtype) for name, p in parameters.items()}
         if odd := [name for name in saved | own if saved.get(name) != own.get(name)]:
             raise InputError(
                 f"The snapshot is of another model: its {odd[0].partition('/')[2]} is missing, new "
@@ -139,8 +142,8 @@ class TrainingState:
 
     def _hold(self, tree: Any, clone: bool) -> Any:
         def hold(x: Tensor) -> Tree:
-            values = placement.local(x).detach()
-            where = {"device": str(x.device), "layout": self._layout_of(x)}
+            values = local(x).detach()
+            where = {"device": str(x.device), "layout": self._remember_layout(x)}
             return {VALUES: values.clone() if clone else values, **where}
 
         return mapped(tree, torch.is_tensor, hold)
@@ -148,7 +151,7 @@ class TrainingState:
     def _release(self, tree: Any) -> Any:
         return mapped(tree, is_held, self._live)
 
-    def _layout_of(self, x: Any) -> str | None:
+    def _remember_layout(self, x: Any) -> str | None:
         if not hasattr(x, "device_mesh"):
             return None
         key = f"{tuple(x.shape)} {x.placements} {x.device_mesh.mesh.tolist()}"
@@ -170,15 +173,11 @@ class TrainingState:
         return DTensor.from_local(values, mesh, placements, shape=shape, stride=stride)
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _load_exactly(optimizer: Optimizer, state: Tree) -> None:
     optimizer.load_state_dict(state)
     # That casts all state to its parameter's dtype, such as float32 moments to bfloat16.
     numbers = (number for group in state["param_groups"] for number in group["params"])
-    for number, parameter in zip(numbers, _parameters_of(optimizer), strict=True):
+    for number, parameter in zip(numbers, optimized_parameters(optimizer), strict=True):
         for key, value in state["state"].get(number, {}).items():
             if torch.is_tensor(value) and optimizer.state[parameter][key].dtype != value.dtype:
                 optimizer.state[parameter][key] = value

@@ -1,0 +1,183 @@
+"""Runs a training script unchanged, and attaches to the model that it trains."""
+
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim import Optimizer
+
+from numscope.capture.agent import Capture, attach, session_behind
+from numscope.capture.schedule import Schedule
+from numscope.capture.session import Session
+from numscope.config.settings import Settings, load_settings
+from numscope.errors import InputError
+from numscope.tracing.clock import StepListener
+from numscope.tracing.error_log import log
+from numscope.tracing.layers import is_matrix
+from numscope.tracing.optimizers import optimized_parameters, parameter_ids
+from numscope.tracing.runtime import find_instances
+from numscope.tracing.torch_private import (
+    compiler_callback,
+    is_initialized,
+    never_compiled,
+    watch_compiling,
+)
+
+
+class Companion(Protocol):
+    """Something that is put on the model beside capture, such as a simulation."""
+
+    # Whether it is also for a model that only runs without gradients.
+    for_inference: bool
+
+    def start(self, model: nn.Module, settings: Settings) -> None: ...
+
+    def go_to_step(self, step: int) -> None: ...
+
+    def join_call(self, module: nn.Module, args: tuple[Any, ...]) -> None: ...
+
+
+def run_script(
+    script: str,
+    arguments: Sequence[str],
+    exit_after: int | None,
+    companion: Companion | None = None,
+    **settings: Any,
+) -> None:
+    """Run a script as `python script arguments` would. `settings` are those of `attach`."""
+    if not Path(script).is_file():
+        raise InputError(f"There is no script {script!r}. Put numscope's options before its name.")
+    settings["stop_after"] = exit_after
+    # Bad settings fail now, not after the model has loaded.
+    chosen = load_settings(settings["config"], {k: v for k, v in settings.items() if k != "config"})
+
+    def start(model: nn.Module) -> Capture:
+        if companion:
+            companion.start(model, chosen)
+        capture = attach(model, **settings)
+        if (session := session_behind(capture)) is None:
+            return capture
+
+        def announce(step: int) -> None:
+            if companion:
+                companion.go_to_step(step)
+            print(f"numscope: capturing {type(model).__name__} as {capture.run}", file=sys.stderr)
+
+        if exit_after:
+            session.clock.listeners.append(_ExitWhenFinished(session.schedule))
+        session.on_run = announce
+        if session.has_run:
+            announce(session.clock.step.number)
+        return capture
+
+    sys.argv, sys.path[0] = [script, *arguments], str(Path(script).resolve().parent)
+    finder = _ModelFinder(start, companion)
+    try:
+        runpy.run_path(script, run_name="__main__")
+    finally:
+        finder.stop()
+        if finder.capture:
+            finder.capture.close()
+    if not finder.capture:
+        log.warning(
+            "numscope: the script trained no model in this process, so NOTHING IS CAPTURED."
+        )
+
+
+class _ExitWhenFinished(StepListener):
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._has_exited = schedule, False
+
+    def step_numbered(self) -> None:
+        if self._schedule.is_finished and not self._has_exited:
+            self._has_exited = True
+            sys.exit(0)
+
+
+class _ModelFinder:
+    """The model is the outermost module around the first optimizer's parameters, or else around
+    the first module that runs with gradients.
+    """
+
+    def __init__(self, start: Callable[[nn.Module], Capture], companion: Companion | None) -> None:
+        self.capture: Capture | None = None
+        self._companion = companion
+        self._start, self._construct = start, Optimizer.__init__
+        self._handle: Any = None
+
+        def construct(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            self._construct(optimizer, *args, **kwargs)
+            if not self.capture:
+                self._attach_around(parameter_ids(optimizer))
+            if self.capture and (session := session_behind(self.capture)):
+                self._report_other_models(session, optimizer)
+
+        Optimizer.__init__ = construct  # type: ignore[method-assign, assignment]
+        self._hook()
+        watch_compiling(self._unhook, self._hook, True)
+
+    def stop(self) -> None:
+        Optimizer.__init__ = self._construct  # type: ignore[method-assign]
+        self._stop_searching()
+
+    def _stop_searching(self) -> None:
+        watch_compiling(self._unhook, self._hook, False)
+        self._unhook()
+
+    def _hook(self) -> None:
+        self._handle = register_module_forward_pre_hook(self._before_module)
+
+    def _unhook(self) -> None:
+        self._handle.remove()
+
+    @never_compiled
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or compiler_callback() is not None:
+            return
+        companion, weights = self._companion, [p for p in module.parameters() if p.dim() > 1]
+        if not (companion and companion.for_inference):
+            weights = [p for p in weights if p.requires_grad and torch.is_grad_enabled()]
+        if weights:
+            self._attach_around({id(p) for p in weights})
+            if self.capture:
+                # This call has already passed the point where its hooks would have run.
+                if companion:
+                    companion.join_call(module, args)
+                if (session := session_behind(self.capture)) and not session.clock.closed:
+                    session.stack.before_module(module, args, depth=2)
+
+    def _attach_around(self, parameters: set[int]) -> None:
+        if (model := _find_model(parameters)) is not None:
+            self._stop_searching()
+            self._model, self.capture = model, self._start(model)
+
+    def _report_other_models(self, session: Session, optimizer: Optimizer) -> None:
+        """Report a model that is not captured, such as a GAN's second network."""
+        others = {id(p) for p in optimized_parameters(optimizer) if is_matrix(p)}
+        others -= set(map(id, self._model.parameters()))
+        while others and (model := _find_model(others)) is not None:
+            others -= set(map(id, model.parameters()))
+            kind = type(model).__name__
+            message = (
+                f"The script also trains a {kind}, and `numscope run` captures one model. Call "
+                "capture.attach on a module that holds both."
+            )
+            log.warning("numscope: %s", message)
+            if session.records_here:
+                session.schedule.other_models[f"other model: {kind}"] = message
+
+
+def _find_model(parameters: set[int]) -> nn.Module | None:
+    """Return the outermost of the modules that hold the most of these parameters' ids."""
+
+    def rank(module: nn.Module) -> tuple[int, int]:
+        held = sum(id(parameter) in parameters for parameter in module.parameters())
+        return held, sum(1 for _ in module.modules())
+
+    model = max(filter(is_initialized, find_instances(nn.Module)), key=rank, default=None)
+    return model if model is not None and rank(model)[0] else None

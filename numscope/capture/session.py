@@ -1,0 +1,288 @@
+"""One capture of one model: it builds the parts, opens the run, and closes them again.
+
+Other packages use only `open_sessions`, `Session.record_event` and `Session.go_to_step`.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import json
+import multiprocessing.util
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from numscope.capture import raw, termination
+from numscope.capture.compiled.graphs import COMPILED_GRAPHS
+from numscope.capture.coverage import WeightCoverage, list_coverage
+from numscope.capture.output.admission import RunRequester
+from numscope.capture.output.record_queue import RecordQueue
+from numscope.capture.output.sinks import NoSink, sink_for
+from numscope.capture.passes import CapturedPasses
+from numscope.capture.recorder import Recorder, Statistic
+from numscope.capture.saving import Saver
+from numscope.capture.schedule import Schedule
+from numscope.capture.taps.mode import TapMode
+from numscope.config.schedule import check_step_ranges
+from numscope.config.settings import Settings, stored_config
+from numscope.errors import InputError
+from numscope.health.monitor import Monitor
+from numscope.health.rules import TrendDetector, watched_recipes
+from numscope.kernels.matrix import check_tensor
+from numscope.schema.jobs import Admission
+from numscope.schema.naming import ModulePlace
+from numscope.schema.records import Run
+from numscope.tracing import torch_private
+from numscope.tracing.calls import LayerCall
+from numscope.tracing.clock import StepClock
+from numscope.tracing.error_log import log
+from numscope.tracing.layers import Layer, Layers, policy_for
+from numscope.tracing.stack import ModuleStack
+from numscope.tracing.tensors import AS_GIVEN, local, scalar_copy
+
+_open: list["Session"] = []
+
+
+class Session:
+    def __init__(
+        self, chunks: Sequence[nn.Module], settings: Settings, statistics: Mapping[str, Statistic]
+    ) -> None:
+        self.settings, layers = settings, Layers(chunks, settings)
+        layers.check_patterns()
+        raw.check_settings(settings)
+        check_step_ranges(settings)
+        self._sink: Any = sink_for(settings.store)
+        self._requester = RunRequester(settings, layers, self._sink)
+        identity = self.identity = self._requester.identity
+        if settings.ranks and not any(r in settings.ranks for r in range(identity.world_size)):
+            raise InputError(
+                f"ranks={settings.ranks} names none of this job's {identity.world_size} ranks, "
+                "which count from 0."
+            )
+        trending = watched_recipes(settings)
+        admission = self._requester.request(settings.start_step, updates=None)
+        self.records_here = not settings.ranks or identity.rank in settings.ranks
+        if not self.records_here:
+            # It still counts steps, so that `numscope run --exit-after` ends every rank together.
+            self._sink = NoSink()
+            settings = dataclasses.replace(
+                settings, roles=(), layers=None, watch=False, webhooks=(), tensorboard=None
+            )
+        queue = self._queue = RecordQueue(self._sink, identity, settings)
+        errors = self._errors = queue.errors
+        clock = self.clock = StepClock(chunks, errors, settings.evaluation)
+        stack = self.stack = ModuleStack(layers, clock, errors)
+        monitor = self.monitor = Monitor(stack, settings, identity, queue)
+        recorder = self._recorder = Recorder(settings, statistics, identity, queue)
+        self.schedule = Schedule(stack, settings, recorder, monitor.triggers, self.open_run)
+        self._saver = Saver(clock, self.schedule, monitor, queue)
+        self._passes = CapturedPasses(stack, self.schedule, recorder, monitor, settings)
+        if trending:
+            queue.observe(TrendDetector(settings, trending, monitor.alerter))
+        # The schedule goes first, as it decides whether a step is captured.
+        clock.listeners += [self.schedule, monitor, self._saver]
+        clock.is_ready = self._is_ready
+        stack.listeners += [monitor, self._passes] if settings.watch else [self._passes]
+        stack.open(TapMode(stack.thread, recorder, monitor.count_product))
+        COMPILED_GRAPHS.join(self._passes)
+        self.has_run = False
+        # Called with the first step's number, once the run is open.
+        self.on_run: Callable[[int], None] = lambda step: None
+        # A process that multiprocessing forked runs these, and no atexit functions.
+        self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=100)
+        atexit.register(self.close)
+        _warn_if_captured(layers, identity.run)
+        _open.append(self)
+        termination.join(self._saver.saved)
+        if admission:
+            self._begin_run(admission)
+
+    def open_run(self, start_step: int | None = None) -> bool:
+        """Return whether capture is on. A resume waits until now, when its checkpoint is loaded."""
+        if not (self.has_run or self.clock.closed):
+            try:
+                updates = self.clock.optimizers.count_updates()
+                admission = self._requester.request(start_step, updates)
+                assert admission
+                self._begin_run(admission)
+            except Exception as error:
+                self.close_after(error)
+                if self._errors.must_raise(error):
+                    raise
+                log.error("numscope: the run cannot be opened, so NOTHING IS CAPTURED: %s", error)
+        return not self.clock.closed
+
+    def log(self, scalars: Mapping[str, Any]) -> None:
+        with self.clock.lock, torch_private.Isolated():
+            for name, value in scalars.items():
+                copy = scalar_copy(value, f"log({name}=...)")
+                self.monitor.logged(name, copy)
+                self._queue.put_scalar(name, copy)
+            self._saver.keep_saved()
+
+    def record(self, name: str, tensor: torch.Tensor) -> None:
+        if not self.records_here:
+            return
+        if not isinstance(name, str):
+            raise InputError("record takes a name, then the tensor: cap.record('logits', logits).")
+        with torch_private.Isolated():
+            check_tensor(local(tensor))
+        place, policy = ModulePlace(None, None, None), policy_for(name, self.settings)
+        layer = Layer(nn.Identity(), name, 0, None, place, policy, None)
+        batch = self.schedule.current_batch()
+        call = LayerCall(layer, batch, batch.count_call(name), kind="custom")
+        self._recorder.record(call, "custom", tensor, AS_GIVEN)
+
+    def record_event(self, kind: str, message: str) -> None:
+        if self.open_run():
+            self._queue.event(kind, message)
+
+    def end_step(self) -> None:
+        with self.clock.lock:
+            self._errors.guarded(self._queue.release)()
+            self._errors.guarded(self.clock.advance_by_hand)()
+            self._errors.guarded(self._saver.keep_saved)()
+
+    def go_to_step(self, step: int, repeated: bool) -> None:
+        """Go on from another step. A `repeated` one, after a rollback, begins a new attempt."""
+        if not self.open_run(step):
+            return
+        with self.clock.lock:
+            self._recorder.saw_every_step = False
+            self._errors.guarded(self.schedule.finish_records)(self.clock.step.ended)
+            self._errors.guarded(self.monitor.end_step)(False)
+            self.identity.attempt += repeated
+            self.clock.go_to(step)
+        if repeated:
+            self._mark_attempt()
+
+    def coverage(self) -> list[WeightCoverage]:
+        if not self.records_here:
+            return list_coverage(self.stack.layers, set(), {}, "this rank is left out by ranks")
+        waiting = None if self.schedule.captured_steps else "no step has been captured yet"
+        if not self.clock.closed:
+            self._errors.guarded(self.schedule.finish_records)(False)
+        missed = self._queue.missed_modules
+        return list_coverage(self.stack.layers, self._recorder.multiplied, missed, waiting)
+
+    def flush(self) -> None:
+        if self.has_run and not self.clock.closed:
+            with self.clock.lock:
+                self._saver.settle()
+            self._queue.flush()
+
+    def close(self) -> None:
+        # An exception that ends a script is left here, for the functions that run at exit.
+        fatal = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        self.close_after(sys.exception() or fatal)
+
+    def close_after(self, error: BaseException | None) -> None:
+        if self.clock.closed:
+            return
+        with contextlib.ExitStack() as last, self.clock.lock, contextlib.ExitStack() as closing:
+            last.callback(termination.leave, self._saver.saved)
+            closing.callback(self._release_store)
+            closing.callback(self._queue.close, self.monitor.alerter.close)
+            closing.callback(self.monitor.heartbeat.close, failed=isinstance(error, Exception))
+            self._finalizer.cancel()
+            try:
+                self._errors.guarded(self.schedule.finish_records)(self.clock.between_steps)
+            finally:
+                self._detach()
+            if self.has_run:
+                self._run_last_checks(error)
+            elif error is None:
+                log.warning("numscope: capture closed before the model ran: NOTHING IS STORED.")
+
+    def _is_ready(self) -> bool:
+        termination.wait_for_signal()
+        return self.open_run()
+
+    def _begin_run(self, admission: Admission) -> None:
+        identity, sink, settings = self.identity, self._sink, self.settings
+        try:
+            config = json.dumps(stored_config(dataclasses.replace(settings, run=identity.run)))
+            sink.begin(Run(identity.run, time.time(), identity.world_size, config), identity.rank)
+            self._recorder.saw_every_step = admission.start_step == 0
+            self.clock.go_to(admission.start_step)
+            if hasattr(sink, "register"):
+                sink.register(admission, self._requester.details)
+                self.monitor.go_live(sink.board())
+            if settings.tensorboard and self.records_here:
+                from numscope.capture.output.tensorboard import TensorBoard
+
+                self._queue.observe(TensorBoard(settings.tensorboard, identity))
+        except BaseException as error:
+            self.close_after(error)
+            raise
+        self.has_run = self._saver.has_run = True
+        if admission.note and not identity.rank:
+            log.warning("numscope: %s", admission.note)
+        if identity.attempt:
+            self._mark_attempt()
+        self.on_run(admission.start_step)
+
+    def _mark_attempt(self) -> None:
+        """Tell readers where an attempt began, as its first steps may not be captured."""
+        attempt, step = self.identity.attempt, self.clock.step.number
+        self.record_event("resumed", f"Attempt {attempt} goes on from step {step}.")
+
+    def _run_last_checks(self, error: BaseException | None) -> None:
+        if error is not None and not isinstance(error, SystemExit):
+            self.schedule.note_interruption()
+        self._errors.guarded(self.monitor.settle)(True)
+        if self.records_here and self.clock.has_trained:
+            self._errors.guarded(self.monitor.check_weights)()
+        self.schedule.check_step_had_records()
+        if self.records_here and not self._queue.used:
+            self._errors.notice(
+                "no_records",
+                "Capture closed with NOTHING CAPTURED: the model had no forward pass with "
+                "gradients on a step of the schedule. For evaluation, pass evaluation=True.",
+            )
+
+    def _release_store(self) -> None:
+        if hasattr(self._sink, "release"):
+            self._sink.release()
+
+    def _detach(self) -> None:
+        _open.remove(self)
+        atexit.unregister(self.close)
+        self.clock.close()
+        self.stack.close()
+        self._recorder.close()
+        self.monitor.detach()
+        COMPILED_GRAPHS.leave(self._passes)
+
+
+def open_sessions(layers: Layers) -> list[Session]:
+    """Return the open sessions that capture any of these layers' modules."""
+    modules = layers.by_module.keys()
+    return [each for each in _open if not modules.isdisjoint(each.stack.layers.by_module)]
+
+
+def _warn_if_captured(layers: Layers, run: str) -> None:
+    for other in _open:
+        if other.stack.layers.by_module.keys() == layers.by_module.keys():
+            log.warning(
+                "numscope: the model is captured twice, as %s and as %s, and pays for both. Close "
+                "the first, or under `numscope run` take `attach` out of the script.",
+                other.identity.run,
+                run,
+            )
+
+
+def _detach_in_child() -> None:
+    """Remove the hooks in a forked data loader, which has no writer thread."""
+    for session in list(_open):
+        session._detach()
+        session._release_store()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_detach_in_child)

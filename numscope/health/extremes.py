@@ -1,0 +1,127 @@
+"""One step's watched tensors: where each was seen, and its smallest and largest value."""
+
+from array import array
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from numscope.kernels.readings import Readings
+from numscope.tracing.tensors import is_wrapper, local
+
+# Marks of an entry. Without STRICT, -inf is taken to be a mask's. UNUSED came into the model,
+# and went to no layer as it was. RESULT left the model.
+STRICT, INHERITED, BACKWARD, HALF, UNUSED, RESULT = 1, 2, 4, 8, 16, 32
+# Masks that are not -inf add -10,000 or less to a score.
+MASKED = -5e3
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class TensorPlace(NamedTuple):
+    module: str
+    role: str
+    name: str | None = None
+
+
+def is_within(module: str, other: str) -> bool:
+    return not other or f"{module}.".startswith(f"{other}.")
+
+
+class Places:
+    """Gives each place an index that stays the same from step to step."""
+
+    def __init__(self) -> None:
+        self.all: list[TensorPlace] = []
+        # Modules that hold fused experts. Their buffers have spare rows, which may hold anything.
+        self.padded: set[str] = set()
+        # Where a NaN or inf has been seen that did no harm.
+        self.contained: set[TensorPlace] = set()
+        self._numbers: dict[tuple[str, str, str | None], int] = {}
+
+    def may_hold_padding(self, place: TensorPlace) -> bool:
+        is_weight = place.role in ("weight", "param", "grad_weight")
+        return not is_weight and any(is_within(place.module, module) for module in self.padded)
+
+    def index(self, module: str, role: str, parameter: str | None = None) -> int:
+        """Return the index of a place. `parameter` is a name within the module."""
+        number = self._numbers.get((module, role, parameter))
+        if number is None:
+            number = self._numbers[module, role, parameter] = len(self.all)
+            name = parameter and (f"{module}.{parameter}" if module else parameter)
+            self.all.append(TensorPlace(module, role, name))
+        return number
+
+
+@dataclass(frozen=True)
+class Extremes:
+    """A step's extremes on the host. Each array has an entry for each watched tensor."""
+
+    order: np.ndarray
+    place: np.ndarray
+    micro_batch: np.ndarray
+    marks: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def bad(self) -> np.ndarray:
+        """Which entries are at fault. A NaN in an unused argument, such as labels, may be meant."""
+        return self.not_finite & ~self.marked(UNUSED)
+
+    @property
+    def not_finite(self) -> np.ndarray:
+        return ~(self.high < np.inf) | ((self.low == -np.inf) & self.marked(STRICT))
+
+    @property
+    def amax(self) -> np.ndarray:
+        """The largest magnitudes, without what a mask adds."""
+        counts = self.low > np.where(self.marked(STRICT), -np.inf, MASKED)
+        return np.maximum(abs(self.high), np.where(counts, -self.low, 0))
+
+    def marked(self, mark: int) -> np.ndarray:
+        return self.marks & mark != 0
+
+    def worst_of_each_place(self) -> "Extremes":
+        """Keep each place's first entry that is not finite, or else its largest, in order."""
+        ranked = np.lexsort((self.order, -np.where(self.not_finite, np.inf, self.amax), self.place))
+        chosen = np.sort(ranked[np.diff(self.place[ranked], prepend=-1) != 0])
+        return Extremes(*(values[chosen] for values in vars(self).values()))
+
+
+class ExtremesLog:
+    """Gathers extremes on the device, in execution order."""
+
+    def __init__(self) -> None:
+        self.readings = Readings()
+        # For each entry: its index in the readings, its place, its micro-batch and its marks.
+        self._entries = array("q")
+
+    def add(self, x: torch.Tensor, place: int, micro_batch: int, marks: int) -> int | None:
+        """Add a tensor, and return the number of its entry; None if it has no values to read."""
+        if type(x) not in _PLAIN:
+            x = local(x)
+            if is_wrapper(x):
+                return None
+        dense = x.layout is torch.strided and not (x.is_nested or x.is_meta)
+        if not (dense and x.dtype in DTYPES and x.numel()):
+            return None
+        if not x.is_contiguous():
+            # aminmax would copy a transposed tensor first.
+            x = x.t() if x.dim() == 2 else x.permute(sorted(range(x.dim()), key=x.stride)[::-1])
+        marks |= HALF if x.dtype is torch.float16 else 0
+        self._entries.extend((self.readings.add(*torch.aminmax(x)), place, micro_batch, marks))
+        return len(self._entries) // 4 - 1
+
+    def amend(self, entry: int, marks: int, place: int | None) -> None:
+        self._entries[4 * entry + 3] |= marks
+        if place is not None:
+            self._entries[4 * entry + 1] = place
+            self._entries[4 * entry + 3] &= ~UNUSED
+
+    def extremes(self) -> Extremes:
+        index, place, micro_batch, marks = np.array(self._entries).reshape(-1, 4).T
+        values = self.readings.values()
+        order = np.arange(len(index))
+        return Extremes(order, place, micro_batch, marks, values[index], values[index + 1])

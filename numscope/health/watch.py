@@ -1,0 +1,332 @@
+"""Takes the extremes of what goes into and out of every module, forward and backward.
+
+Each tensor is read once, under the first name that it has: a layer's output is not read again as
+the next one's input.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from numscope.config.settings import Settings
+from numscope.health.extremes import (
+    BACKWARD,
+    DTYPES,
+    INHERITED,
+    RESULT,
+    STRICT,
+    UNUSED,
+    ExtremesLog,
+    Places,
+)
+from numscope.tracing import torch_private
+from numscope.tracing.autograd import find_exits, find_producer, gradient_edge
+from numscope.tracing.calls import MicroBatch
+from numscope.tracing.error_log import ErrorLog
+from numscope.tracing.layers import Layer, Layers, is_matrix, matches
+from numscope.tracing.parameters import has_gradient_buffer, stored_values
+
+# Takes a module's output.
+Leave = Callable[[Any], None]
+
+
+class WatchedModule:
+    """What is watched of one module, with the index of each of its places."""
+
+    def __init__(self, layer: Layer, places: Places) -> None:
+        module = layer.module
+        # These run no child, or only children that compute their weight.
+        self.is_leaf = (
+            not layer.children or layer.is_linear or isinstance(module, nn.MultiheadAttention)
+        )
+        self.weights = [
+            (owner, name, weight_place(owner, name, places))
+            for owner in ([layer, *_descendants(layer)] if self.is_leaf else [layer])
+            for name in owner.parameters
+        ]
+        own = layer.parameters.values()
+        stacked = layer.has_matrix and any(
+            is_matrix(p) and p.dim() == 3 and len(p) > 1 for p in own
+        )
+        if stacked or getattr(layer.adapter, "grouped", False):
+            places.padded.add(layer.name)
+        # FSDP1 keeps them elsewhere.
+        self.has_parameters = bool(self.weights) or layer.is_linear
+        # A product's -inf is an overflow. Elsewhere it may be a mask, or a masked score.
+        self.strict_output = STRICT if layer.has_matrix else 0
+        self.input, self.output, self.grad_output, self.grad_input, self.grad_weight = (
+            places.index(layer.name, role)
+            for role in ("input", "output", "grad_output", "grad_input", "grad_weight")
+        )
+
+
+def weight_place(owner: Layer, name: str, places: Places) -> int:
+    parameter = owner.parameters.get(name)
+    is_weight = owner.has_matrix and "bias" not in name and parameter is not None
+    return places.index(owner.name, "weight" if is_weight else "param", name)
+
+
+def _descendants(layer: Layer) -> list[Layer]:
+    return [below for child in layer.children for below in (child, *_descendants(child))]
+
+
+class BackwardHooks:
+    """Takes the extremes of the watched modules' gradients."""
+
+    def __init__(self, places: Places, errors: ErrorLog) -> None:
+        self._places, self._errors = places, errors
+        self.log, self.open = ExtremesLog(), True
+        self.layers: Layers | None = None
+        # The micro-batch that is going backward, to which what a checkpoint recomputes belongs.
+        self.batch: MicroBatch | None = None
+        self._last_gradient: tuple[Any, ...] = (lambda: None,)
+
+    def hook_output(
+        self, node: Any, slot: int, place: int, batch: MicroBatch, leaves: Callable[[], bool]
+    ) -> None:
+        """Hook an output's gradient. `leaves` tells whether the output became a model's result."""
+
+        def hook(given: Sequence[torch.Tensor | None]) -> None:
+            self._take(given[slot], place, batch, INHERITED if leaves() else 0)
+
+        node.register_prehook(self._errors.guarded(hook))
+
+    def hook_exits(
+        self,
+        watched: WatchedModule,
+        layer: Layer,
+        batch: MicroBatch,
+        results: list[torch.Tensor],
+        since: int,
+        edges: list[Any],
+    ) -> None:
+        """Hook the gradients that leave the module's nodes, for its inputs or else its weights."""
+        for node, slots in find_exits(results, since).items():
+            places = []
+            for slot, edge in slots:
+                if edge in edges:
+                    places.append((slot, watched.grad_input))
+                elif (place := self._gradient_place(watched, layer, edge[0])) is not None:
+                    places.append((slot, place))
+            if "CompiledFunction" in node.name():
+                # They come all at once. Inside, the last layer's came first.
+                places.sort(key=lambda pair: (pair[1] == watched.grad_input, -pair[0]))
+
+            def hook(made: Sequence[torch.Tensor | None], _: Any, places: Any = places) -> None:
+                for slot, place in places:
+                    self._take(made[slot], place, batch, 0)
+
+            node.register_hook(self._errors.guarded(hook, layer.name))
+
+    def _gradient_place(self, watched: WatchedModule, layer: Layer, target: Any) -> int | None:
+        parameter = getattr(target, "variable", None)
+        if parameter is None or self.layers is None:
+            return watched.grad_weight if watched.has_parameters else watched.grad_input
+        if has_gradient_buffer(parameter) and layer.adapter:
+            # Megatron's fused layers may return uninitialized memory in the gradient's place.
+            return None
+        owners = self.layers.owners(parameter)
+        owner, name = next(
+            (o for o in owners if o[0] is layer), owners[0] if owners else (None, "")
+        )
+        if owner is None:
+            return watched.grad_weight
+        return self._places.index(owner.name, "grad_weight", name)
+
+    def _take(
+        self, gradient: torch.Tensor | None, place: int, batch: MicroBatch, marks: int
+    ) -> None:
+        batch.backward_ran, self.batch = True, batch
+        if gradient is None or not self.open:
+            return
+        try:
+            with torch_private.Isolated():
+                base = torch_private.view_base(gradient)
+                state = torch_private.tensor_version(gradient), gradient.numel() == base.numel()
+                last = self._last_gradient
+                if last[0]() is not base or last[1] != state or not state[1]:
+                    self._last_gradient = weakref.ref(base), state
+                    self.log.add(gradient, place, batch.number or 0, marks | STRICT | BACKWARD)
+        except Exception as error:
+            self._errors.failed(error, *self._places.all[place][:2])
+
+
+@dataclass(slots=True)
+class _Seen:
+    tensor: weakref.ref[torch.Tensor]
+    version: int
+    entry: int | None
+    # Whether it came into the model, and no module has taken it yet; whether it leaves the model.
+    arrived: bool = False
+    leaves: bool = False
+
+    def is_result(self) -> bool:
+        return self.leaves
+
+
+class ModuleWatch:
+    def __init__(self, settings: Settings, errors: ErrorLog) -> None:
+        self._settings = settings
+        self.places, self.log = Places(), ExtremesLog()
+        self._modules_watched: dict[str, WatchedModule | None] = {}
+        self._layers: Layers | None = None
+        self._seen: dict[int, _Seen] = {}
+        self._weights_seen: set[int] = set()
+        self.backward = BackwardHooks(self.places, errors)
+
+    def begin_step(self, layers: Layers) -> None:
+        if layers is not self._layers:
+            self._layers, self._modules_watched = layers, {}
+        self.log = self.backward.log = ExtremesLog()
+        self.backward.layers = layers
+        self._weights_seen.clear()
+
+    def begin_pass(self, batch: MicroBatch) -> None:
+        self.backward.batch = batch
+        self._seen.clear()
+        with torch_private.Isolated():
+            self.log.readings.send_if_many()
+
+    def enter(
+        self, layer: Layer, batch: MicroBatch, arguments: Sequence[Any], is_entry: bool
+    ) -> Leave | None:
+        """Read a module's inputs and weights. `is_entry` marks where the pass enters the model."""
+        watched = self._watched_module(layer)
+        if watched is None:
+            return None
+        takes = watched.is_leaf or watched.has_parameters
+        inputs = [a for a in arguments if _is_float(a)] if takes or is_entry else []
+        edges = [gradient_edge(x) for x in inputs] if watched.is_leaf else None
+        if inputs or watched.has_parameters:
+            with torch_private.Isolated():
+                for index, x in enumerate(inputs):
+                    strict = STRICT if watched.has_parameters and not index else 0
+                    self._input(x, watched.input, batch, strict, is_entry, watched.is_leaf)
+                for owner, name, place in watched.weights:
+                    self._weight(owner.parameters.get(name), place, batch)
+        since = torch_private.next_sequence_number()
+
+        def leave(output: Any) -> None:
+            results = _results_in(output, every=is_entry)
+            self._leave(watched, batch, results, since, is_entry)
+            if edges is not None and results:
+                self.backward.hook_exits(watched, layer, batch, results, since, edges)
+
+        return leave
+
+    def enter_graph(
+        self, layer: Layer, batch: MicroBatch, arguments: Sequence[Any], is_entry: bool
+    ) -> Leave | None:
+        """Watch a compiled graph as one module, `layer`, since it hides those inside."""
+        watched, layers = self._watched_module(layer), self._layers
+        if watched is None or layers is None:
+            return None
+        inputs = [a for a in arguments if _is_float(a) and not layers.owners(a)]
+        edges = [gradient_edge(x) for x in inputs]
+        with torch_private.Isolated():
+            for x in inputs:
+                self._input(x, watched.input, batch, 0, is_entry, is_leaf=False)
+            for argument in arguments:
+                for owner, name in layers.owners(argument)[:1]:
+                    if self._watched_module(owner):
+                        self._weight(argument, weight_place(owner, name, self.places), batch)
+        since = torch_private.next_sequence_number()
+
+        def leave(outputs: Any) -> None:
+            results = _results_in(outputs, every=True)
+            self._leave(watched, batch, results, since, is_entry)
+            self.backward.hook_exits(watched, layer, batch, results, since, edges)
+
+        return leave
+
+    def _watched_module(self, layer: Layer) -> WatchedModule | None:
+        if layer.name not in self._modules_watched:
+            patterns = self._settings.watch
+            wanted = isinstance(patterns, bool) or matches(layer.name, patterns)
+            wanted = wanted and not matches(layer.name, self._settings.exclude)
+            self._modules_watched[layer.name] = (
+                WatchedModule(layer, self.places) if wanted else None
+            )
+        return self._modules_watched[layer.name]
+
+    def _input(
+        self,
+        x: torch.Tensor,
+        place: int,
+        batch: MicroBatch,
+        strict: int,
+        is_entry: bool,
+        is_leaf: bool,
+    ) -> None:
+        seen = self._known(x)
+        if seen is None:
+            origin = INHERITED | (0 if is_leaf else UNUSED) if is_entry else 0
+            seen = self._forward(x, place, batch, strict | origin)
+            seen.arrived = is_entry and not is_leaf
+        elif seen.entry is not None and (strict or seen.arrived):
+            # What came into the model is named after the first layer that takes it.
+            self.log.amend(seen.entry, strict, place if seen.arrived and is_leaf else None)
+            seen.arrived &= not is_leaf
+
+    def _weight(self, parameter: Any, place: int, batch: MicroBatch) -> None:
+        """Read a weight once a step, as its module begins."""
+        if not (parameter is None or place in self._weights_seen or torch_private.in_backward()):
+            self._weights_seen.add(place)
+            self.log.add(stored_values(parameter), place, batch.number or 0, STRICT)
+
+    def _leave(
+        self,
+        watched: WatchedModule,
+        batch: MicroBatch,
+        results: list[torch.Tensor],
+        since: int,
+        is_entry: bool,
+    ) -> None:
+        # A model's other results, such as logits beside a loss, get their gradients from inside.
+        losses = [y for y in results if not y.dim()] if is_entry else []
+        with torch_private.Isolated():
+            for y in results:
+                seen = self._known(y)
+                if seen is None:
+                    marks = watched.strict_output if y.dim() else STRICT
+                    seen = self._forward(y, watched.output, batch, marks)
+                    if producer := find_producer(y, since):
+                        self.backward.hook_output(
+                            *producer, watched.grad_output, batch, seen.is_result
+                        )
+                if is_entry and seen.entry is not None:
+                    self.log.amend(seen.entry, RESULT, None)
+                seen.leaves |= is_entry and not (losses and y.dim())
+
+    def _known(self, x: torch.Tensor) -> _Seen | None:
+        seen = self._seen.get(id(x))
+        if seen and seen.tensor() is x and seen.version == torch_private.tensor_version(x):
+            return seen
+        return None
+
+    def _forward(self, x: torch.Tensor, place: int, batch: MicroBatch, marks: int) -> _Seen:
+        # What a checkpoint recomputes was read the first time.
+        entry = (
+            None
+            if torch_private.in_backward()
+            else self.log.add(x, place, batch.number or 0, marks)
+        )
+        seen = self._seen[id(x)] = _Seen(weakref.ref(x), torch_private.tensor_version(x), entry)
+        return seen
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in DTYPES
+
+
+def _results_in(output: Any, every: bool) -> list[torch.Tensor]:
+    if isinstance(output, torch.Tensor):
+        return [output] if output.dtype in DTYPES else []
+    items = output.values() if isinstance(output, Mapping) else output
+    found = list(filter(_is_float, items)) if isinstance(output, Mapping | tuple | list) else []
+    # A loss is computed last, wherever it stands.
+    return sorted(found, key=lambda y: not y.dim()) if every else found[:1]

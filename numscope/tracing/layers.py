@@ -1,0 +1,281 @@
+"""The model's modules: their names, their places, and what the settings ask of each."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from numscope.config.settings import Section, Settings
+from numscope.config.values import Numbers
+from numscope.errors import InputError, did_you_mean
+from numscope.formats import Scheme
+from numscope.formats.roles import RoleKind, role_named
+from numscope.schema.naming import ModulePlace, describe
+from numscope.tracing import torch_private
+from numscope.tracing.adapters import Adapter, LinearAdapter, find_adapter
+
+# These keep the model in `.module`.
+_WRAPPER_CLASSES = {
+    "DistributedDataParallel",
+    "DataParallel",
+    "DeepSpeedEngine",
+    "Float16Module",
+    "_BaseDataParallel",
+}
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_NO_PRODUCT = (nn.Embedding, nn.EmbeddingBag, torch_private.Convolution, nn.LayerNorm)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the settings ask capture to record of one layer."""
+
+    roles: frozenset[str] | None
+    schemes: tuple[Scheme, ...]
+    raw: bool
+    steps: Numbers | None
+
+
+@dataclass(eq=False)
+class Layer:
+    module: nn.Module
+    name: str
+    chunk: int
+    parent: "Layer | None"
+    place: ModulePlace
+    policy: Policy
+    adapter: Adapter | None
+    # Whether its products and parameters are recorded; whether its own input and output are.
+    selected: bool = True
+    boundaries: bool = False
+    # A torch function mode around compiled code would make it compile again.
+    holds_compiled: bool = False
+    children: list["Layer"] = field(default_factory=list)
+
+    @functools.cached_property
+    def is_linear(self) -> bool:
+        """Whether the layer is one product with one weight, wherever that weight comes from."""
+        kinds = {kind.__name__ for kind in type(self.module).__mro__}
+        conv1d = "Conv1D" in kinds and hasattr(self.module, "nf")
+        return (
+            isinstance(self.module, nn.Linear) or conv1d or isinstance(self.adapter, LinearAdapter)
+        )
+
+    @property
+    def hides_product(self) -> bool:
+        """Whether the layer multiplies where no mode can see, so only its boundary is visible."""
+        return isinstance(self.adapter, LinearAdapter) and not self.adapter.visible
+
+    @property
+    def has_matrix(self) -> bool:
+        multiplies = not isinstance(self.module, _NO_PRODUCT)
+        return self.is_linear or (multiplies and any(map(is_matrix, self.parameters.values())))
+
+    @property
+    def is_parametrization(self) -> bool:
+        """Whether its products only compute a weight, and are none of the model's GEMMs."""
+        return "parametrizations" in self.name.split(".")
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return torch_private.own_parameters(self.module)
+
+    def is_selected_on(self, step: int) -> bool:
+        return self.selected and (not self.policy.steps or step in self.policy.steps)
+
+    def records_passes(self, step: int) -> bool:
+        """Return whether any of its activations or their gradients are wanted on this step."""
+        return self.is_selected_on(step) and has_pass_roles(self.policy.roles)
+
+    def is_within(self, other: "Layer") -> bool:
+        return self is other or (self.parent is not None and self.parent.is_within(other))
+
+    def nearest_callable(self) -> "Layer":
+        """Return this layer, or the nearest one around it that is no list or dict of modules."""
+        is_collection = isinstance(self.module, nn.ModuleList | nn.ModuleDict)
+        return self.parent.nearest_callable() if is_collection and self.parent else self
+
+    def full_name(self, parameter: str) -> str:
+        return f"{self.name}.{parameter}" if self.name else parameter
+
+
+class Layers:
+    """The layers of a model, as it was when this was built. Wrappers may be added later."""
+
+    def __init__(self, chunks: Sequence[nn.Module], settings: Settings) -> None:
+        self.chunks, self._settings = chunks, settings
+        self.by_module: dict[int, Layer] = {}
+        self.roots: list[Layer] = []
+        self._owners: dict[int, list[tuple[Layer, str]]] = {}
+        self._parameters: list[torch.Tensor] = []
+        # The dictionaries in which each module, wrappers included, keeps its children and weights.
+        self._members = [
+            (torch_private.own_children(module), torch_private.own_parameters(module))
+            for chunk in chunks
+            for module in chunk.modules()
+        ]
+        for index, chunk in enumerate(chunks):
+            self._add_chunk(index, chunk)
+        self._select()
+        self.find_owners()
+        self._structure = _list_structure(self._members)
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self.by_module.values())
+
+    def rebuilt(self) -> "Layers":
+        return Layers(self.chunks, self._settings)
+
+    def is_stale(self) -> bool:
+        """Return whether a module or a parameter has since been added, or a module replaced."""
+        return _list_structure(self._members) != self._structure
+
+    def owners(self, tensor: torch.Tensor) -> list[tuple[Layer, str]]:
+        return self._owners.get(id(tensor), [])
+
+    def common_ancestor(self, tensors: Iterable[torch.Tensor]) -> Layer | None:
+        """Return the innermost module around all the parameters among these tensors."""
+        owners = [found[0][0] for found in map(self.owners, tensors) if found]
+        holder = owners[0] if owners else None
+        for owner in owners:
+            while holder and holder.parent and not owner.is_within(holder):
+                holder = holder.parent
+        return holder and holder.nearest_callable()
+
+    def find_owners(self) -> None:
+        """Index the parameters. FSDP swaps them in and out, so repeat this when one is missing."""
+        for layer in self:
+            for name, parameter in layer.parameters.items():
+                if parameter is not None and (layer, name) not in self.owners(parameter):
+                    self._owners.setdefault(id(parameter), []).append((layer, name))
+                    # Held, so that its id is not given to another tensor.
+                    self._parameters.append(parameter)
+
+    def check_patterns(self) -> None:
+        settings, names = self._settings, [layer.name for layer in self]
+        patterns: dict[str, Iterable[str] | None] = {
+            "include": settings.include,
+            "exclude": settings.exclude,
+            "layers": settings.layers,
+            "raw": None if isinstance(settings.raw, bool) else settings.raw,
+            "watch": None if isinstance(settings.watch, bool) else settings.watch,
+        }
+        for key, given in patterns.items():
+            for pattern in given or ():
+                if not any(fnmatchcase(name, pattern) for name in names):
+                    raise InputError(explain_no_match(key, pattern, names))
+        for pattern in settings.exclude:
+            matched = [layer.module for layer in self if fnmatchcase(layer.name, pattern)]
+            if all(isinstance(module, CONTAINERS) for module in matched):
+                raise InputError(
+                    f"The exclude pattern {pattern!r} matches only containers, which have no "
+                    f"records. For what they hold, use '{pattern}.*'."
+                )
+        if not any(layer.selected for layer in self if layer.name or not layer.children):
+            raise InputError("include and exclude leave no module to capture. Widen them.")
+
+    def _add_chunk(self, index: int, chunk: nn.Module) -> None:
+        found = list(_walk(chunk, "", None, False, set(self.by_module)))
+        offsets = self._settings.first_layer or ()
+        taken = {layer.name for layer in self if layer.place.layer is not None}
+        offset = offsets[index] if index < len(offsets) else None
+        if offset is None and any(name in taken for _, name, _, _ in found):
+            offset = 1 + max(layer.place.layer or 0 for layer in self)
+        for module, name, parent_module, compiled in found:
+            parent = self.by_module.get(id(parent_module))
+            name = _global_name(module, name, parent, offset)
+            policy = policy_for(name, self._settings)
+            layer = Layer(module, name, index, parent, describe(name), policy, find_adapter(module))
+            self.by_module[id(module)] = layer
+            (parent.children if parent else self.roots).append(layer)
+            holder = layer if compiled else None
+            while holder and not holder.holds_compiled:
+                holder.holds_compiled, holder = True, holder.parent
+
+    def _select(self) -> None:
+        include, exclude = self._settings.include, self._settings.exclude
+        for layer in self:
+            wanted = include is None or matches(layer.name, include)
+            layer.selected = wanted and not matches(layer.name, exclude)
+            layer.boundaries = layer.selected and include is not None and not layer.has_matrix
+
+
+def _list_structure(members: list[tuple[dict[str, Any], dict[str, Any]]]) -> list[Any]:
+    # FSDP swaps parameters on every pass, so only their number counts.
+    return [(*children.values(), len(parameters)) for children, parameters in members]
+
+
+def is_matrix(parameter: Any) -> bool:
+    return parameter is not None and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1
+
+
+def has_pass_roles(roles: Iterable[str] | None) -> bool:
+    """Return whether any role belongs to a forward or backward pass. None stands for all roles."""
+    return roles is None or any(role_named(role).kind is not RoleKind.PARAMETER for role in roles)
+
+
+def model_chunks(model: Any, caller: str) -> list[nn.Module]:
+    chunks = list(model) if isinstance(model, list | tuple) else [model]
+    if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
+        raise InputError(f"{caller} takes an nn.Module or a list of them, not {str(model)[:80]}.")
+    return chunks
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def policy_for(name: str, settings: Settings) -> Policy:
+    sections = (settings.layers or {}).items()
+    section = next((s for pattern, s in sections if fnmatchcase(name, pattern)), Section())
+    roles = settings.roles if section.roles is None else section.roles
+    raw = settings.raw if isinstance(settings.raw, bool) else matches(name, settings.raw)
+    return Policy(
+        roles=None if roles is None else frozenset(roles),
+        schemes=settings.recipes if section.recipes is None else section.recipes,
+        raw=raw if section.raw is None else section.raw,
+        steps=section.steps,
+    )
+
+
+def _walk(
+    module: nn.Module, name: str, parent: nn.Module | None, compiled: bool, seen: set[int]
+) -> Iterator[tuple[nn.Module, str, nn.Module | None, bool]]:
+    """Yield each module once, unwrapped, with its name, its parent and whether it is compiled."""
+    compiled = compiled or torch_private.is_compiled(module)
+    children = dict(module.named_children())
+    inner = torch_private.WRAPPER_ATTRIBUTES & children.keys()
+    if not inner and _WRAPPER_CLASSES & {kind.__name__ for kind in type(module).__mro__}:
+        inner = {"module"} & children.keys()
+    if inner:
+        yield from _walk(children[inner.pop()], name, parent, compiled, seen)
+    elif id(module) not in seen:
+        seen.add(id(module))
+        yield module, name, parent, compiled
+        for key, child in children.items():
+            yield from _walk(child, f"{name}.{key}" if name else key, module, False, seen)
+
+
+def _global_name(module: nn.Module, name: str, parent: Layer | None, offset: int | None) -> str:
+    """Name a module by its layer's number in the whole model, which a pipeline stage may lack."""
+    key = name.rpartition(".")[2]
+    if parent is None:
+        return name
+    if parent.place.layer is None and describe(name).layer is not None:
+        # Megatron's layers know their own number, from 1.
+        number = getattr(module, "layer_number", None)
+        key = str(number - 1 if type(number) is int else int(key) + (offset or 0))
+    return parent.full_name(key)
+
+
+def explain_no_match(key: str, pattern: str, names: list[str]) -> str:
+    hint = did_you_mean(pattern, names)
+    if any(fnmatchcase(name, f"*{pattern}*") for name in names):
+        hint = f" Patterns match whole names: try '*{pattern}*'."
+    examples = ", ".join(map(repr, itertools.islice((n for n in reversed(names) if n), 3)))
+    return f"The {key} pattern {pattern!r} matches no module.{hint} Names look like: {examples}."

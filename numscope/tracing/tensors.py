@@ -1,0 +1,71 @@
+"""Reads the values of the tensors that training hands over, whatever wraps them."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from numscope.errors import InputError
+from numscope.kernels.matrix import check_tensor
+from numscope.tracing import torch_private
+
+
+class TensorView(NamedTuple):
+    """How a tensor, as a hook gets it, differs from the tensor that its GEMM saw."""
+
+    # Autocast casts inside the op, after a mode has seen the op's arguments.
+    dtype: torch.dtype | None = None
+    transposed: bool = False
+    # Autograd hands a product's gradients over flattened.
+    shape: tuple[int, ...] | None = None
+    # The factor that a parameter's gradient still holds.
+    loss_scale: torch.Tensor | None = None
+
+
+AS_GIVEN = TensorView()
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's part of a tensor."""
+    if hasattr(tensor, "device_mesh"):
+        tensor = torch_private.local_tensor(tensor)
+    # The result of a collective that may still be running. This waits on the stream, not the host.
+    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor keeps its values in other tensors, as a quantized weight does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def dense_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's values as a plain tensor. A sparse or quantized one is expanded."""
+    tensor = local(tensor)
+    if tensor.layout is not torch.strided and not tensor.is_nested:
+        return tensor.detach().to_dense()
+    if is_wrapper(tensor):
+        tensor = torch_private.unwrapped(tensor)
+    return tensor.detach()
+
+
+def as_gemm_operand(tensor: torch.Tensor, view: TensorView) -> torch.Tensor:
+    x, shape = check_tensor(dense_values(tensor)), view.shape
+    if view.transposed:
+        x = x.transpose(-2, -1)
+    if shape is not None and x.shape != shape and x.numel() == torch.Size(shape).numel():
+        x = x.reshape(shape)
+    return x if view.dtype in (None, x.dtype) else x.to(view.dtype)
+
+
+def scalar_copy(value: Any, what: str) -> torch.Tensor:
+    """Copy a number into a tensor of its own, on the same device."""
+    if isinstance(value, torch.Tensor):
+        value = local(value)
+        if value.numel() == 1 and not value.is_complex():
+            return value.detach().reshape(()).clone()
+        raise InputError(f"{what} must be one number, not shape {tuple(value.shape)}. Reduce it.")
+    try:
+        if not isinstance(value, str | bytes):
+            return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{what} must be a number, not {type(value).__name__}.")
