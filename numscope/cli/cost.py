@@ -31,7 +31,7 @@ def cost(
     search: Annotated[
         bool, typer.Option("--search", help="List the layouts that fit, fastest first.")
     ] = False,
-    top: Annotated[int, typer.Option(metavar="N", min=1, help="Layouts to print.")] = 10,
+    top: Annotated[int, typer.Option(metavar="N", min=1, help="How many of them to print.")] = 10,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Also write .xlsx, .csv or .json."),

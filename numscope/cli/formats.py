@@ -38,7 +38,7 @@ def formats(
     print_table(
         ["preset", *operands],
         (
-            [preset.name, *(_spelt(preset, role) for role in operands)]
+            [preset.name, *(_spell_recipes(preset, role) for role in operands)]
             for preset in PRESETS.values()
         ),
     )
@@ -64,6 +64,7 @@ def _row(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _spelt(preset: Scheme, role: str) -> str:
+def _spell_recipes(preset: Scheme, role: str) -> str:
+    """The recipes that the preset gives an operand, in the GEMMs that read it."""
     names = (preset.of(gemm).recipe_for(role).name for gemm in ROLES[role].gemms)
     return " / ".join(dict.fromkeys(names))

@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from numscope.config.shapes import KeyPath
 from numscope.config.user_files import decoded, expanded
 from numscope.errors import InputError
 
@@ -21,10 +22,8 @@ from numscope.errors import InputError
 MAX_BYTES = 2**26
 MAX_VALUES = 4_000_000
 MAX_DEPTH = 16
-# What aliases may add, as they can make a small file huge.
+# How much aliases may add to a file.
 MAX_ALIASED_VALUES, MAX_ALIASED_CHARACTERS = 200_000, 2**20
-
-Key = tuple[str | int, ...]
 
 # The keys below these are patterns, whose case matters.
 _PATTERNS = (("layers",), ("weights",), ("weight_quantization", "post_init_quant"))
@@ -37,7 +36,7 @@ _BACKSLASH_OR_SURROGATES = re.compile(
 # libyaml is many times quicker, but stricter. Python's parser gets a second look at a small file.
 _QUICK_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _SMALL_FILE = 2**20
-# By what the line that failed holds. The first match wins.
+# Advice for a line that fails to parse, by what the line holds. The first match wins.
 _HINTS = (
     (r"^ *```", "Remove the lines with ```, which are Markdown's."),
     (r"[\u2018\u2019\u201c\u201d]", "Replace the curly quotes with straight ones."),
@@ -58,7 +57,7 @@ class _Node:
 
 class YamlFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._name, self._lines = os.fspath(path), dict[Key, int]()
+        self._name, self._lines = os.fspath(path), dict[KeyPath, int]()
         self._is_json = self._name.lower().endswith(".json")
         text = self._read()
         self._has_tabs = "\t" in text
@@ -82,7 +81,8 @@ class YamlFile:
         self._characters_left = len(text) + MAX_ALIASED_CHARACTERS
         self.values = self._convert(root, ()) if root else None
 
-    def locate(self, path: Key) -> str:
+    def locate(self, path: KeyPath) -> str:
+        """Say where a value, or else the nearest one around it, was written."""
         while path and path not in self._lines:
             path = path[:-1]
         return f" in {self._name}" + (f", line {self._lines[path]}" if path else "")
@@ -100,7 +100,7 @@ class YamlFile:
         return re.sub(r"\r\n?", "\n", decoded(data, self._name)).replace("\u00a0", " ")
 
     def _compose(self, events: Iterator[Any]) -> _Node | None:
-        """As `yaml.compose`, in a fraction of its memory, and stopping at the limits."""
+        """Do as `yaml.compose` does, in a fraction of its memory, and stop at the limits."""
         documents: list[_Node] = []
         inside, anchors, count = [documents], dict[str, _Node](), 0
         for event in events:
@@ -155,7 +155,7 @@ class YamlFile:
         problem = getattr(error, "problem", error)
         return f"{self._name}, line {mark.line + 1}, {invalid}: {problem}.{hint}"
 
-    def _convert(self, node: _Node, path: Key, depth: int = 0) -> Any:
+    def _convert(self, node: _Node, path: KeyPath, depth: int = 0) -> Any:
         self._check_expansion(node, depth)
         self._lines.setdefault(path, node.line)
         if node.kind is yaml.SequenceStartEvent:
@@ -187,7 +187,7 @@ class YamlFile:
         return values | {key: item for key, item in merged.items() if key not in values}
 
     def _check_expansion(self, node: _Node, depth: int) -> None:
-        """Aliases can make a small file huge, or endless."""
+        """Count a node against the limits, as aliases can make a small file huge or endless."""
         self._values_left -= 1
         self._characters_left -= len(node.value) if node.kind is yaml.ScalarEvent else 0
         if self._values_left < 0 or self._characters_left < 0 or depth > MAX_DEPTH:

@@ -23,7 +23,7 @@ from numscope.config.options import (
 from numscope.config.shapes import GLOBS
 from numscope.config.values import integer, parse_size
 from numscope.errors import InputError
-from tests.processes import python
+from tests.processes import warm_python
 
 
 @checked
@@ -105,6 +105,8 @@ def test_sizes_have_the_units_of_pydantic(unit):
 
 WITHOUT_PYDANTIC = """
 import json, sys
+from unittest import mock
+assert "numscope" not in sys.modules
 sys.modules["pydantic"] = sys.modules["pydantic_core"] = None
 import torch
 import numscope
@@ -130,13 +132,17 @@ with numscope.simulate(model, "mxfp8") as simulation:
             call()
         except numscope.InputError as error:
             messages.append(str(error))
-command("doctor", "--help")
+# The kernels that it checks have tests of their own, which run without pydantic too.
+with mock.patch("numscope.kernels.diagnosis.diagnose", return_value=[]):
+    command("doctor", "--store", "store", "--json")
 print(json.dumps(messages))
 """
 
 
 def test_keywords_are_checked_without_pydantic(tmp_path):
-    unknown, span, recipe, limit = json.loads(python("-c", WITHOUT_PYDANTIC, cwd=tmp_path).stdout)
+    unknown, span, recipe, limit = json.loads(
+        warm_python("-c", WITHOUT_PYDANTIC, cwd=tmp_path).stdout
+    )
     assert "Unknown key 'evry'. Did you mean 'every'?" in unknown
     assert "Bad steps: Expected a number from 0" in span
     assert "Bad fprop: Unknown recipe 'mxfp-4'. Did you mean 'mxfp4'?" in recipe

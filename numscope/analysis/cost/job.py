@@ -83,7 +83,7 @@ def build_job(
     run: RunName = None,
     card: CardName = "h100",
     sequence: Annotated[int | None, _SEQUENCE] = None,
-    gradients: Annotated[str, Option("How gradients are held: a recipe, or fp32", Any)] = "bf16",
+    gradients: Annotated[str, Option("The recipe of gradients, or fp32", Any)] = "bf16",
     activations: Annotated[str | Mapping[str, str] | None, _ACTIVATIONS] = None,
     kv_cache: Annotated[str, Option("The recipe of the KV cache", Any)] = "bf16",
     fused: Annotated[

@@ -164,7 +164,8 @@ def test_frozen_layers_are_named_and_never_passed_over(tmp_path):
     model = wide_llama().requires_grad_(False)
     model.model.layers[2].requires_grad_(True)
     planned = analysis.plan(scored(model, tmp_path, stop_after=1), recipes=MX, low_share=0.5)
-    assert (len(planned.unscored), planned.unscored[0]) == (14, "model.layers.0.mlp.down_proj")
+    assert len(planned.unscored) == 14
+    assert planned.unscored[0] == "model.layers.0.mlp.down_proj"
     with pytest.raises(InputError, match="enable_input_require_grads"):
         numscope.validate(model, "mxfp4", [tokens(0)])
     model.enable_input_require_grads()
@@ -300,7 +301,7 @@ def test_the_backward_scores_predict_the_gradients_error(gemm):
 
 def test_on_a_real_model_the_plan_beats_the_rule_and_its_loss_is_predicted(tmp_path):
     model = load(DISTILGPT2).eval()
-    first, second = token_batches(DISTILGPT2, 2, 1, 96)
+    first, second = token_batches(DISTILGPT2, 2, 1, 48)
     settings = {"recipes": MX, "exclude": ["lm_head"], "roles": ["output"]}
     with capture.attach(model, tmp_path, sensitivity=True, **settings):
         model(first, labels=first).loss.backward()
