@@ -6,7 +6,7 @@ import numbers
 import operator
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -79,18 +79,11 @@ def parse_as(kind: Any, value: Any) -> Any:
     if origin is Annotated:
         parsed = parse_as(arguments[0], value)
         for check in arguments[1:]:
-            parsed = _transitional(check)(parsed)
+            parsed = check(parsed)
         return parsed
     if origin is Literal:
         return _parse_choice(arguments, value)
     return _PARSERS[kind](value)
-
-
-def _transitional(check: Any) -> Any:  # TRANSITIONAL: pydantic's Field and AfterValidator.
-    if not hasattr(check, "metadata"):
-        return getattr(check, "func", check)
-    found = {k: getattr(m, k) for m in check.metadata for k in _COMPARISONS if hasattr(m, k)}
-    return _Limits(found)
 
 
 def quoted(value: Any) -> str:
@@ -150,7 +143,7 @@ def parse_span(value: Any) -> tuple[int, int | None]:
     )
 
 
-def parse_quantity(value: Any, units: typing.Mapping[str, float]) -> float | None:
+def parse_quantity(value: Any, units: Mapping[str, float]) -> float | None:
     """Parse a number with one of these units, as in 1.5GB or 350 ms. Anything else gives None."""
     match = _QUANTITY.fullmatch(str(value).strip().lower())
     amount = float(match[1]) * units.get(match[2], math.nan) if match else math.nan
@@ -186,4 +179,3 @@ _PARSERS: dict[Any, Parser] = {
     str: parse_text,
     Any: lambda value: value,
 }
-span_of, pattern_of = parse_span, parse_glob  # TRANSITIONAL

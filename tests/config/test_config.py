@@ -32,6 +32,7 @@ def load(tmp_path, content, **arguments):
     return load_settings(path, arguments)
 
 
+@pytest.mark.quick
 def test_a_file_gives_the_same_settings_as_python(tmp_path):
     own = numscope.define_recipe("e3m4", exponent_bits=3, mantissa_bits=4, rule="floor")
     section = {"recipes": [own, "fp8"], "roles": ["input"], "steps": [0, "10-20", "500-"]}
@@ -42,6 +43,7 @@ def test_a_file_gives_the_same_settings_as_python(tmp_path):
     assert settings.layers["*.MLP.*"].steps == Numbers(((0, 0), (10, 20), (500, None)))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "saved",
     [
@@ -62,6 +64,7 @@ def test_files_as_people_save_them(tmp_path, saved):
     assert load(tmp_path, saved) == load(tmp_path, CLEAN)
 
 
+@pytest.mark.quick
 def test_arguments_win_and_the_environment_names_the_file(tmp_path, monkeypatch):
     assert load(tmp_path, "run: no\nevery: 010", every=None).run == "no"
     monkeypatch.setenv("NUMSCOPE_CONFIG", str(tmp_path / "numscope.yaml"))

@@ -30,6 +30,7 @@ def saved(folder, name, content):
     return path
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", KINDS)
 def test_any_encoding_and_line_end_gives_the_clean_result(tmp_path, name):
     read, text = KINDS[name]

@@ -46,7 +46,7 @@ def export_plan(
     With `python`, it is a module with `apply(model)` instead of YAML, as torchao's always is.
     """
     tool, reader, loaded = target_named(target), open_run(store, run), load_plan(plan)
-    gemms = read_gemms(reader)
+    gemms = read_gemms(reader, None)
     _check_scope(loaded, gemms, reader, tool)
     layers = _quantized_layers(loaded, gemms, tool)
     if tool.name == "torchao":

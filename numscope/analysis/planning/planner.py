@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
-from numscope.analysis.planning import files, results, solver
+from numscope.analysis.planning import files, solver
 from numscope.analysis.planning.alternatives import group_gemms, list_alternatives
 from numscope.analysis.planning.budgets import (
     Budget,
@@ -249,7 +249,3 @@ def _out_of_reach(budget: Budget, least: float, low: str, limits: list[str]) -> 
         f"The cheapest plan takes {spell_cost(budget.unit, least)}, over the budget of "
         f"{spell_cost(budget.unit, budget.limit)}.{why} Raise it, or add a lower recipe."
     )
-
-
-Planned = PlanResult  # TRANSITIONAL
-unscored_note = results.unscored_note  # TRANSITIONAL

@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from numscope.analysis.engine.skipped_steps import skipped_steps
+from numscope.analysis.engine.versions import memoized
 from numscope.config.shapes import NUMBERS, walk
 from numscope.config.values import Numbers
 from numscope.errors import InputError
@@ -15,7 +16,6 @@ from numscope.formats import Gemm
 from numscope.schema.naming import describe, natural_order
 from numscope.store.attempts import CURRENT
 from numscope.store.read.run import RunReader
-from numscope.store.read.store import Store
 
 NONE = "none"
 GEMMS = tuple(map(str, Gemm))
@@ -68,9 +68,7 @@ def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[Scor
         SELECT attempt, step, bool_and(isfinite(signal)) AS finite FROM sensitivity WHERE {CURRENT}
         GROUP BY ALL
     """
-    store = Store.__new__(Store)  # TRANSITIONAL: until skipped_steps takes a RunReader.
-    store.files = store._files = run.files
-    skipped = set(skipped_steps(store, run.info))
+    skipped = set(skipped_steps(run))
     stored = {
         row["step"]: row["finite"] and (row["attempt"], row["step"]) not in skipped
         for row in run.rows(query)
@@ -108,7 +106,8 @@ def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[Scor
     return sorted(gemms.values(), key=_model_order), wanted
 
 
-def read_gemms(run: RunReader, steps: Numbers | None = None) -> list[ScoredGemm]:
+@memoized("sensitivity", "tensors", most=1)
+def read_gemms(run: RunReader, steps: Numbers | None) -> list[ScoredGemm]:
     """Every GEMM that is known to have run. Those that cannot be judged have `unscored` set."""
     scored, chosen = read_scores(run, steps)
     gemms = {gemm.key: gemm for gemm in scored}
@@ -177,7 +176,6 @@ def _model_order(gemm: ScoredGemm) -> tuple[object, ...]:
 
 
 Unit = ScoredGemm  # TRANSITIONAL
-Key = GemmKey  # TRANSITIONAL
 
 
 def load_units(store: Any, run: Any) -> list[ScoredGemm]:  # TRANSITIONAL

@@ -22,6 +22,7 @@ def test_a_large_gemm_takes_its_flops_and_a_thin_one_its_bytes():
     assert gemm_seconds(card, 1, 8192, 8192, BF16, BF16) == pytest.approx(moved / 3.35e12)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("card", "left", "right", "times"),
     [
@@ -52,6 +53,7 @@ def test_a_format_that_the_card_lacks_earns_no_speed(card, left, right, size):
     assert speedup(card, left, right, size) == 1
 
 
+@pytest.mark.quick
 def test_a_card_of_ones_own(tmp_path):
     (path := tmp_path / "npu.yaml").write_text("like: h100\ntflops: {BF16: 400, hifp8: 8e2}\n")
     card = load_card(str(path))
@@ -59,6 +61,7 @@ def test_a_card_of_ones_own(tmp_path):
     assert (speedup(str(path), "hif8"), speedup(str(path), "fp8")) == (2, 1)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -71,6 +71,7 @@ def test_activations_take_a_recipe_with_options_or_one_for_each_part():
     assert held("int4:group=32")["activations"].count("int4:group=32") == 4
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -90,6 +91,7 @@ def test_bad_input_is_explained(line, message):
         run(line)
 
 
+@pytest.mark.quick
 def test_the_page_runs_and_names_every_term(folder):
     page = (ROOT / "docs/cost.md").read_text()
     assert [

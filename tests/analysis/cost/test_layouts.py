@@ -62,6 +62,7 @@ def test_all_to_all_is_split_between_the_nodes_links_and_the_network():
     assert far["ep_between_nodes"] == pytest.approx(size * 24 / 32 / 50e9)
 
 
+@pytest.mark.quick
 def test_gradients_and_tensor_parallelism_cost_their_rings():
     size = 2 * PARAMETERS
     ring = size * 7 / 8 / 450e9 + size / 8 / 2 / 50e9
@@ -73,6 +74,7 @@ def test_gradients_and_tensor_parallelism_cost_their_rings():
     assert first_stage(LLAMA_8B, tp=4).seconds["tp"] == pytest.approx(wanted)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("values", "options", "message"),
     [

@@ -40,6 +40,7 @@ def test_a_run_costs_what_its_config_does(kind, tmp_path):
         assert one.seconds == pytest.approx(other.seconds)
 
 
+@pytest.mark.quick
 def test_a_model_of_ones_own_is_read_from_its_run(tmp_path):
     store = captured(model := ByteLlama(), tmp_path)
     cost = estimate_cost(store, {"layers": {"layers.1.mlp.up_proj": "fp8"}}, tp=2)

@@ -41,6 +41,7 @@ def recipes_in(loaded, name):
     return [gemm.name for gemm in rule.scheme.gemms]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("file", ["plan.yaml", "plan.json"])
 def test_any_name_survives(folder, tmp_path, file):
     plan(store=folder, **LOW, output=tmp_path / file)
@@ -48,6 +49,7 @@ def test_any_name_survives(folder, tmp_path, file):
     assert {name: recipes_in(loaded, name) for name in NAMES} == {n: ["mxfp8"] * 3 for n in NAMES}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("target", ["te", "torchao"])
 def test_any_name_survives_in_a_module(folder, tmp_path, target):
     plan(store=folder, **LOW, target=target, export=(file := tmp_path / "precision.py"))

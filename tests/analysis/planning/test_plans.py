@@ -36,6 +36,7 @@ def store(folder):
     return numscope.open(folder)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(25))
 def test_the_solver_and_its_curve_equal_brute_force(seed):
     draw = random.Random(seed)
@@ -82,6 +83,7 @@ def test_the_share_is_met_and_simulate_runs_the_plan(store, share):
     assert planned.damage <= min(within) * (1 + 1e-9)
 
 
+@pytest.mark.quick
 def test_a_planted_fragile_layer_is_kept_high_and_says_why(tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4)))
@@ -301,6 +303,8 @@ def test_the_backward_scores_predict_the_gradients_error(gemm):
 
 def test_on_a_real_model_the_plan_beats_the_rule_and_its_loss_is_predicted(tmp_path):
     model = load(DISTILGPT2).eval()
+    # No score or error involves the embedding's gradient, which takes a third of the time.
+    model.transformer.wte.requires_grad_(False)
     first, second = token_batches(DISTILGPT2, 2, 1, 48)
     settings = {"recipes": MX, "exclude": ["lm_head"], "roles": ["output"]}
     with capture.attach(model, tmp_path, sensitivity=True, **settings):

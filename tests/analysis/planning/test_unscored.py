@@ -73,6 +73,7 @@ def test_a_layer_is_not_low_if_the_target_fuses_it_with_an_unscored_one(tmp_path
         analysis.export_plan(store, plan={"layers": {gate: "mxfp8"}}, target="megatron")
 
 
+@pytest.mark.quick
 def test_the_command_says_how_many_there_are(tmp_path, capsys):
     write_scores(tmp_path, ["b"], more=[missed(0, "a")])
     plan(store=str(tmp_path), recipes=FP8, low_share=0.5)
