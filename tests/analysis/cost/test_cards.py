@@ -57,8 +57,10 @@ def test_a_format_that_the_card_lacks_earns_no_speed(card, left, right, size):
 def test_a_card_of_ones_own(tmp_path):
     (path := tmp_path / "npu.yaml").write_text("like: h100\ntflops: {BF16: 400, hifp8: 8e2}\n")
     card = load_card(str(path))
-    assert (card.name, card.memory_gb_per_s) == ("npu", 3350)
-    assert (speedup(str(path), "hif8"), speedup(str(path), "fp8")) == (2, 1)
+    assert card.name == "npu"
+    assert card.memory_gb_per_s == 3350
+    assert speedup(str(path), "hif8") == 2
+    assert speedup(str(path), "fp8") == 1
 
 
 @pytest.mark.quick

@@ -47,8 +47,10 @@ def test_files_hold_the_printed_figures_and_no_formula(folder):
     assert {cell.data_type for row in cells for cell in row} <= {"s", "n", "b"}
     lines = list(csv.DictReader((folder / "out.csv").read_text().splitlines()))
     for stage, row, text in zip(json.loads(printed)["stages"], sheet, lines, strict=True):
-        assert (row["basis"], text["basis"]) == ("modelled", "modelled")
-        assert (row["card"], text["card"]) == ("=1+1", "'=1+1")
+        assert row["basis"] == "modelled"
+        assert text["basis"] == "modelled"
+        assert row["card"] == "=1+1"
+        assert text["card"] == "'=1+1"
         total = sum(stage["memory_bytes"].values())
         assert row["memory_bytes_total"] == int(text["memory_bytes_total"]) == total
         assert row["flops_gemms"] == pytest.approx(stage["flops"]["gemms"])

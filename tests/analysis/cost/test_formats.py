@@ -49,7 +49,8 @@ def test_weights_shrink_but_master_weights_and_gradients_do_not():
     assert held["weights"] == IN_GEMMS // 2 + 2 * (TABLE + NORMS)
     assert held["weight_copies"] == IN_GEMMS // 2
     assert held["weight_scales"] == 2 * IN_GEMMS // 32
-    assert (held["optimizer"], held["gradients"]) == (12 * 8_030_261_248, 2 * 8_030_261_248)
+    assert held["optimizer"] == 12 * 8_030_261_248
+    assert held["gradients"] == 2 * 8_030_261_248
 
 
 def test_adam_moves_28_bytes_a_parameter():
@@ -60,12 +61,14 @@ def test_adam_moves_28_bytes_a_parameter():
 def test_one_copy_serves_both_gemms_unless_bf16_is_kept():
     assert memory(LLAMA_8B, "te_current")["weight_copies"] == 0
     kept = memory(LLAMA_8B, "te_current", keep_bf16=True)
-    assert (kept["weights"], kept["weight_copies"]) == (2 * 8_030_261_248, 2 * IN_GEMMS)
+    assert kept["weights"] == 2 * 8_030_261_248
+    assert kept["weight_copies"] == 2 * IN_GEMMS
 
 
 def test_a_tied_head_leaves_the_embedding_in_bf16():
     held = memory(LLAMA_1B, {"layers": {"lm_head": "fp8"}})
-    assert (held["weights"], held["weight_copies"]) == (2 * 1_235_814_400, 128256 * 2048)
+    assert held["weights"] == 2 * 1_235_814_400
+    assert held["weight_copies"] == 128256 * 2048
 
 
 def test_stored_weights_shrink_and_earn_no_speed():

@@ -36,7 +36,8 @@ def test_a_run_costs_what_its_config_does(kind, tmp_path):
     assert from_run.parameters == from_config.parameters
     for one, other in zip(from_run.stages, from_config.stages, strict=True):
         assert one.memory_bytes == other.memory_bytes
-        assert (one.flops, one.kv_cache_bytes) == (other.flops, other.kv_cache_bytes)
+        assert one.flops == other.flops
+        assert one.kv_cache_bytes == other.kv_cache_bytes
         assert one.seconds == pytest.approx(other.seconds)
 
 
@@ -45,7 +46,8 @@ def test_a_model_of_ones_own_is_read_from_its_run(tmp_path):
     store = captured(model := ByteLlama(), tmp_path)
     cost = estimate_cost(store, {"layers": {"layers.1.mlp.up_proj": "fp8"}}, tp=2)
     assert cost.parameters == sum(parameter.numel() for parameter in model.parameters())
-    assert (cost.sequence, cost.layout.micro_batch) == (16, 2)
+    assert cost.sequence == 16
+    assert cost.layout.micro_batch == 2
     assert cost.stages[0].memory_bytes["weight_scales"] == 4
 
 
