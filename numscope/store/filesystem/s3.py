@@ -20,6 +20,7 @@ from numscope.store.filesystem.files import Bytes, FileInfo, Files, LocalFiles, 
 # A mirrored file that a listing lacks may only be newer than the listing.
 MIRROR_GRACE_SECONDS = 600
 PARALLEL_DOWNLOADS = 16
+PAGE_KEYS = 1000
 CONFLICT_PAUSES = (0.1, 0.2, 0.5, 1, 2, 4)
 _UNNAMED_REGIONS = ("us-east-1", "aws-global")
 
@@ -49,13 +50,19 @@ class S3Files(Files):
         return True
 
     def names(self, folder: str) -> list[str]:
-        try:
-            with self._client(folder) as s3:
-                keys = s3.ls(self._key(folder), refresh=True)
-        except FileNotFoundError:
-            keys = []
-        below = f"{self._key(folder)}/"
-        names = {key.removeprefix(below).rstrip("/") for key in keys if key.startswith(below)}
+        # Not s3fs's `ls`, which lists the parent too if a folder is empty, as most are.
+        bucket, _, below = f"{self._key(folder)}/".partition("/")
+        request = {"Bucket": bucket, "Prefix": below, "Delimiter": "/", "MaxKeys": PAGE_KEYS}
+        keys = []
+        with contextlib.suppress(FileNotFoundError), self._client(folder) as s3:
+            while True:
+                page = s3.call_s3("list_objects_v2", **request)
+                keys += [file["Key"] for file in page.get("Contents", ())]
+                keys += [inner["Prefix"] for inner in page.get("CommonPrefixes", ())]
+                if not page.get("IsTruncated"):
+                    break
+                request["ContinuationToken"] = page["NextContinuationToken"]
+        names = {key.removeprefix(below).rstrip("/") for key in keys}
         self._trim_mirror(folder, names)
         return sorted(name for name in names if name and name[0] != ".")
 

@@ -51,6 +51,15 @@ def test_a_conflict_between_two_creators_is_tried_again(bucket, monkeypatch):
         bucket.create("other.json")
 
 
+def test_a_listing_of_several_pages_is_whole(bucket, monkeypatch):
+    monkeypatch.setattr(s3, "PAGE_KEYS", 2)
+    for path in ("top/a", "top/b c+é", "top/d/1", "top/d/2", "top/e", "top/.draft", "top2/f"):
+        bucket.create(path)
+    assert bucket.names("top") == ["a", "b c+é", "d", "e"]
+    assert bucket.names("top/a") == []
+    assert bucket.names("nothing") == []
+
+
 def test_a_refused_deletion_is_an_error(bucket, monkeypatch):
     bucket.create("raw/c.0", b"words")
     answering(monkeypatch, "delete_objects", [{"Errors": [{"Code": "AccessDenied"}]}])
