@@ -13,8 +13,8 @@ from numscope.exchange.entries import Skipped, SourceTensor
 from numscope.schema.naming import describe
 from numscope.schema.records import Missed, Run
 from numscope.store import layout
-from numscope.store.filesystem import Location
-from numscope.store.read.store import open_run, open_store
+from numscope.store.filesystem import Location, open_files
+from numscope.store.read.run import RunReader
 from numscope.store.write.writer import RunWriter
 
 UNFINISHED = "its import did not finish. Run it again"
@@ -45,7 +45,7 @@ class MissedRows:
         wanted = {row for item in skipped for row in self._rows(item)}
         writer = RunWriter(self._store)
         writer.begin(self._run, 0)
-        run = open_run(open_store(self._store), self._run.run)
+        run = RunReader(open_files(self._store), self._run)
         parts = run.parts("missed")
         found = run.rows("SELECT * EXCLUDE (run) FROM missed") if parts else []
         stored = {Missed(**row) for row in found}

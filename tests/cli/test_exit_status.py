@@ -16,6 +16,13 @@ from tests.processes import python, started
 from tests.store.command_line import numscope
 
 
+@pytest.fixture(scope="module")
+def unanswered(tmp_path_factory):
+    """A store on which no check succeeds, so that no answer is cached."""
+    write_run(folder := tmp_path_factory.mktemp("store"), [0])
+    return folder
+
+
 @pytest.mark.parametrize(
     ("error", "message"),
     [
@@ -31,13 +38,12 @@ from tests.store.command_line import numscope
         (BrokenPipeError(32, "Broken pipe"), "output was closed"),
     ],
 )
-def test_a_check_that_fails_to_answer_exits_with_2(tmp_path, monkeypatch, error, message):
+def test_a_check_that_fails_to_answer_exits_with_2(unanswered, monkeypatch, error, message):
     def fail(*arguments):
         raise error
 
-    write_run(tmp_path, [0])
     monkeypatch.setattr(tree, "_value", fail)
-    _, err = numscope("check", "--store", tmp_path, status=2)
+    _, err = numscope("check", "--store", unanswered, status=2)
     assert message in err
     assert ("Traceback" in err) == ("unexpectedly" in err)
 

@@ -77,9 +77,7 @@ def verify(
         lines += [f"  {fault}" for fault in result.faults]
         if result.leftover_bytes:
             lines += [f"  {decimal(result.leftover_bytes)} belong to no finished write."]
-    _report(context, json, results, *lines)
-    if any(result.faults for result in results):
-        raise typer.Exit(1)
+    _report(context, json, results, *lines, failed=any(result.faults for result in results))
 
 
 @app.command()
@@ -101,9 +99,7 @@ def compact(
     for result in results:
         lines += [f"{result.run}: {result.parts} parts into {result.packs} packs"]
         lines += [f"  {fault}" for fault in result.faults]
-    _report(context, json, results, *lines)
-    if any(result.faults for result in results):
-        raise typer.Exit(1)
+    _report(context, json, results, *lines, failed=any(result.faults for result in results))
 
 
 @app.command()
@@ -175,12 +171,16 @@ def _confirm(yes: bool, question: str) -> None:
         typer.confirm(question, abort=True, err=True)
 
 
-def _report(context: typer.Context, json: bool, data: object, *lines: str) -> None:
+def _report(
+    context: typer.Context, json: bool, data: object, *lines: str, failed: bool = False
+) -> None:
     if json or context.obj[1]:
         print_json(data)
     else:
         for line in lines:
             print_text(visible(line))
+    if failed:
+        raise typer.Exit(1)
 
 
 def _size_row(size: "RunSize") -> list[object]:

@@ -1,6 +1,5 @@
 """Opens a store, and the runs in it, to read."""
 
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +17,6 @@ from numscope.store.sql.query import query_runs
 
 if TYPE_CHECKING:
     import torch
-
-log = logging.getLogger("numscope")
 
 
 def open_store(store: Location = None) -> "Store":
@@ -86,17 +83,9 @@ class Store:
 
 def open_run(store: Store, name: str | None = None) -> RunReader:
     """Open the run of that name, or else the latest."""
-    files = store.files
-    folder = catalog.latest_run(files) if name is None else catalog.find_run(files, name)
-    if folder.run is None:
-        raise StoreError(folder.read_error)
-    return RunReader(files, folder.run)
+    return RunReader.open(store.files, name)
 
 
 def list_runs(store: Store) -> list[RunReader]:
     """Open every run, oldest first. One whose description is damaged is left out and logged."""
-    folders = catalog.run_folders(store.files)
-    for folder in folders:
-        if folder.read_error:
-            log.warning("numscope: %s", folder.read_error)
-    return [RunReader(store.files, folder.run) for folder in folders if folder.run]
+    return RunReader.open_all(store.files)

@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 from numscope.errors import InputError, StoreError
 from numscope.store import catalog
@@ -25,10 +24,9 @@ class Limits:
     answer_bytes: int = 16 * 2**20
 
 
-def run_untrusted(files: Any, query: str, limits: Limits) -> bytes:
+def run_untrusted(files: Files, query: str, limits: Limits) -> bytes:
     """Answer a query as JSON: `columns`, `rows` as objects, and whether those are `truncated`."""
     check_query(query)
-    files = files if isinstance(files, Files) else files.files  # TRANSITIONAL, with `Any` above.
     while True:
         snapshot = take_snapshot(files, catalog.run_folders(files), tables_in(query))
         done = _run(pickle.dumps((snapshot, query, limits)), limits)

@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from numscope.store.arrays import stream_fingerprints as fingerprint_runs  # noqa: F401
