@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from numscope.config.documents import Document
 from numscope.config.options import Option
-from numscope.config.shapes import BadValueError, Keys, MapOf, Shape, walk
+from numscope.config.specs import BadValueError, Keys, MapOf, Spec, walk
 from numscope.config.values import Parser, parse_whole, quoted
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import Recipe, Scaling, parse_recipe
@@ -133,7 +133,7 @@ def _node_size(value: Any) -> int:
     return size
 
 
-_SHAPES: dict[str, Shape] = {
+_SPECS: dict[str, Spec] = {
     "like": _built_in,
     "name": lambda name: str(name or ""),
     "memory_gib": _figure("memory_gib", 0.001, 1e4),
@@ -147,4 +147,4 @@ _SHAPES: dict[str, Shape] = {
     "within_node_gb_per_s": _figure("within_node_gb_per_s", 1, 1e5),
     "between_nodes_gb_per_s": _figure("between_nodes_gb_per_s", 0.1, 1e5),
 }
-CARD_FILE = Keys(_SHAPES, nullable=_SHAPES)
+CARD_FILE = Keys(_SPECS, nullable=_SPECS)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from numscope.config.shapes import (
+from numscope.config.specs import (
     BadValueError,
     KeyPath,
     Keys,
     ListOf,
-    Shape,
+    Spec,
     UnknownKeyError,
     located,
     walk,
@@ -50,11 +50,11 @@ class Document:
             self.is_file,
         )
 
-    def read(self, shape: Shape, key: str | None = None) -> Any:
-        """Check the whole document, or the value of one key, and return what the shape builds."""
+    def read(self, spec: Spec, key: str | None = None) -> Any:
+        """Check the whole document, or the value of one key, and return what the spec builds."""
         value, path = (self.values, ()) if key is None else (self.values[key], (key,))
         try:
-            return (_validate if self.is_file else walk)(shape, value, *path)
+            return (_validate if self.is_file else walk)(spec, value, *path)
         except BadValueError as error:
             written = _as_written(error.path, self.values)
             if not isinstance(error, UnknownKeyError):
@@ -86,41 +86,41 @@ def _as_written(path: KeyPath, value: Any) -> KeyPath:
     return tuple(written)
 
 
-def _validate(shape: Shape, value: Any, *path: Any) -> Any:
+def _validate(spec: Spec, value: Any, *path: Any) -> Any:
     """Check a value with pydantic, and translate its first error into the one that `walk` gives."""
     import pydantic
 
     try:
-        return _adapter(shape).validate_python(value)
+        return _adapter(spec).validate_python(value)
     except pydantic.ValidationError as failure:
         # A misspelt key is the likeliest cause of any other error.
         first = min(failure.errors(), key=lambda error: error["type"] == "value_error")
     if first["type"] == "value_error":
         raise located(first["ctx"]["error"], (*path, *first["loc"]))
-    owner: Any = shape
+    owner: Any = spec
     for part in first["loc"][:-1]:
-        owner = owner.shapes[str(part)] if isinstance(owner, Keys) else owner.item
-    raise UnknownKeyError(owner.shapes, *path, *first["loc"])
+        owner = owner.specs[str(part)] if isinstance(owner, Keys) else owner.item
+    raise UnknownKeyError(owner.specs, *path, *first["loc"])
 
 
 @functools.cache
-def _adapter(shape: Shape) -> Any:
+def _adapter(spec: Spec) -> Any:
     import pydantic
 
-    def annotation(shape: Shape) -> Any:
-        if callable(shape):
-            return Annotated[Any, pydantic.PlainValidator(lambda value: shape(value))]
-        steps: list[Any] = [pydantic.BeforeValidator(shape.unpack)]
-        if isinstance(shape, Keys):
-            fields: Any = {key: (annotation(own), None) for key, own in shape.shapes.items()}
+    def annotation(spec: Spec) -> Any:
+        if callable(spec):
+            return Annotated[Any, pydantic.PlainValidator(lambda value: spec(value))]
+        steps: list[Any] = [pydantic.BeforeValidator(spec.unpack)]
+        if isinstance(spec, Keys):
+            fields: Any = {key: (annotation(own), None) for key, own in spec.specs.items()}
             kind: Any = pydantic.create_model("Keys", __config__={"extra": "forbid"}, **fields)
             steps.append(pydantic.AfterValidator(_given_fields))
         else:
-            item = annotation(shape.item)
-            kind = list[item] if isinstance(shape, ListOf) else dict[str, item]  # type: ignore[valid-type]
-        return Annotated[kind, *steps, pydantic.AfterValidator(lambda parts: shape.build(parts))]
+            item = annotation(spec.item)
+            kind = list[item] if isinstance(spec, ListOf) else dict[str, item]  # type: ignore[valid-type]
+        return Annotated[kind, *steps, pydantic.AfterValidator(lambda parts: spec.build(parts))]
 
-    return pydantic.TypeAdapter(annotation(shape))
+    return pydantic.TypeAdapter(annotation(spec))
 
 
 def _given_fields(model: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from numscope.config.documents import Document
-from numscope.config.shapes import ListOf, Shape
+from numscope.config.specs import ListOf, Spec
 from numscope.config.user_files import expanded
 from numscope.config.values import parse_number, parse_switch, parse_whole
 from numscope.errors import InputError
@@ -48,8 +48,8 @@ class ModelConfig:
     def is_positive(self, key: str, default: float) -> bool:
         return self._read(key, parse_number, default) > 0
 
-    def _read(self, key: str, shape: Shape, default: Any) -> Any:
-        return default if self.values.get(key) is None else self._document.read(shape, key)
+    def _read(self, key: str, spec: Spec, default: Any) -> Any:
+        return default if self.values.get(key) is None else self._document.read(spec, key)
 
 
 def _open(source: ConfigSource) -> Document:

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, ParamSpec, TypeVar
 
 from numscope.config.documents import Document
-from numscope.config.shapes import Keys, ListOf, MapOf, Shape, as_list, walk
-from numscope.config.values import integer, parse_as, real
+from numscope.config.specs import Keys, ListOf, MapOf, Spec, as_list, walk
+from numscope.config.values import integer, parser_for, real
 from numscope.errors import InputError
 
 Arguments = ParamSpec("Arguments")
@@ -37,15 +37,15 @@ class Option:
     # Set for a list, which may be given with commas: how many items it may have.
     most: int | None = None
     # Checks the value, or each item, in place of `item`.
-    read: "Shape | None" = None
+    read: "Spec | None" = None
     may_be_empty: bool = False
     # What to say after the option's name if a value is refused, as in "lies between 0 and 1".
     rule: str | None = None
     metavar: str | None = None
 
     @functools.cached_property
-    def shape(self) -> Shape:
-        one = self.read or functools.partial(parse_as, self.item)
+    def spec(self) -> Spec:
+        one = self.read or parser_for(self.item)
         return one if self.most is None else ListOf(one, self._split)
 
     @property
@@ -62,7 +62,7 @@ class Option:
     def parse(self, name: str, value: Any) -> Any:
         """Check an argument, which may have come from a stranger through the API."""
         try:
-            return walk(self.shape, value if self.most else self._screened(value))
+            return walk(self.spec, value if self.most else self._screened(value))
         except InputError as error:
             if self.rule:
                 raise InputError(f"{name} {self.rule}, not {str(value)[:80]}.") from None
@@ -71,8 +71,8 @@ class Option:
     def _split(self, value: Any) -> list[Any]:
         items: list[Any] = []
         for item in as_list(value):
-            words = filter(None, map(str.strip, item.split(","))) if isinstance(item, str) else None
-            items += words or [item]
+            is_text = isinstance(item, str)
+            items += filter(None, map(str.strip, item.split(","))) if is_text else [item]
             if self.most and len(items) > self.most:
                 raise InputError(f"It takes at most {self.most:,} values.")
         if not items and not self.may_be_empty:
@@ -88,7 +88,7 @@ class Option:
         return value if self.item is bool else refuse_switches(value)
 
 
-def setting(default: Any, meaning: str, read: "Shape | None" = None, **bounds: int) -> Any:
+def setting(default: Any, meaning: str, read: "Spec | None" = None, **bounds: int) -> Any:
     """Declare a dataclass's field as an option. A number may have `ge`, `gt`, `le` and `lt`."""
     metadata = {"option": Option(meaning, read=read), "bounds": bounds}
     metadata |= {"description": meaning, **bounds}  # TRANSITIONAL
@@ -142,15 +142,15 @@ def options_with_defaults(owners: Iterable[Any]) -> dict[str, tuple[Option, Any]
 
 
 @functools.cache
-def record_shape(record: type) -> Keys:
-    """The shape of a dataclass of options, whose fields are keys."""
-    shapes = {name: option.shape for name, option in declared_options(record).items()}
-    return Keys(shapes, build=lambda values: record(**values))
+def record_spec(record: type) -> Keys:
+    """The spec of a dataclass of options, whose fields are keys."""
+    specs = {name: option.spec for name, option in declared_options(record).items()}
+    return Keys(specs, build=lambda values: record(**values))
 
 
 def read_keywords(record: type[Result], keywords: Mapping[str, Any]) -> Result:
     """Build a dataclass of options from a user's keywords. None stands for a default."""
-    return Document(keywords).read(record_shape(record))  # type: ignore[arg-type]
+    return Document(keywords).read(record_spec(record))  # type: ignore[arg-type]
 
 
 def check_fields(record: Any) -> None:

@@ -11,7 +11,7 @@ from numscope.config.documents import Document
 from numscope.config.options import Option
 from numscope.config.plan import PRODUCT_NAMES, Plan, Product, Rule, Schemes, WeightRule
 from numscope.config.recipes import defining_recipes, read_scheme
-from numscope.config.shapes import GLOBS, NUMBERS, BadValueError, Keys, ListOf, MapOf, as_words
+from numscope.config.specs import GLOBS, NUMBERS, BadValueError, Keys, ListOf, MapOf, as_words
 from numscope.config.values import Numbers, Parser, is_none, parse_switch, parse_whole, quoted
 from numscope.errors import InputError
 from numscope.formats import RECIPES, Gemm, Recipe, Scaling, Scheme, parse_recipe, parse_scheme
@@ -19,6 +19,7 @@ from numscope.formats.elements import integer_format
 from numscope.formats.options import with_options
 
 _SUFFIXES = (".yaml", ".yml", ".json")
+_ALL_GEMMS = tuple(Gemm)
 _NO_RECIPE = "It names no recipe. Give it one, or 'none'."
 
 
@@ -92,8 +93,8 @@ def _as_rules(entry: Any) -> list[Any]:
 
 
 def _schemes_by_gemm(values: Mapping[str, Any]) -> Schemes:
-    usual = dict.fromkeys(Gemm, values["recipe"]) if "recipe" in values else {}
-    return tuple((usual | {gemm: values[gemm] for gemm in Gemm if gemm in values}).items())
+    given = (gemm for gemm in _ALL_GEMMS if gemm in values or "recipe" in values)
+    return tuple((gemm, values.get(gemm, values.get("recipe"))) for gemm in given)
 
 
 def _products(value: Any) -> frozenset[Product]:
@@ -175,7 +176,7 @@ def _deepspeed_format(values: dict[str, Any]) -> tuple[Recipe, int]:
 
 def _deepspeed_rules(blocks: dict[str, Any]) -> tuple[WeightRule, ...]:
     if not blocks:
-        raise InputError(f"It quantizes nothing. Fill in {' or '.join(_DEEPSPEED.shapes)}.")
+        raise InputError(f"It quantizes nothing. Fill in {' or '.join(_DEEPSPEED.specs)}.")
     keyed = blocks.get("post_init_quant", {})
     rules = [
         WeightRule(key, recipe, axis, "post_init_quant") for key, (recipe, axis) in keyed.items()
@@ -258,5 +259,5 @@ OPTIONS = {
     ),
     "weight_quantization": Option("[DeepSpeed's block](#weights-only)", read=_DEEPSPEED),
 }
-_PLAN = Keys({key: own.shape for key, own in OPTIONS.items()}, nullable=["weight_quantization"])
+_PLAN = Keys({key: own.spec for key, own in OPTIONS.items()}, nullable=["weight_quantization"])
 KEYS = tuple(OPTIONS)

@@ -26,12 +26,12 @@ def defining_recipes() -> Iterator[None]:
 def read_scheme(value: Any) -> Scheme:
     """Parse a recipe, a preset or the definition of a recipe."""
     defined = _defined.get({})
+    if isinstance(value, str):
+        return parse_scheme(defined.get(value.strip().lower(), value))
     if isinstance(value, Mapping):
         value = _define(value)
     if isinstance(value, Recipe):
         defined[value.name] = value
-    elif isinstance(value, str):
-        value = defined.get(value.strip().lower(), value)
     return parse_scheme(value)
 
 

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from numscope.config.documents import Document
-from numscope.config.options import record_shape, setting
+from numscope.config.options import record_spec, setting
 from numscope.config.recipes import defining_recipes, read_scheme
-from numscope.config.shapes import GLOBS, NUMBERS, ListOf, MapOf, as_list, as_words, walk
+from numscope.config.specs import GLOBS, NUMBERS, ListOf, MapOf, as_list, as_words, walk
 from numscope.config.values import (
     SWITCHES,
     Numbers,
-    parse_as,
     parse_number,
     parse_size,
     parse_whole,
+    parser_for,
     quoted,
 )
 from numscope.config.webhooks import Webhook, parse_webhook
@@ -138,7 +138,7 @@ class AlertRules:
 
 
 _SECTIONS = MapOf(
-    dataclasses.replace(record_shape(Section), expand=lambda keys: keys or {}),
+    dataclasses.replace(record_spec(Section), expand=lambda keys: keys or {}),
     "Expected globs with settings, as in `'*.mlp.*': {raw: true}`.",
 )
 
@@ -206,7 +206,7 @@ class Settings:
     when_full: _WhenFull = setting(
         "wait",
         "If the store falls behind: `wait` for it, or `drop` whole steps, with an event",
-        lambda value: parse_as(_WhenFull, str(value).lower()),
+        lambda value: parser_for(_WhenFull)(str(value).lower()),
     )
     strict: bool = setting(False, "Raise failures of capture, instead of logging them")
     sensitivity: bool | Literal["both"] = setting(
@@ -231,7 +231,7 @@ class Settings:
     optimizer_state: bool = setting(
         False, "On captured steps, also record the optimizer's tensors, as role `param_state`"
     )
-    alerts: AlertRules = setting(AlertRules(), "The thresholds of alerts", record_shape(AlertRules))
+    alerts: AlertRules = setting(AlertRules(), "The thresholds of alerts", record_spec(AlertRules))
     webhooks: tuple[Webhook, ...] = setting(
         (), "URLs that alerts are posted to. Default: NUMSCOPE_WEBHOOKS", _WEBHOOKS
     )
@@ -255,7 +255,7 @@ def load_settings(config: str | os.PathLike[str] | None, arguments: Mapping[str,
     written = Document.load(config, "`every: 100`", empty={}) if config else Document({})
     defaults = {"webhooks": os.environ.get("NUMSCOPE_WEBHOOKS")}
     with defining_recipes():
-        return written.merged(defaults, arguments).read(record_shape(Settings))
+        return written.merged(defaults, arguments).read(record_spec(Settings))
 
 
 def stored_config(settings: Settings) -> dict[str, Any]:

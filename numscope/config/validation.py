@@ -6,7 +6,7 @@ from typing import Any
 from numscope.config.documents import Document
 from numscope.config.options import read_keywords
 from numscope.config.settings import Settings
-from numscope.config.shapes import Keys
+from numscope.config.specs import Keys
 from numscope.errors import InputError
 
 

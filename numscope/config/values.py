@@ -1,6 +1,7 @@
 """Parsers of single values as people type them: numbers, ranges, switches, sizes and globs."""
 
 import contextlib
+import functools
 import math
 import numbers
 import operator
@@ -73,17 +74,14 @@ def real(**bounds: float) -> Any:
     return Annotated[float, _Limits(bounds)]
 
 
-def parse_as(kind: Any, value: Any) -> Any:
-    """Parse a bool, an int, a float, a str or a `Literal`, then apply its `Annotated` checks."""
+def parser_for(kind: Any) -> Parser:
+    """The parser of a bool, an int, a float, a str or a `Literal`, with any `Annotated` check."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
-        parsed = parse_as(arguments[0], value)
-        for check in arguments[1:]:
-            parsed = check(parsed)
-        return parsed
-    if origin is Literal:
-        return _parse_choice(arguments, value)
-    return _PARSERS[kind](value)
+        base, check = arguments
+        parse = parser_for(base)
+        return lambda value: check(parse(value))
+    return functools.partial(_parse_choice, arguments) if origin is Literal else _PARSERS[kind]
 
 
 def quoted(value: Any) -> str:
@@ -95,12 +93,9 @@ def parse_whole(value: Any) -> int:
     """Parse a whole number, also in the forms 1_000, 1e3 and 100.0."""
     if value is None:
         raise InputError("It has no value. Give it a whole number, or remove it.")
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+    if isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool):
         return int(value)
     with contextlib.suppress(TypeError, ValueError):
-        # Digits alone are read exactly, also past what a float holds.
-        if isinstance(value, str) and value.isdigit():
-            return int(value)
         if not isinstance(value, bool) and float(value).is_integer() and abs(float(value)) < 2**53:
             return int(float(value))
     raise InputError(f"Expected a whole number, not {quoted(value)}.")

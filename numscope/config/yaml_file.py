@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from numscope.config.shapes import KeyPath
+from numscope.config.specs import KeyPath
 from numscope.config.user_files import decoded, expanded
 from numscope.errors import InputError
 

@@ -17,10 +17,10 @@ from numscope.config.options import (
     declared_options,
     options_with_defaults,
     read_keywords,
-    record_shape,
+    record_spec,
     setting,
 )
-from numscope.config.shapes import GLOBS
+from numscope.config.specs import GLOBS
 from numscope.config.values import integer, parse_size
 from numscope.errors import InputError
 from tests.processes import warm_python
@@ -93,7 +93,7 @@ def test_a_file_and_keywords_are_refused_in_the_same_words(values):
     with pytest.raises(InputError) as of_keywords:
         read_keywords(Snapshots, values)
     with pytest.raises(InputError) as of_file:
-        Document(values, is_file=True).read(record_shape(Snapshots))
+        Document(values, is_file=True).read(record_spec(Snapshots))
     assert str(of_file.value) == str(of_keywords.value)
 
 

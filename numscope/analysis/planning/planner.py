@@ -26,7 +26,7 @@ from numscope.analysis.planning.solver import Alternative
 from numscope.analysis.planning.targets import TARGETS, target_named
 from numscope.config.cards import CardName
 from numscope.config.options import Option, RunName, checked
-from numscope.config.shapes import GLOBS, NUMBERS, ListOf, MapOf, as_list
+from numscope.config.specs import GLOBS, NUMBERS, ListOf, MapOf, as_list
 from numscope.config.values import is_none, real
 from numscope.errors import InputError, did_you_mean
 from numscope.formats import parse_scheme

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numscope.analysis.engine.skipped_steps import skipped_steps
 from numscope.analysis.engine.versions import memoized
-from numscope.config.shapes import NUMBERS, walk
+from numscope.config.specs import NUMBERS, walk
 from numscope.config.values import Numbers
 from numscope.errors import InputError
 from numscope.formats import Gemm
