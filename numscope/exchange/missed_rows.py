@@ -34,7 +34,7 @@ class MissedRows:
         names: Collection[str],
         entries: Sequence[SourceTensor],
     ) -> None:
-        """`names` are of the files that were found at `path`, and `entries` all their tensors."""
+        """Take the `names` of the files that were found at `path`, and all their tensors."""
         self._store, self._run, self._path, self._names = store, run, path, names
         self._steps = {entry.site.step for entry in entries}
         self._steps_in: dict[PurePosixPath, set[int]] = defaultdict(set)

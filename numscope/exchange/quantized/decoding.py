@@ -27,7 +27,7 @@ _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 def scaled(
     config: Quantization, codes: Tensor, scale: Tensor, zero: Tensor | None = None
 ) -> Tensor:
-    """FP8 or int8 codes, with a scale for each tensor, channel, group or tile."""
+    """Decode FP8 or int8 codes, with a scale for each tensor, channel, group or tile."""
     _require_zero_points(config, zero)
     _require(zero is None or zero.shape == scale.shape, codes=codes, scale=scale, zero=zero)
     _require(codes.is_floating_point() or scale.itemsize > 1, codes=codes, scale=scale)
@@ -40,24 +40,24 @@ def scaled(
 
 
 def mxfp4(config: Quantization, codes: Tensor, scale: Tensor) -> Tensor:
-    """Two E2M1 values a byte, with a power of two for each 32. bfloat16 holds them exactly."""
+    """Decode two E2M1 values a byte, with a power of two for each 32, exactly into bfloat16."""
     _require(scale.dtype in _EXPONENTS, codes=codes, scale=scale)
     return _fp4(codes, _scale_values(scale), MX_BLOCK, torch.bfloat16)
 
 
 def mxfp4_blocks(config: Quantization, codes: Tensor, scale: Tensor) -> Tensor:
-    """gpt-oss's MXFP4, whose last dimension is the 16 bytes of one block."""
+    """Decode gpt-oss's MXFP4, whose last dimension is the 16 bytes of one block."""
     _require(codes.dim() > 2 and codes.shape == (*scale.shape, 16), codes=codes, scale=scale)
     return mxfp4(config, codes.flatten(-2), scale)
 
 
 def mxfp4_blocks_by_input(config: Quantization, codes: Tensor, scale: Tensor) -> Tensor:
-    """The same as input × output features, which is how transformers keeps gpt-oss's experts."""
+    """Decode to input × output features, which is how transformers keeps gpt-oss's experts."""
     return mxfp4_blocks(config, codes, scale).mT
 
 
 def nvfp4_modelopt(config: Quantization, codes: Tensor, scale: Tensor, outer: Tensor) -> Tensor:
-    """E2M1 values, an E4M3 scale for each 16, and a second scale that multiplies those."""
+    """Decode E2M1 values, an E4M3 scale for each 16, and a second scale that multiplies those."""
     _require(scale.dtype == torch.float8_e4m3fn, codes=codes, scale=scale)
     factors = scale.float() * _per_matrix(outer, scale)
     # Llama 4's and gpt-oss's stacked experts are input × output, and packed along the input.
@@ -67,7 +67,7 @@ def nvfp4_modelopt(config: Quantization, codes: Tensor, scale: Tensor, outer: Te
 
 
 def nvfp4_compressed(config: Quantization, codes: Tensor, scale: Tensor, outer: Tensor) -> Tensor:
-    """compressed-tensors' NVFP4, whose second scale divides."""
+    """Decode compressed-tensors' NVFP4, whose second scale divides."""
     _require(scale.dtype == torch.float8_e4m3fn, codes=codes, scale=scale)
     return _fp4(codes, scale.float() / _per_matrix(outer, scale), NVFP4_BLOCK, torch.float32)
 
@@ -80,7 +80,7 @@ def packed_integers(
     zero: Tensor | None = None,
     groups: Tensor | None = None,
 ) -> Tensor:
-    """compressed-tensors' `pack-quantized`: integers plus half their range, in int32 words."""
+    """Decode compressed-tensors' `pack-quantized`: integers plus half their range, in int32s."""
     _require_zero_points(config, zero)
     size = torch.Size(shape.tolist())
     _require(size[:-1] == codes.shape[:-1] and scale.itemsize > 1, codes=codes, scale=scale)
@@ -110,7 +110,7 @@ def packed_integers(
 def gptq(
     config: Quantization, codes: Tensor, scale: Tensor, zero: Tensor, groups: Tensor | None = None
 ) -> Tensor:
-    """Integers packed along the input features, with a scale and a zero point for each group."""
+    """Decode integers packed along the input features, with a scale and a zero for each group."""
     bits = 32 * zero.shape[-1] // scale.shape[-1]
     fits = codes.dim() == zero.dim() == 2 and codes.shape[1] == scale.shape[-1]
     _require(fits and bits in (2, 3, 4, 8), codes=codes, scale=scale, zero=zero)
@@ -127,7 +127,7 @@ def gptq(
 
 
 def awq(config: Quantization, codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    """AWQ's GEMM format: 4-bit integers packed along the output features, evens before odds."""
+    """Decode AWQ's GEMM format: 4-bit integers along the output features, evens before odds."""
     fits = codes.dim() == zero.dim() == 2 and 8 * codes.shape[1] == scale.shape[-1]
     _require(fits and zero.dtype == torch.int32, codes=codes, scale=scale, zero=zero)
     values, zeros = (
@@ -146,7 +146,7 @@ def bitsandbytes_4bit(
     outer: Tensor | None = None,
     outer_table: Tensor | None = None,
 ) -> Tensor:
-    """NF4 or FP4: indices into `table`, high nibble first, in blocks of the flattened weight."""
+    """Decode NF4 or FP4: indices into `table`, high nibble first, in blocks of the flat weight."""
     about = json.loads(state.numpy().tobytes())
     count, block = math.prod(about["shape"]), about["blocksize"]
     # `quant_storage` can store the bytes as any dtype.
@@ -166,7 +166,7 @@ def bitsandbytes_4bit(
 def bitsandbytes_int8(
     config: Quantization, codes: Tensor, scale: Tensor, order: Tensor | None = None
 ) -> Tensor:
-    """LLM.int8(): `scale` is each row's largest magnitude."""
+    """Decode LLM.int8(), where `scale` is each row's largest magnitude."""
     if order is not None and order.item() != 0:
         raise InputError(f"bitsandbytes reordered its values for one kind of GPU. {DEQUANTIZE}")
     _require(codes.dim() == 2 and scale.shape == codes.shape[:1], codes=codes, scale=scale)
@@ -176,7 +176,7 @@ def bitsandbytes_int8(
 def _by_group(
     config: Quantization, codes: Tensor, scale: Tensor, zeros: Tensor, groups: Tensor | None
 ) -> Tensor:
-    """`codes` are output × input features; `scale` and `zeros` are groups × output features."""
+    """Scale output × input `codes` by `scale` and `zeros`, which are groups × output."""
     _require(zeros.shape == scale.shape, scale=scale, zero=zeros)
     if groups is None:
         zeros, scale = (_spread(x.T.float(), codes.shape, config.tiles) for x in (zeros, scale))

@@ -153,7 +153,7 @@ def _split_into_calls(
 
 
 def _is_weight_gradient(dump: ForkDump, call: list[ForkDump]) -> bool:
-    """The backward pass's `output` is the weight's gradient now, and once was the input's."""
+    """Tell whether a backward `output` is the weight's gradient. Older forks saved the input's."""
     return dump.is_newest or any(other.name in ("input_A", "input_B") for other in call)
 
 
@@ -184,7 +184,7 @@ def _place_attention(dumps: list[ForkDump]) -> Iterator[tuple[SourceFile, Source
 
 
 def _attention_role(dump: ForkDump, before: str, after: str) -> str:
-    """Both products call their result `output`: its neighbours tell which one it is."""
+    """Return a dump's role. Both products save an `output`, so its neighbours tell which it is."""
     name = dump.name.removeprefix("grad_")
     prefix = "grad_" if dump.backward or name != dump.name else ""
     if dump.quant_type.startswith("mxfp_") and dump.component == "attention" and name in _MX_SCORES:

@@ -11,8 +11,8 @@ import duckdb
 import pyarrow as pa
 
 from numscope.errors import InputError, NumscopeError, StoreError
-from numscope.formats.roles import is_backward_sql
 from numscope.schema.columns import Column, merge_figures_sql
+from numscope.schema.live import EARLINESS_SQL
 from numscope.schema.records import QuantizationStats, Summary
 from numscope.schema.tables import TABLES
 from numscope.store import packs, parts
@@ -31,13 +31,13 @@ _SETTINGS = {
 
 
 def view_sql(name: str) -> str:
-    """Return the query behind a derived table, filled in from the records and the roles."""
+    """Return the query behind a derived table, with the rules of `schema` filled in."""
     return string.Template(
         resources.files(__package__).joinpath(f"{name}.sql").read_text()
     ).substitute(
         merged_errors=merge_figures_sql(QuantizationStats, "e"),
         merged_summary=merge_figures_sql(Summary, "pieces"),
-        is_backward=is_backward_sql(),
+        earliness=EARLINESS_SQL,
     )
 
 
