@@ -32,6 +32,7 @@ def check_step_ranges(settings: Settings) -> None:
 
 
 def _holds_due_step(steps: Numbers, every: int | None) -> bool:
+    # Any stretch as long as the gap holds a captured step.
     gap = every or _DEFAULT_EVERY
-    candidates = [*_EARLY_STEPS, *(-(-low // gap) * gap for low, _ in steps.spans)]
-    return any(step in steps and is_due(step, every) for step in candidates)
+    ends = ((low, low + gap if high is None else min(high, low + gap)) for low, high in steps.spans)
+    return any(due_steps(first, last, every) for first, last in ends)

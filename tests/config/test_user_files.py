@@ -1,6 +1,7 @@
 """Each kind of file that users write, as they save it, and past its limits."""
 
 import json
+import os
 import time
 
 import pytest
@@ -43,9 +44,12 @@ def test_any_encoding_and_line_end_gives_the_clean_result(tmp_path, name):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_every_kind_of_file_has_the_limits(tmp_path, name):
-    for content, message in ((b"#" * (2**26 + 1), "over 67,108,864 bytes"), ("[" * 17, "16 deep")):
-        with pytest.raises(InputError, match=message):
-            KINDS[name][0](saved(tmp_path, name, content))
+    (read, _), path = KINDS[name], saved(tmp_path, name, "[" * 17)
+    with pytest.raises(InputError, match="16 deep"):
+        read(path)
+    os.truncate(path, 2**26 + 1)
+    with pytest.raises(InputError, match="over 67,108,864 bytes"):
+        read(path)
 
 
 MERGES = "a0: &a0 {x: 1}\n" + "".join(

@@ -9,7 +9,7 @@ from numscope.analysis.cost.architecture import FP32, PARTS, Architecture
 from numscope.analysis.cost.from_config import read_config
 from numscope.analysis.cost.from_run import read_run
 from numscope.analysis.cost.hardware import native_tflops
-from numscope.analysis.cost.precision import apply_plan, kept_format
+from numscope.analysis.cost.planned_recipes import apply_plan, kept_format
 from numscope.config.cards import Card, CardName, load_card
 from numscope.config.model_config import ConfigSource
 from numscope.config.options import Option, RunName, checked

@@ -24,7 +24,7 @@ class Layout:
 
 
 def replica_count(layout: Layout, routed: bool) -> int:
-    """The ranks that have the same piece of a weight, and over which ZeRO shards it."""
+    """How many ranks have the same piece of a weight. ZeRO shards it over them."""
     return layout.dp // layout.ep if routed else layout.dp
 
 
@@ -33,7 +33,7 @@ def micro_batches_in(layout: Layout, global_batch: int) -> int:
 
 
 def stage_layers(layers: int, pp: int) -> list[range]:
-    """As even as can be. Spare layers go to the middle first: the ends have the vocabulary."""
+    """Each stage's layers. Spare ones go to the middle first, as the ends have the vocabulary."""
     each, spare = divmod(layers, pp)
     larger = [*range(1, pp - 1), 0][:spare]
     edges = [0, *itertools.accumulate(each + (stage in larger) for stage in range(pp))]

@@ -29,7 +29,7 @@ def micro_batch_work(
     cast_inputs = {}
     for matrix in block.matrices:
         if matrix.source:
-            _multiply(work, job, matrix, layout, forwards)
+            _add_gemms(work, job, matrix, layout, forwards)
             rows, (outputs, inputs) = tokens * matrix.rows, matrix.shape(layout.tp)
             key = matrix.source, tuple(matrix.uses("input"))
             cast_inputs[key] = _operand_cast_bytes(job, matrix, "input", rows, inputs)
@@ -38,11 +38,11 @@ def micro_batch_work(
             )
     work["traffic", "casts"] += forwards * sum(cast_inputs.values())
     if block.attention:
-        _attend(work, job, block.attention, layout, forwards)
+        _add_attention(work, job, block.attention, layout, forwards)
     saved = sum(s.rows * s.width * max(s.dtype.element.bits, 16) for s in saved_tensors(job, block))
     # Written and read on the way forward; read again, and its gradient written and read.
     work["traffic", "elementwise"] += (2 * forwards + 3) * saved / 8 * tokens / layout.tp
-    _exchange(work, job, block, layout, forwards)
+    _add_exchanges(work, job, block, layout, forwards)
     return work
 
 
@@ -55,7 +55,7 @@ def weight_cast_bytes(job: TrainingJob, block: ModelBlock, layout: Layout, route
     )
 
 
-def _multiply(
+def _add_gemms(
     work: WorkTotals, job: TrainingJob, matrix: Matrix, layout: Layout, forwards: int
 ) -> None:
     count, (outputs, inputs) = experts_on_rank(matrix, layout), matrix.shape(layout.tp)
@@ -82,7 +82,7 @@ def _operand_cast_bytes(
     return cast_bytes([recipe for recipe, _ in copies], rows * cols, written)
 
 
-def _attend(
+def _add_attention(
     work: WorkTotals, job: TrainingJob, attention: AttentionShape, layout: Layout, forwards: int
 ) -> None:
     reach = min(job.sequence, attention.window or job.sequence)
@@ -100,7 +100,7 @@ def _attend(
             work["seconds", "attention"] += flops / (rate * 1e12)
 
 
-def _exchange(
+def _add_exchanges(
     work: WorkTotals, job: TrainingJob, block: ModelBlock, layout: Layout, forwards: int
 ) -> None:
     tokens = job.sequence * layout.micro_batch

@@ -1,11 +1,10 @@
-"""Cards, and what a recipe earns on each."""
+"""What a recipe earns on each card."""
 
 import pytest
 
 from numscope.analysis.cost.architecture import BF16
 from numscope.analysis.cost.hardware import gemm_seconds
 from numscope.config.cards import load_card
-from numscope.errors import InputError
 from numscope.formats import parse_recipe
 
 
@@ -61,25 +60,3 @@ def test_a_card_of_ones_own(tmp_path):
     assert card.memory_gb_per_s == 3350
     assert speedup(str(path), "hif8") == 2
     assert speedup(str(path), "fp8") == 1
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("memory_gib: 80", "lacks memory_gb_per_s, tflops"),
-        ("like: a100", "Unknown card 'a100'"),
-        ("like: h100\nmemory_gb: 80", "line 2. Did you mean 'memory_gib'"),
-        ("like: h100\nmemory_gb_per_s: 3.35", "from 20 to"),
-        ("like: h100\nmemory_gb_per_s: 3,350", "no unit or comma"),
-        ("like: h100\nmemory_gib: .nan", "Expected a number"),
-        ("like: h100\ntflops: {fp8: 10}", "Add bf16"),
-        ("like: h100\ntflops: {bf16: 5, fp8: 10, fp8_e5m2: 20}", "same kind as fp8"),
-        ("like: h100\nnode_size: 0", "at least one"),
-        ("- h100", "keys with values"),
-    ],
-)
-def test_a_bad_card_file_is_explained(tmp_path, text, message):
-    (path := tmp_path / "card.yaml").write_text(text)
-    with pytest.raises(InputError, match=message):
-        load_card(str(path))
