@@ -91,7 +91,7 @@ class Option:
 def setting(default: Any, meaning: str, read: "Spec | None" = None, **bounds: int) -> Any:
     """Declare a dataclass's field as an option. A number may have `ge`, `gt`, `le` and `lt`."""
     metadata = {"option": Option(meaning, read=read), "bounds": bounds}
-    metadata |= {"description": meaning, **bounds}  # TRANSITIONAL
+    metadata |= {"description": meaning}  # TRANSITIONAL
     return dataclasses.field(default=default, metadata=metadata)
 
 

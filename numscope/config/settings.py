@@ -278,6 +278,3 @@ def stored_config(settings: Settings) -> dict[str, Any]:
     plain_recipes = (scheme.recipe for scheme in settings.schemes if scheme.recipe)
     own = [recipe for recipe in plain_recipes if recipe.name.split(":")[0] not in RECIPES]
     return config | {"defined_recipes": {recipe.name: dataclasses.asdict(recipe) for recipe in own}}
-
-
-config_of = stored_config  # TRANSITIONAL

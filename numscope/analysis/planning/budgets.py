@@ -107,6 +107,3 @@ def _amount(
         f"{name} needs a unit, as in {example}, or is a share of what bfloat16 takes, as in 60%; "
         f"not {str(given)[:80]!r}."
     )
-
-
-bits_of, lowest_of = stored_bits, lowest_recipe  # TRANSITIONAL

@@ -46,6 +46,3 @@ def assign_recipes(plan: Plan, gemms: Sequence[ScoredGemm]) -> Assignment:
         scheme = rules[0].scheme.get(Gemm(gemm.key.gemm)) if rules else None
         assignment[gemm.key] = scheme.name if scheme else NONE
     return assignment
-
-
-plan_of, assignment_of = plan_values, assign_recipes  # TRANSITIONAL

@@ -173,14 +173,3 @@ def _add_shape(gemm: ScoredGemm, row: dict[str, Any]) -> None:
 def _model_order(gemm: ScoredGemm) -> tuple[object, ...]:
     module, product, kind = gemm.key
     return gemm.layer is None, gemm.layer or 0, natural_order(module), product, GEMMS.index(kind)
-
-
-Unit = ScoredGemm  # TRANSITIONAL
-
-
-def load_units(store: Any, run: Any) -> list[ScoredGemm]:  # TRANSITIONAL
-    return read_scores(RunReader(store.files, run))[0]
-
-
-def unscored_modules(store: Any, run: Any) -> tuple[str, ...]:  # TRANSITIONAL
-    return list_unscored_modules(RunReader(store.files, run))

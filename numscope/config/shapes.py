@@ -1,5 +1,0 @@
-"""TRANSITIONAL: import from numscope.config.specs."""
-
-from numscope.config.specs import ListOf
-
-__all__ = ["ListOf"]
