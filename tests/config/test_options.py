@@ -111,6 +111,7 @@ sys.modules["pydantic"] = sys.modules["pydantic_core"] = None
 import torch
 import numscope
 from numscope import capture
+from numscope.errors import InputError
 from tests.store.command_line import numscope as command
 
 model, messages = torch.nn.Sequential(torch.nn.Linear(32, 32)), []
@@ -130,7 +131,7 @@ with numscope.simulate(model, "mxfp8") as simulation:
     ):
         try:
             call()
-        except numscope.InputError as error:
+        except InputError as error:
             messages.append(str(error))
 # The kernels that it checks have tests of their own, which run without pydantic too.
 with mock.patch("numscope.kernels.diagnosis.diagnose", return_value=[]):
