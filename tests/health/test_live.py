@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 from fastapi.testclient import TestClient
-from numscope.schema.find_instances import Request
+from numscope.schema.live import Request
 
 import numscope
 from numscope import capture
@@ -39,7 +39,7 @@ while True:
 
 def beats(folder, run):
     with contextlib.suppress(numscope.NumscopeError):
-        return LiveStatus(numscope.open(folder)._files, run).heartbeats()
+        return LiveStatus(numscope.open(folder).files, run).heartbeats()
 
 
 def test_a_live_job_takes_a_request_and_the_server_notices_its_death(tmp_path, monkeypatch):
@@ -110,7 +110,7 @@ def test_ranks_that_hear_of_a_request_at_different_times_capture_the_same_step(
 ):
     monkeypatch.setattr(heartbeat, "POLL_SECONDS", 0.01)
     with capture.attach(model := mlp(), tmp_path, "a", every=100, recipes=[]):
-        board = LiveStatus(numscope.open(tmp_path)._files, "a")
+        board = LiveStatus(numscope.open(tmp_path).files, "a")
         with monkeypatch.context() as unseen:
             unseen.setattr(LiveStatus, "requests", lambda board: [])
             time.sleep(0.05)

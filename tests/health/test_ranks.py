@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from numscope.schema.find_instances import earliness
+from numscope.schema.live import earliness
 
 import numscope
 from numscope import analysis
