@@ -24,10 +24,7 @@ from numscope.schema.jobs import Identity
 from numscope.schema.records import Site, TensorRecord
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
-from numscope.tracing.sharding import (
-    Placement,
-    find_placement,
-)
+from numscope.tracing.sharding import Placement, find_placement
 from numscope.tracing.tensors import TensorView, as_gemm_operand, scalar_copy
 
 Statistic = Callable[[torch.Tensor], Any]
@@ -75,19 +72,16 @@ class Recorder:
             self.uses.close()
 
     def record(self, call: LayerCall, role: str, tensor: Any, view: TensorView) -> None:
-        if not self.open:
+        """Score and record a tensor, as far as the settings ask for that."""
+        scorer, wanted = call.operands is not None and self.scorer, call.wants(role)
+        if not (self.open and (scorer or wanted)):
             return
         try:
             with torch_private.Isolated():
-                self._record(call, role, tensor, view)
-        except Exception as error:
-            self.errors.failed(error, call.layer.name, role)
-
-    def score(self, call: LayerCall, role: str, tensor: Any, view: TensorView) -> None:
-        try:
-            if self.open and self.scorer:
-                with torch_private.Isolated():
-                    self.scorer.see(call, role, tensor, view, self.loss_scale)
+                if scorer:
+                    scorer.see(call, role, tensor, view, self.loss_scale)
+                if wanted:
+                    self._record(call, role, tensor, view)
         except Exception as error:
             self.errors.failed(error, call.layer.name, role)
 

@@ -53,10 +53,15 @@ class Saver(StepListener):
 
     step_ended = keep_saved
 
-    def settle(self) -> None:
-        """Queue all that is known of the steps so far, waiting for the device."""
-        self._queue.errors.guarded(self._schedule.finish_records)(self._clock.step.ended)
-        self._queue.errors.guarded(self._monitor.settle)(self._clock.step.ended)
+    def settle(self, deadline: float | None = None) -> None:
+        """Queue all that is known of the steps so far, waiting for the device.
+
+        SIGTERM's thread gives a deadline: a pass may be running, and the device may be hung.
+        """
+        ended, guarded = self._clock.step.ended, self._queue.errors.guarded
+        if ended or deadline is None:
+            guarded(self._schedule.finish_records)(ended)
+        guarded(self._monitor.settle)(ended, deadline)
 
     def _lock_between_updates(self, deadline: float) -> bool:
         lock, patience = self._clock.lock, time.monotonic() + UPDATE_SECONDS
@@ -73,11 +78,7 @@ class Saver(StepListener):
 
     def _save(self, deadline: float, locked: bool) -> None:
         if locked:
-            # A pass may be running on the training thread, and the device may be hung.
-            if ended := self._clock.step.ended:
-                self._queue.errors.guarded(self._schedule.finish_records)(True)
-            limit = min(deadline, time.monotonic() + UPDATE_SECONDS)
-            self._queue.errors.guarded(self._monitor.settle_by)(limit, ended)
+            self.settle(min(deadline, time.monotonic() + UPDATE_SECONDS))
             if termination.is_fatal():
                 self._schedule.note_interruption()
         self._eager_until = time.monotonic() + AFTER_SIGTERM_SECONDS

@@ -21,9 +21,7 @@ from numscope.schema.jobs import Identity
 from numscope.schema.records import Record, Sensitivity
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
-from numscope.tracing.sharding import (
-    find_placement,
-)
+from numscope.tracing.sharding import find_placement
 from numscope.tracing.tensors import AS_GIVEN, TensorView, as_gemm_operand, local
 
 # Attention is scored on a sample of its heads, of about this many probabilities, or on one head.

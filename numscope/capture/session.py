@@ -133,7 +133,7 @@ class Session:
         with torch_private.Isolated():
             check_tensor(local(tensor))
         place, policy = ModulePlace(None, None, None), policy_for(name, self.settings)
-        layer = Layer(nn.Identity(), name, 0, None, place, policy, None)
+        layer = Layer(nn.Identity(), name, 0, None, place, dataclasses.replace(policy, roles=None))
         batch = self.schedule.current_batch()
         call = LayerCall(layer, batch, batch.count_call(name), kind="custom")
         self._recorder.record(call, "custom", tensor, AS_GIVEN)

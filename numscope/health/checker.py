@@ -10,7 +10,7 @@ import numpy as np
 
 from numscope.config.settings import Settings
 from numscope.health.alerter import Alerter, RecordOutput
-from numscope.health.extremes import BACKWARD, Extremes, Places
+from numscope.health.extremes import Extremes, Mark, Places
 from numscope.health.gradients import total_norm
 from numscope.health.nonfinite import Origin, first_origin, mark_harmful, origin_in_gradients
 from numscope.health.report import StepReport
@@ -63,7 +63,7 @@ class StepChecker:
         self._report, self._alerted = report, False
         if report.log and not self._is_nonfinite:
             extremes = report.log.extremes()
-            forward = mark_harmful(extremes, self._places) & ~extremes.marked(BACKWARD)
+            forward = mark_harmful(extremes, self._places) & ~extremes.marked(Mark.BACKWARD)
             if origin := first_origin(extremes, self._places, forward):
                 self._recent.append((report.step, extremes.worst_of_each_place()))
                 self._first_nonfinite(origin)
@@ -119,7 +119,7 @@ class StepChecker:
         worst = extremes.worst_of_each_place()
         self._recent.append((self._report.step, worst))
         # Gradients move with the batch and the loss scale, and have a rule of their own.
-        growth = self._peaks.growth(worst.place, worst.amax) * ~worst.marked(BACKWARD)
+        growth = self._peaks.growth(worst.place, worst.amax) * ~worst.marked(Mark.BACKWARD)
         largest = np.argsort(-growth, kind="stable")[:SUSPECTS]
         self._suspects = [self._places.all[worst.place[i]].module for i in largest if growth[i]]
         jumped = growth > (self._rules.amax_jump or math.inf)
@@ -145,7 +145,7 @@ class StepChecker:
         if extremes and extremes.bad.any():
             bad = mark_harmful(extremes, self._places)
             self._note_contained(extremes, bad)
-            forward = first_origin(extremes, self._places, bad & ~extremes.marked(BACKWARD))
+            forward = first_origin(extremes, self._places, bad & ~extremes.marked(Mark.BACKWARD))
             first = first_origin(extremes, self._places, bad)
         in_norms = origin_in_gradients(pieces)
         first = first or in_norms

@@ -10,13 +10,19 @@ import torch
 from numscope.kernels.readings import Readings
 from numscope.tracing.tensors import is_wrapper, local
 
-# Marks of an entry. Without STRICT, -inf is taken to be a mask's. UNUSED came into the model,
-# and went to no layer as it was. RESULT left the model.
-STRICT, INHERITED, BACKWARD, HALF, UNUSED, RESULT = 1, 2, 4, 8, 16, 32
 # Masks that are not -inf add -10,000 or less to a score.
 MASKED = -5e3
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Mark:
+    """The bits that describe an entry. They are plain ints, as an enum is slow in a hook."""
+
+    # Without STRICT, -inf is taken to be a mask's.
+    STRICT, INHERITED, BACKWARD, HALF = 1, 2, 4, 8
+    # UNUSED came into the model, and went to no layer as it was. RESULT left the model.
+    UNUSED, RESULT = 16, 32
 
 
 class TensorPlace(NamedTuple):
@@ -68,16 +74,16 @@ class Extremes:
     @property
     def bad(self) -> np.ndarray:
         """Which entries are at fault. A NaN in an unused argument, such as labels, may be meant."""
-        return self.not_finite & ~self.marked(UNUSED)
+        return self.not_finite & ~self.marked(Mark.UNUSED)
 
     @property
     def not_finite(self) -> np.ndarray:
-        return ~(self.high < np.inf) | ((self.low == -np.inf) & self.marked(STRICT))
+        return ~(self.high < np.inf) | ((self.low == -np.inf) & self.marked(Mark.STRICT))
 
     @property
     def amax(self) -> np.ndarray:
         """The largest magnitudes, without what a mask adds."""
-        counts = self.low > np.where(self.marked(STRICT), -np.inf, MASKED)
+        counts = self.low > np.where(self.marked(Mark.STRICT), -np.inf, MASKED)
         return np.maximum(abs(self.high), np.where(counts, -self.low, 0))
 
     def marked(self, mark: int) -> np.ndarray:
@@ -110,7 +116,7 @@ class ExtremesLog:
         if not x.is_contiguous():
             # aminmax would copy a transposed tensor first.
             x = x.t() if x.dim() == 2 else x.permute(sorted(range(x.dim()), key=x.stride)[::-1])
-        marks |= HALF if x.dtype is torch.float16 else 0
+        marks |= Mark.HALF if x.dtype is torch.float16 else 0
         self._entries.extend((self.readings.add(*torch.aminmax(x)), place, micro_batch, marks))
         return len(self._entries) // 4 - 1
 
@@ -118,7 +124,7 @@ class ExtremesLog:
         self._entries[4 * entry + 3] |= marks
         if place is not None:
             self._entries[4 * entry + 1] = place
-            self._entries[4 * entry + 3] &= ~UNUSED
+            self._entries[4 * entry + 3] &= ~Mark.UNUSED
 
     def extremes(self) -> Extremes:
         index, place, micro_batch, marks = np.array(self._entries).reshape(-1, 4).T

@@ -15,11 +15,7 @@ from numscope.kernels.readings import Readings
 from numscope.schema.records import GradientPiece
 from numscope.tracing.layers import Layer, Layers
 from numscope.tracing.parameters import ModelParameter, list_parameters
-from numscope.tracing.sharding import (
-    Sharding,
-    find_sharding,
-    first_row_index,
-)
+from numscope.tracing.sharding import Sharding, find_sharding, first_row_index
 from numscope.tracing.tensors import dense_values, local
 
 # Values kept of each weight to measure its update. A copy of them all could end the run.

@@ -1,6 +1,7 @@
 """Gathers each step's numbers on the device, and has them checked once they reach the host."""
 
 import functools
+import math
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -30,9 +31,7 @@ from numscope.tracing.clock import StepListener
 from numscope.tracing.gemms import Found
 from numscope.tracing.layers import Layer
 from numscope.tracing.optimizers import last_updated, parameter_ids, update_count
-from numscope.tracing.sharding import (
-    holds_whole,
-)
+from numscope.tracing.sharding import holds_whole
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack
 from numscope.tracing.tensors import is_wrapper, local, scalar_copy
 
@@ -196,22 +195,16 @@ class Monitor(StepListener, ModuleListener):
         self._waiting.append(report)
         self._check_arrived(wait=False)
 
-    def settle(self, step_is_over: bool) -> None:
-        """Check all that there is, waiting for the device."""
+    def settle(self, step_is_over: bool, deadline: float | None = None) -> None:
+        """Check all that there is. With a deadline, wait no longer, as the device may be hung."""
         if step_is_over or not self._open:
             self.end_step(whole=False)
-        self._check_arrived(wait=True)
-        if self._open:
+        while self._waiting and time.monotonic() < (deadline or math.inf):
+            self._check_arrived(wait=deadline is None)
+            time.sleep(0.001 if self._waiting else 0)
+        if self._open and deadline is None:
             with torch_private.Isolated():
                 self._checker_for(self._report).check_unfinished(self._report)
-
-    def settle_by(self, deadline: float, step_is_over: bool) -> None:
-        """Check the steps whose numbers arrive by the deadline. The device may be hung."""
-        if step_is_over or not self._open:
-            self.end_step(whole=False)
-        while self._waiting and time.monotonic() < deadline:
-            self._check_arrived(wait=False)
-            time.sleep(0.001)
 
     def check_weights(self) -> None:
         """Check every weight at the end, as without `watch` each step reads only a sample."""

@@ -10,19 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch.nn.parameter import is_lazy
 
-from numscope.health.extremes import (
-    BACKWARD,
-    HALF,
-    INHERITED,
-    RESULT,
-    STRICT,
-    UNUSED,
-    Extremes,
-    ExtremesLog,
-    Places,
-    TensorPlace,
-    is_within,
-)
+from numscope.health.extremes import Extremes, ExtremesLog, Mark, Places, TensorPlace, is_within
 from numscope.schema.records import GradientPiece
 from numscope.tracing.layers import Layers
 from numscope.tracing.parameters import list_parameters, stored_values
@@ -44,20 +32,20 @@ def first_origin(extremes: Extremes, places: Places, chosen: np.ndarray) -> Orig
         return None
     at = int(chosen.argmax())
     # An argument is to blame if the first thing to be computed after it was bad too.
-    given = extremes.marked(UNUSED) & extremes.not_finite & (extremes.order < at)
+    given = extremes.marked(Mark.UNUSED) & extremes.not_finite & (extremes.order < at)
     given &= extremes.micro_batch == extremes.micro_batch[at]
     if given.any() and not _any_computed(extremes, places, int(given.argmax()), at):
         at = int(given.argmax())
     place, marks = places.all[extremes.place[at]], int(extremes.marks[at])
     high, micro_batch = extremes.high[at], int(extremes.micro_batch[at])
     what = "NaN" if math.isnan(high) else "inf" if high == math.inf else "-inf"
-    kind = "float16 " if marks & HALF else ""
+    kind = "float16 " if marks & Mark.HALF else ""
     before = places.all[extremes.place[at - 1]] if at else None
     description = (
         f"{what} in the {kind}{place.role} of {_name(place)}, in micro-batch {micro_batch}."
-        + _source(place, before, bool(marks & INHERITED))
+        + _source(place, before, bool(marks & Mark.INHERITED))
     )
-    flags = (bool(marks & mark) for mark in (INHERITED, BACKWARD, HALF))
+    flags = (bool(marks & mark) for mark in (Mark.INHERITED, Mark.BACKWARD, Mark.HALF))
     return Origin(place, description, micro_batch, at, *flags)
 
 
@@ -78,7 +66,7 @@ def first_bad_weight(layers: Layers) -> str | None:
     log, parameters = ExtremesLog(), [*list_parameters(x for x in layers if x.selected).values()]
     for index, parameter in enumerate(parameters):
         if parameter.tensor.requires_grad and not is_lazy(parameter.tensor):
-            log.add(stored_values(parameter.tensor), index, 0, STRICT)
+            log.add(stored_values(parameter.tensor), index, 0, Mark.STRICT)
     extremes = log.extremes()
     return next((parameters[index].name for index in extremes.place[extremes.bad]), None)
 
@@ -122,7 +110,7 @@ def _first_harmful(
 ) -> int | None:
     """Find the first harmful entry among `own`, which are one micro-batch's."""
     where = {int(at): places.all[extremes.place[at]] for at in own}
-    backward, results = extremes.marked(BACKWARD), extremes.marked(RESULT)
+    backward, results = extremes.marked(Mark.BACKWARD), extremes.marked(Mark.RESULT)
     result_is_finite = results[own].any() and not (bad & results)[own].any()
     contained: list[int] = []
     for at in (at for at in where if bad[at] and not backward[at]):

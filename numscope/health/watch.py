@@ -13,16 +13,7 @@ import torch
 from torch import nn
 
 from numscope.config.settings import Settings
-from numscope.health.extremes import (
-    BACKWARD,
-    DTYPES,
-    INHERITED,
-    RESULT,
-    STRICT,
-    UNUSED,
-    ExtremesLog,
-    Places,
-)
+from numscope.health.extremes import DTYPES, ExtremesLog, Mark, Places
 from numscope.tracing import torch_private
 from numscope.tracing.autograd import find_exits, find_producer, gradient_edge
 from numscope.tracing.calls import MicroBatch
@@ -57,7 +48,7 @@ class WatchedModule:
         # FSDP1 keeps them elsewhere.
         self.has_parameters = bool(self.weights) or layer.is_linear
         # A product's -inf is an overflow. Elsewhere it may be a mask, or a masked score.
-        self.strict_output = STRICT if layer.has_matrix else 0
+        self.strict_output = Mark.STRICT if layer.has_matrix else 0
         self.input, self.output, self.grad_output, self.grad_input, self.grad_weight = (
             places.index(layer.name, role)
             for role in ("input", "output", "grad_output", "grad_input", "grad_weight")
@@ -91,7 +82,7 @@ class BackwardHooks:
         """Hook an output's gradient. `leaves` tells whether the output became a model's result."""
 
         def hook(given: Sequence[torch.Tensor | None]) -> None:
-            self._take(given[slot], place, batch, INHERITED if leaves() else 0)
+            self._take(given[slot], place, batch, Mark.INHERITED if leaves() else 0)
 
         node.register_prehook(self._errors.guarded(hook))
 
@@ -150,7 +141,9 @@ class BackwardHooks:
                 last = self._last_gradient
                 if last[0]() is not base or last[1] != state or not state[1]:
                     self._last_gradient = weakref.ref(base), state
-                    self.log.add(gradient, place, batch.number or 0, marks | STRICT | BACKWARD)
+                    self.log.add(
+                        gradient, place, batch.number or 0, marks | Mark.STRICT | Mark.BACKWARD
+                    )
         except Exception as error:
             self._errors.failed(error, *self._places.all[place][:2])
 
@@ -204,7 +197,7 @@ class ModuleWatch:
         if inputs or watched.has_parameters:
             with torch_private.Isolated():
                 for index, x in enumerate(inputs):
-                    strict = STRICT if watched.has_parameters and not index else 0
+                    strict = Mark.STRICT if watched.has_parameters and not index else 0
                     self._input(x, watched.input, batch, strict, is_entry, watched.is_leaf)
                 for owner, name, place in watched.weights:
                     self._weight(owner.parameters.get(name), place, batch)
@@ -264,7 +257,7 @@ class ModuleWatch:
     ) -> None:
         seen = self._known(x)
         if seen is None:
-            origin = INHERITED | (0 if is_leaf else UNUSED) if is_entry else 0
+            origin = Mark.INHERITED | (0 if is_leaf else Mark.UNUSED) if is_entry else 0
             seen = self._forward(x, place, batch, strict | origin)
             seen.arrived = is_entry and not is_leaf
         elif seen.entry is not None and (strict or seen.arrived):
@@ -276,7 +269,7 @@ class ModuleWatch:
         """Read a weight once a step, as its module begins."""
         if not (parameter is None or place in self._weights_seen or torch_private.in_backward()):
             self._weights_seen.add(place)
-            self.log.add(stored_values(parameter), place, batch.number or 0, STRICT)
+            self.log.add(stored_values(parameter), place, batch.number or 0, Mark.STRICT)
 
     def _leave(
         self,
@@ -292,14 +285,14 @@ class ModuleWatch:
             for y in results:
                 seen = self._known(y)
                 if seen is None:
-                    marks = watched.strict_output if y.dim() else STRICT
+                    marks = watched.strict_output if y.dim() else Mark.STRICT
                     seen = self._forward(y, watched.output, batch, marks)
                     if producer := find_producer(y, since):
                         self.backward.hook_output(
                             *producer, watched.grad_output, batch, seen.is_result
                         )
                 if is_entry and seen.entry is not None:
-                    self.log.amend(seen.entry, RESULT, None)
+                    self.log.amend(seen.entry, Mark.RESULT, None)
                 seen.leaves |= is_entry and not (losses and y.dim())
 
     def _known(self, x: torch.Tensor) -> _Seen | None:

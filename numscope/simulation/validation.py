@@ -1,24 +1,168 @@
 """Runs a model under a plan and under the rules of thumb, and measures what each does."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import dataclasses
+import glob
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from numscope.analysis.planning import baselines, files
+from numscope import capture
+from numscope.analysis.planning import baselines, files, scores
 from numscope.analysis.planning.budgets import lowest_recipe, stored_bits
-from numscope.analysis.planning.scores import (
-    NONE,
-    Assignment,
-    ScoredGemm,
-    predict,
-)
+from numscope.analysis.planning.scores import NONE, Assignment, ScoredGemm
+from numscope.config.plan import PRODUCT_NAMES, Plan, Product
 from numscope.config.plan_file import load_plan
+from numscope.config.settings import Settings
 from numscope.errors import InputError
 from numscope.simulation.handle import simulate
-from numscope.simulation.trials import LossFunction, Trials
+from numscope.store.read.store import open_run, open_store
+from numscope.tracing.layers import Layers
 from numscope.tracing.torch_private import is_flattened
+
+LossFunction = Callable[[nn.Module, Any], Any]
+
+
+class _Measurer:
+    """Runs a borrowed model forward and backward: to score its GEMMs, and under each plan."""
+
+    def __init__(self, model: nn.Module, batches: list[Any], loss_of: LossFunction) -> None:
+        self._model, self._batches, self._loss_of = model, batches, loss_of
+        self._gpus = sorted({p.get_device() for p in model.parameters() if p.is_cuda})
+        self._buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+        self._labelled: Any = ...
+
+    @contextlib.contextmanager
+    def borrowing_the_model(self) -> Iterator[None]:
+        gradients = [(parameter, parameter.grad) for parameter in self._model.parameters()]
+        try:
+            with torch.random.fork_rng(self._gpus), torch.enable_grad():
+                yield
+        finally:
+            self._reset()
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
+
+    def score_gemms(self, plan: Plan) -> list[ScoredGemm]:
+        rules = (plan.default, *(rule.schemes for rule in plan.layers))
+        schemes = list({scheme: None for rule in rules for _, scheme in rule if scheme})
+        products = "both" if plan.gemms_in(PRODUCT_NAMES["attention"]) else True
+        settings = Settings(every=1, recipes=tuple(schemes), sensitivity=products, strict=True)  # type: ignore[arg-type]
+        # Such as a head that the plan leaves alone, whose large gradient would hide the errors.
+        outside = tuple(
+            glob.escape(layer.name)
+            for layer in Layers([self._model], settings)
+            if layer.is_linear and layer.place.layer is None
+            if not any(rule.scheme for rule in plan.rules_for(layer.name, Product.LINEAR))
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            # Not `attach`: the user's config file and NUMSCOPE_DISABLE are for their own runs.
+            own = dataclasses.replace(settings, store=folder, roles=("output",), exclude=outside)
+            with capture.Capture([self._model], own) as cap:
+                for index in range(len(self._batches)):
+                    self._run(index)
+                    cap.step()
+            run = open_run(open_store(folder))
+            for module in scores.list_unscored_modules(run):
+                if any(rule.scheme for rule in plan.rules_for(module, Product.LINEAR)):
+                    raise InputError(
+                        f"The plan rounds {module}, which no gradient reaches, so its effect "
+                        "cannot be predicted. Let the frozen layers' input require a gradient, as "
+                        "model.enable_input_require_grads() does in transformers."
+                    )
+            return scores.read_scores(run)[0]
+
+    def measure(
+        self, variants: dict[str, Assignment], modules: set[str]
+    ) -> tuple[float, dict[str, tuple[float, float | None, float]]]:
+        """Return the unrounded loss, and for each variant its gap, KL and gradient error."""
+        weights = _trained_matrices(self._model, modules)
+        count, loss, signal = len(self._batches), 0.0, 0.0
+        sums = {name: [0.0] * 3 for name in variants}
+        for index in range(count):
+            plain, logits = self._run(index)
+            labelled = self._labelled
+            exact = [weight.grad for weight, _ in weights]
+            loss, signal = loss + plain / count, signal + _energy(weights, [None] * len(exact))
+            for name, assignment in variants.items():
+                with simulate(self._model, files.plan_values(assignment)):
+                    rounded, own_logits = self._run(index)
+                sums[name][0] += (rounded - plain) / count
+                if logits is not None:
+                    sums[name][1] += kl_between(logits[labelled], own_logits[labelled]) / count
+                sums[name][2] += _energy(weights, exact)
+        return loss, {
+            name: (gap, None if logits is None else kl, math.sqrt(error / (signal or 1)))
+            for name, (gap, kl, error) in sums.items()
+        }
+
+    def _reset(self) -> None:
+        self._model.zero_grad()
+        with torch.no_grad():
+            for buffer, before in self._buffers:
+                buffer.copy_(before)
+
+    def _run(self, index: int) -> tuple[float, Any]:
+        self._reset()
+        # Dropout must be the same under every plan.
+        torch.default_generator.manual_seed(index)
+        for gpu in self._gpus:
+            torch.cuda.default_generators[gpu].manual_seed(index)
+        output = self._loss_of(self._model, self._batches[index])
+        loss, logits = (
+            output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+            for name in ("loss", "logits")
+        )
+        loss = output if isinstance(output, Tensor) else loss
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise InputError(
+                "The batch gave no loss with a gradient. Put `labels` in it, or pass loss_of."
+            )
+        self._labelled = ...
+        if isinstance(logits, Tensor) and logits.requires_grad:
+            # Positions without a label have no gradient.
+            logits.register_hook(
+                lambda gradient: setattr(self, "_labelled", gradient.ne(0).any(-1))
+            )
+        loss.backward()
+        return loss.item(), logits.detach() if isinstance(logits, Tensor) else None
+
+
+def _trained_matrices(model: nn.Module, modules: set[str]) -> list[tuple[Tensor, int]]:
+    """List the modules' matrices, each with its axis of input features. Conv1D has that first."""
+    found = {
+        id(weight): (weight, -2 if hasattr(layer.module, "nf") else -1)
+        for layer in Layers([model], Settings())
+        for weight in layer.module.parameters(recurse=False)
+        if layer.name in modules and weight.dim() > 1 and weight.requires_grad
+    }
+    return list(found.values())
+
+
+def _energy(weights: list[tuple[Tensor, int]], exact: Sequence[Tensor | None]) -> float:
+    """Sum the gradients' squared distance from `exact`, with rows weighted as in the scores."""
+    total = 0.0
+    for (weight, axis), other in zip(weights, exact, strict=True):
+        terms = [sign * g.float() for sign, g in ((1, weight.grad), (-1, other)) if g is not None]
+        if terms:
+            rows = sum(terms[1:], terms[0]).square().sum(axis).double()
+            total += (rows * weight.detach().float().square().mean(axis)).sum().item()
+    return total
+
+
+def kl_between(logits: Tensor, other: Tensor) -> float:
+    pieces = zip(*(x.reshape(-1, x.shape[-1]).split(256) for x in (logits, other)), strict=True)
+    total = 0.0
+    for exact, rounded in (
+        (a.float().log_softmax(-1), b.float().log_softmax(-1)) for a, b in pieces
+    ):
+        total += (exact.exp() * (exact - rounded)).where(exact > -math.inf, 0).sum().item()
+    return total / logits.shape[:-1].numel()
 
 
 @dataclass(frozen=True)
@@ -70,23 +214,23 @@ def validate(
     if not loaded.gemms_in():
         raise InputError("The plan rounds no GEMM, so there is nothing to compare.")
     simulate(model, loaded).remove()
-    trials = Trials(model, kept, loss_of or _language_loss)
-    with trials.borrowing_the_model():
-        units = trials.score_gemms(loaded)
-        planned = files.assign_recipes(loaded, units)
-        variants, low = _variants(units, planned)
-        loss, measured = trials.measure(variants, {unit.key.module for unit in units})
-    flops = {unit.key: unit.flops for unit in units}
+    measurer = _Measurer(model, kept, loss_of or _language_loss)
+    with measurer.borrowing_the_model():
+        gemms = measurer.score_gemms(loaded)
+        planned = files.assign_recipes(loaded, gemms)
+        variants, low = _variants(gemms, planned)
+        loss, measured = measurer.measure(variants, {gemm.key.module for gemm in gemms})
+    flops = {gemm.key: gemm.flops for gemm in gemms}
     scope = sum(flops[key] for key in variants["first and last"])
     outcomes = []
     for name, assignment in variants.items():
         share = sum(flops[key] for key, recipe in assignment.items() if recipe == low) / scope
-        (gap, kl, error), predicted = measured[name], predict(units, assignment)
+        (gap, kl, error), predicted = measured[name], scores.predict(gemms, assignment)
         outcomes.append(Outcome(name, share, gap, predicted[0], kl, error, predicted[1]))
     return Validation(loss, tuple(outcomes))
 
 
-def _variants(units: list[ScoredGemm], planned: Assignment) -> tuple[dict[str, Assignment], str]:
+def _variants(gemms: list[ScoredGemm], planned: Assignment) -> tuple[dict[str, Assignment], str]:
     """Build the plans to compare, over the kinds of GEMM and the layers that `planned` rounds."""
     rounded = [key for key, recipe in planned.items() if recipe != NONE]
     if not rounded:
@@ -95,15 +239,15 @@ def _variants(units: list[ScoredGemm], planned: Assignment) -> tuple[dict[str, A
         )
     kinds, modules = {key[1:] for key in rounded}, {key.module for key in rounded}
     scope = [
-        u for u in units if u.key[1:] in kinds and (u.layer is not None or u.key.module in modules)
+        g for g in gemms if g.key[1:] in kinds and (g.layer is not None or g.key.module in modules)
     ]
     recipes = sorted(
-        {planned[unit.key] for unit in scope}, key=lambda name: (-stored_bits(name), name)
+        {planned[gemm.key] for gemm in scope}, key=lambda name: (-stored_bits(name), name)
     )
     low = lowest_recipe(recipes)
     high = next((name for name in recipes if name not in (low, NONE)), NONE)
-    share = sum(u.flops for u in scope if planned[u.key] == low) / sum(u.flops for u in scope)
-    uniform = {f"all {name}": {u.key: name for u in scope} for name in recipes if name != NONE}
+    share = sum(g.flops for g in scope if planned[g.key] == low) / sum(g.flops for g in scope)
+    uniform = {f"all {name}": {g.key: name for g in scope} for name in recipes if name != NONE}
     rule = baselines.first_and_last(scope, high, low, share)
     return {"plan": planned, "first and last": rule, **uniform}, low
 

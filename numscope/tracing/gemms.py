@@ -5,8 +5,7 @@ A finder looks only at an op's arguments, so it can be asked before the op runs 
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as functional
@@ -19,8 +18,7 @@ from numscope.tracing.stack import Frame
 from numscope.tracing.tensors import local
 
 
-@dataclass(frozen=True)
-class Weight:
+class Weight(NamedTuple):
     layer: Layer
     name: str | None
     parameter: Any
@@ -70,8 +68,7 @@ def _expert_index(operand: torch.Tensor, base: torch.Tensor) -> int | None:
     return int(operand.storage_offset() - base.storage_offset()) // base.stride(0)
 
 
-@dataclass(slots=True)
-class Linear:
+class Linear(NamedTuple):
     weight: Weight
     x: Tensor
     matrix: Tensor
@@ -79,8 +76,7 @@ class Linear:
     transposed: bool
 
 
-@dataclass(slots=True)
-class Grouped:
+class Grouped(NamedTuple):
     """Experts × input × output features, times rows cut at `ends`, or times one batch each."""
 
     weight: Weight
@@ -89,16 +85,14 @@ class Grouped:
     ends: Tensor | None
 
 
-@dataclass(slots=True)
-class Gather:
+class Gather(NamedTuple):
     """A copy of one expert's matrix for each token."""
 
     weight: Weight
     experts: Tensor
 
 
-@dataclass(slots=True)
-class Gathered:
+class Gathered(NamedTuple):
     """One product for each token, by its copy from a `Gather`."""
 
     gather: Gather
@@ -109,27 +103,23 @@ class Gathered:
     turned: bool
 
 
-@dataclass(slots=True)
-class WeightFirst:
+class WeightFirst(NamedTuple):
     """A product with a weight on the left, such as LoRA's B @ A."""
 
     weight: Weight
     right: Tensor
 
 
-@dataclass(slots=True)
-class Activations:
+class Activations(NamedTuple):
     left: Tensor
     right: Tensor
 
 
-@dataclass(slots=True)
 class Softmax:
-    pass
+    """It is attention's if a product of two activations came before it."""
 
 
-@dataclass(slots=True)
-class AttentionKernel:
+class AttentionKernel(NamedTuple):
     """Attention in one kernel. Only scaled_dot_product_attention has `options`."""
 
     inputs: Sequence[Tensor]
@@ -202,10 +192,6 @@ def _sdpa(frame: Frame, *args: Any, **kwargs: Any) -> Found:
     return AttentionKernel([options.pop(name) for name in _SDPA_ARGUMENTS[:3]], options=options)
 
 
-def _flex(frame: Frame, *args: Any, **_: Any) -> Found:
-    return AttentionKernel(args[:3])
-
-
 def _flash(frame: Frame, *args: Any, **_: Any) -> Found:
     return AttentionKernel(args[:3], "bshd" if args[0].dim() == 4 else "thd")
 
@@ -231,7 +217,7 @@ _FINDERS: dict[Any, Finder | None] = {
 _FINDERS_BY_NAME: dict[str, Finder] = {
     "grouped_mm": _grouped,
     "grouped_mm_fallback": _grouped,
-    "flex_attention": _flex,
+    "flex_attention": lambda frame, *args, **_: AttentionKernel(args[:3]),
     "flash_attn_forward": _flash,
     "flash_attn_varlen_forward": _flash,
 }
@@ -251,8 +237,7 @@ def finder_for(op: Any) -> Finder | None:
     return _FINDERS[op]
 
 
-@dataclass
-class ScoreProduct:
+class ScoreProduct(NamedTuple):
     """A product that will prove to be query · keyᵀ if a softmax follows."""
 
     query: torch.Tensor
@@ -268,8 +253,7 @@ class ScoreProduct:
         return probs.shape[-2:] in ((queries, keys), (queries, keys + 1))
 
 
-@dataclass
-class Softmaxed:
+class Softmaxed(NamedTuple):
     call: LayerCall | None
     queries: int
 

@@ -49,7 +49,7 @@ class Layer:
     parent: "Layer | None"
     place: ModulePlace
     policy: Policy
-    adapter: Adapter | None
+    adapter: Adapter | None = None
     # Whether its products and parameters are recorded; whether its own input and output are.
     selected: bool = True
     boundaries: bool = False

@@ -11,7 +11,6 @@ import time
 import pytest
 import torch
 from fastapi.testclient import TestClient
-from numscope.schema.live import Request
 
 import numscope
 from numscope import capture
@@ -19,6 +18,7 @@ from numscope.api import heartbeats
 from numscope.api.app import create_app
 from numscope.api.heartbeats import Heartbeats
 from numscope.health import heartbeat
+from numscope.schema.live import Request
 from numscope.store.live_status import LiveStatus
 from tests.capture.loops import mlp, train_mlp
 from tests.health.receiver import receiver, wait_for

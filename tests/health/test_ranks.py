@@ -5,10 +5,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from numscope.schema.live import earliness
 
 import numscope
 from numscope import analysis
+from numscope.schema.live import earliness
 from numscope.schema.records import Event
 from tests.health.receiver import receiver
 from tests.ranks import on_ranks

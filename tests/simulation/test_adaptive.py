@@ -203,9 +203,9 @@ def test_each_switch_is_an_event_and_repeated_steps_are_a_new_attempt(run, tmp_p
 
 def test_training_goes_on_while_a_snapshot_is_written(run, tmp_path, monkeypatch):
     control, may_finish = run.control(folder=tmp_path), threading.Event()
-    put = snapshot_storage.FolderStorage.put
+    put = snapshot_storage.SnapshotFolder.__setitem__
     monkeypatch.setattr(
-        snapshot_storage.FolderStorage, "put", lambda *a: may_finish.wait(20) and put(*a)
+        snapshot_storage.SnapshotFolder, "__setitem__", lambda *a: may_finish.wait(20) and put(*a)
     )
     for _ in range(2):
         run.step()

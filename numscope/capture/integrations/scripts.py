@@ -16,17 +16,12 @@ from numscope.capture.schedule import Schedule
 from numscope.capture.session import Session
 from numscope.config.settings import Settings, load_settings
 from numscope.errors import InputError
+from numscope.tracing import torch_private
 from numscope.tracing.clock import StepListener
 from numscope.tracing.error_log import log
 from numscope.tracing.layers import is_matrix
 from numscope.tracing.optimizers import optimized_parameters, parameter_ids
 from numscope.tracing.runtime import find_instances
-from numscope.tracing.torch_private import (
-    compiler_callback,
-    is_initialized,
-    never_compiled,
-    watch_compiling,
-)
 
 
 class Companion(Protocol):
@@ -119,14 +114,14 @@ class _ModelFinder:
 
         Optimizer.__init__ = construct  # type: ignore[method-assign, assignment]
         self._hook()
-        watch_compiling(self._unhook, self._hook, True)
+        torch_private.watch_compiling(self._unhook, self._hook, True)
 
     def stop(self) -> None:
         Optimizer.__init__ = self._construct  # type: ignore[method-assign]
         self._stop_searching()
 
     def _stop_searching(self) -> None:
-        watch_compiling(self._unhook, self._hook, False)
+        torch_private.watch_compiling(self._unhook, self._hook, False)
         self._unhook()
 
     def _hook(self) -> None:
@@ -135,9 +130,9 @@ class _ModelFinder:
     def _unhook(self) -> None:
         self._handle.remove()
 
-    @never_compiled
+    @torch_private.never_compiled
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() or compiler_callback() is not None:
+        if torch.compiler.is_compiling() or torch_private.compiler_callback() is not None:
             return
         companion, weights = self._companion, [p for p in module.parameters() if p.dim() > 1]
         if not (companion and companion.for_inference):
@@ -179,5 +174,7 @@ def _find_model(parameters: set[int]) -> nn.Module | None:
         held = sum(id(parameter) in parameters for parameter in module.parameters())
         return held, sum(1 for _ in module.modules())
 
-    model = max(filter(is_initialized, find_instances(nn.Module)), key=rank, default=None)
+    model = max(
+        filter(torch_private.is_initialized, find_instances(nn.Module)), key=rank, default=None
+    )
     return model if model is not None and rank(model)[0] else None

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import hashlib
 import json
-import logging
 import os
 import secrets
 import time
@@ -19,9 +18,9 @@ from numscope.errors import StoreError
 from numscope.schema.jobs import Admission, Details, Identity, Job
 from numscope.schema.sink import Sink
 from numscope.tracing import torch_private
+from numscope.tracing.error_log import log
 from numscope.tracing.layers import Layers
 
-log = logging.getLogger("numscope")
 _asked = collections.Counter[str]()
 
 

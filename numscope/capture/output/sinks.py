@@ -3,17 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from numscope.schema.records import (
-    Event,
-    GradientPiece,
-    Missed,
-    Record,
-    Run,
-    Scalar,
-    Sensitivity,
-    TensorRecord,
-    Watched,
-)
+from numscope.schema import records as schema
 from numscope.schema.sink import Sink
 
 
@@ -21,26 +11,26 @@ class MemorySink:
     """Keeps records in lists. Pass one as `store=`, and read it after `flush` or `close`."""
 
     def __init__(self) -> None:
-        self.tensors: list[TensorRecord] = []
-        self.scalars: list[Scalar] = []
-        self.events: list[Event] = []
-        self.gradients: list[GradientPiece] = []
-        self.watched: list[Watched] = []
-        self.sensitivity: list[Sensitivity] = []
-        self.missed: list[Missed] = []
+        self.tensors: list[schema.TensorRecord] = []
+        self.scalars: list[schema.Scalar] = []
+        self.events: list[schema.Event] = []
+        self.gradients: list[schema.GradientPiece] = []
+        self.watched: list[schema.Watched] = []
+        self.sensitivity: list[schema.Sensitivity] = []
+        self.missed: list[schema.Missed] = []
 
-    def begin(self, run: Run, rank: int) -> None:
+    def begin(self, run: schema.Run, rank: int) -> None:
         self.run = run
 
-    def write(self, records: Sequence[Record]) -> None:
+    def write(self, records: Sequence[schema.Record]) -> None:
         lists: dict[type, list[Any]] = {
-            TensorRecord: self.tensors,
-            Scalar: self.scalars,
-            Event: self.events,
-            GradientPiece: self.gradients,
-            Watched: self.watched,
-            Sensitivity: self.sensitivity,
-            Missed: self.missed,
+            schema.TensorRecord: self.tensors,
+            schema.Scalar: self.scalars,
+            schema.Event: self.events,
+            schema.GradientPiece: self.gradients,
+            schema.Watched: self.watched,
+            schema.Sensitivity: self.sensitivity,
+            schema.Missed: self.missed,
         }
         for record in records:
             lists[type(record)].append(record)
@@ -52,7 +42,7 @@ class MemorySink:
 class NoSink(MemorySink):
     """Discards the records of a rank that `ranks` leaves out."""
 
-    def write(self, records: Sequence[Record]) -> None:
+    def write(self, records: Sequence[schema.Record]) -> None:
         pass
 
 

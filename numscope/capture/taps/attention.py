@@ -7,17 +7,8 @@ import torch
 from numscope.capture.recorder import Recorder
 from numscope.capture.taps.probabilities import Probabilities
 from numscope.capture.taps.tap import Gradient, Tap, tap_attention
-from numscope.tracing import torch_private
+from numscope.tracing import gemms, torch_private
 from numscope.tracing.autograd import find_feeders, gradient_edge
-from numscope.tracing.gemms import (
-    Activations,
-    AttentionKernel,
-    ScoreProduct,
-    Softmaxed,
-    find_scores,
-    note_scores,
-    take_softmaxed,
-)
 from numscope.tracing.stack import Frame
 from numscope.tracing.tensors import TensorView
 
@@ -25,12 +16,12 @@ _INPUTS = ("query", "key", "value")
 
 
 def tap_activations(
-    recorder: Recorder, frame: Frame, found: Activations, output: torch.Tensor, since: int
+    recorder: Recorder, frame: Frame, found: gemms.Activations, output: torch.Tensor, since: int
 ) -> None:
     left, right = found.left, found.right
-    pending = take_softmaxed(frame, left)
+    pending = gemms.take_softmaxed(frame, left)
     if pending is None:
-        note_scores(frame, ScoreProduct(left, right, output, since, output.grad_fn))
+        gemms.note_scores(frame, gemms.ScoreProduct(left, right, output, since, output.grad_fn))
     elif pending.call:
         tap, shapes = Tap(recorder, pending.call), (output.shape, left.shape, right.shape)
         tap.record("probs", left, TensorView(output.dtype))
@@ -46,7 +37,7 @@ def tap_activations(
 
 
 def tap_softmax(recorder: Recorder, innermost: Frame, probs: torch.Tensor) -> None:
-    behind, layer = find_scores(innermost, probs), innermost.layer
+    behind, layer = gemms.find_scores(innermost, probs), innermost.layer
     if behind is None:
         if probs.dim() >= 4 and (call := innermost.new_call(layer, "softmax")):
             if layer.records_passes(call.batch.step):
@@ -61,7 +52,7 @@ def tap_softmax(recorder: Recorder, innermost: Frame, probs: torch.Tensor) -> No
         return
     frame, scores = behind
     tap = tap_attention(recorder, frame)
-    frame.scores, frame.softmaxed = [], Softmaxed(tap.call if tap else None, probs.shape[-2])
+    frame.scores, frame.softmaxed = [], gemms.Softmaxed(tap.call if tap else None, probs.shape[-2])
     if tap is None:
         return
     tap.record("query", scores.query, TensorView(scores.result.dtype))
@@ -78,7 +69,7 @@ def tap_softmax(recorder: Recorder, innermost: Frame, probs: torch.Tensor) -> No
 
 
 def tap_kernel(
-    recorder: Recorder, frame: Frame, found: AttentionKernel, output: torch.Tensor, since: int
+    recorder: Recorder, frame: Frame, found: gemms.AttentionKernel, output: torch.Tensor, since: int
 ) -> None:
     """Tap a kernel's edges. For scaled_dot_product_attention, recompute its probabilities too."""
     tap = tap_attention(recorder, frame)

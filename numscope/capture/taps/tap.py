@@ -41,11 +41,7 @@ class Tap:
 
     def record(self, role: str, tensor: Any, view: TensorView = AS_GIVEN) -> None:
         call = self._number_gradient(role) if role_named(role).is_backward else self.call
-        if tensor is None or call is None:
-            return
-        if call.operands is not None:
-            self.recorder.score(call, role, tensor, view)
-        if call.wants(role):
+        if tensor is not None and call is not None:
             self.recorder.record(call, role, tensor, view)
 
     def guarded(self, hook: Callable[..., Any]) -> Callable[..., None]:

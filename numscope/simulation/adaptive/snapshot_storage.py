@@ -1,9 +1,9 @@
-"""Keeps good snapshots, in the host's memory or in a folder."""
+"""Keeps snapshots in a folder, as a dict keeps them in the host's memory."""
 
 import os
 import re
+from collections.abc import Iterator, MutableMapping
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
@@ -12,35 +12,7 @@ from numscope.errors import InputError, StoreError
 from numscope.simulation.adaptive.state import Tree
 
 
-class SnapshotStorage(Protocol):
-    def steps(self) -> list[int]:
-        """List the steps that have a snapshot, in rising order."""
-
-    def put(self, step: int, tree: Tree) -> None: ...
-
-    def get(self, step: int) -> Tree: ...
-
-    def drop(self, step: int) -> None: ...
-
-
-class MemoryStorage:
-    def __init__(self) -> None:
-        self._trees: dict[int, Tree] = {}
-
-    def steps(self) -> list[int]:
-        return sorted(self._trees)
-
-    def put(self, step: int, tree: Tree) -> None:
-        self._trees[step] = tree
-
-    def get(self, step: int) -> Tree:
-        return self._trees[step]
-
-    def drop(self, step: int) -> None:
-        del self._trees[step]
-
-
-class FolderStorage:
+class SnapshotFolder(MutableMapping[int, Tree]):
     """One file for each step and rank. It gets its name only once all of it is on the disk."""
 
     def __init__(self, folder: str | os.PathLike[str], rank: int) -> None:
@@ -51,12 +23,15 @@ class FolderStorage:
         except OSError as error:
             raise self._failure(error) from error
 
-    def steps(self) -> list[int]:
+    def __iter__(self) -> Iterator[int]:
         pattern = rf"step-(\d+){re.escape(self._suffix)}"
         names = (re.fullmatch(pattern, path.name) for path in self._folder.iterdir())
-        return sorted(int(name[1]) for name in names if name)
+        return (int(name[1]) for name in names if name)
 
-    def put(self, step: int, tree: Tree) -> None:
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __setitem__(self, step: int, tree: Tree) -> None:
         try:
             with self._unfinished.open("wb") as file:
                 torch.save(tree, file)
@@ -75,7 +50,7 @@ class FolderStorage:
         finally:
             self._unfinished.unlink(missing_ok=True)
 
-    def get(self, step: int) -> Tree:
+    def __getitem__(self, step: int) -> Tree:
         try:
             return torch.load(self._path(step), map_location="cpu", weights_only=True)
         except Exception as error:
@@ -84,7 +59,7 @@ class FolderStorage:
                 "the snapshot before."
             ) from error
 
-    def drop(self, step: int) -> None:
+    def __delitem__(self, step: int) -> None:
         self._path(step).unlink(missing_ok=True)
 
     def _path(self, step: int) -> Path:

@@ -1,6 +1,6 @@
 """Takes snapshots in the background, while the next forward and backward passes run."""
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from numscope.errors import InputError
 from numscope.kernels.transfer import Transfer
-from numscope.simulation.adaptive.snapshot_storage import SnapshotStorage
 from numscope.simulation.adaptive.state import VALUES, Tree, is_held
 from numscope.tracing import torch_private
 
@@ -18,7 +17,7 @@ class Snapshots:
     """A snapshot is pending until its step's loss is known. Only a good one is stored."""
 
     def __init__(
-        self, storage: SnapshotStorage, keep: int, optimizers: Sequence[Optimizer]
+        self, storage: MutableMapping[int, Tree], keep: int, optimizers: Sequence[Optimizer]
     ) -> None:
         self._storage, self._keep = storage, keep
         # One copies and one writes, so that a slow disk does not hold the optimizer back.
@@ -64,14 +63,14 @@ class Snapshots:
 
     def steps(self) -> list[int]:
         self.wait()
-        return self._storage.steps()
+        return sorted(self._storage)
 
     def go_back_to(self, step: int) -> Tree:
         """Return a step's snapshot, and drop the later ones."""
         later = [other for other in self.steps() if other > step]
-        tree, self._pending = self._storage.get(step), None
+        tree, self._pending = self._storage[step], None
         for other in reversed(later):
-            self._storage.drop(other)
+            del self._storage[other]
         return tree
 
     def close(self) -> None:
@@ -99,9 +98,9 @@ class Snapshots:
         self._pending = pending
 
     def _store(self, step: int, tree: Tree) -> None:
-        self._storage.put(step, tree)
-        for old in self._storage.steps()[: -self._keep]:
-            self._storage.drop(old)
+        self._storage[step] = tree
+        for old in sorted(self._storage)[: -self._keep]:
+            del self._storage[old]
 
 
 def _held_in(tree: Any) -> list[Tree]:
