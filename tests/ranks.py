@@ -16,7 +16,16 @@ from unittest import mock
 
 from tests.processes import free_port
 
-PRELOADED = ["torch._dynamo", "transformers.models.llama.modeling_llama", "numba", "pytest"]
+PRELOADED = [
+    *("torch._dynamo", "numba", "pytest", "pyarrow.parquet", "pyarrow.compute"),
+    *(f"torch.distributed.{name}" for name in ("fsdp", "pipelining", "tensor.parallel")),
+    *(
+        f"transformers.models.{name}.modeling_{name}"
+        for name in ("auto", "llama", "gpt2", "deepseek_v2", "mixtral")
+    ),
+    *("numscope.capture", "numscope.simulation", "numscope.store.write.writer", "numscope.cli.app"),
+    "numscope.kernels.cpu.backend",
+]
 
 
 def _rank(command, cwd, environment, output):

@@ -83,6 +83,8 @@ def register_adapter(
         raise InputError(f"function is a subclass of autograd.Function, not {function!r:.80}.")
     if type(input_index) is not int or input_index < 0:
         raise InputError(f"input_index counts tensor arguments from 0. It is not {input_index!r}.")
+    if not isinstance(uses_torch_matmul, bool):
+        raise InputError(f"uses_torch_matmul is True or False, not {uses_torch_matmul!r}.")
     if not isinstance(fused_wgrad, list | tuple) or set(map(type, fused_wgrad)) - {str}:
         raise InputError(f"fused_wgrad is a list of the layer's attributes, not {fused_wgrad!r}.")
     if function is None and (input_index or uses_torch_matmul or fused_wgrad):

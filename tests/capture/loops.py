@@ -163,3 +163,7 @@ def values_of(record):
 def value(sink, module, role, **site):
     [record] = find(sink, module, role, **site)
     return values_of(record)
+
+
+def steps_of(records):
+    return sorted({getattr(record, "site", record).step for record in records})

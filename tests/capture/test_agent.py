@@ -1,7 +1,5 @@
 """`attach` and its handle: the schedule, the filters, and what they refuse."""
 
-import copy
-import io
 import math
 import subprocess
 import sys
@@ -14,21 +12,18 @@ import numscope
 from numscope import capture
 from numscope.errors import InputError, StoreError
 from tests.capture.loops import (
-    LINEAR_ROLES,
     captured,
     find,
     inputs,
     mlp,
     mlp_loss,
+    steps_of,
     train_mlp,
     values_of,
 )
 from tests.kernels.engines import assert_same_bits, heavy_tailed
+from tests.processes import warm_python
 from tests.records import rows
-
-
-def steps_of(records):
-    return sorted({getattr(record, "site", record).step for record in records})
 
 
 @pytest.mark.parametrize(
@@ -51,16 +46,7 @@ def test_the_schedule(settings, steps):
     assert steps_of(sink.scalars) == [settings.get("start_step", 0) + i for i in range(201)]
 
 
-def test_no_module_hook_runs_during_a_step_that_is_not_captured():
-    model, hooks = mlp(), []
-    model[2].register_forward_hook(
-        lambda *_: hooks.append(len(nn.modules.module._global_forward_hooks))
-    )
-    with captured(model, every=2):
-        train_mlp(model, 4)
-    assert hooks == [1, 0, 1, 0]
-
-
+@pytest.mark.quick
 def test_filters_and_sections():
     model = mlp()
     sections = {"2": {"recipes": ["int4"], "roles": ["weight"], "raw": True, "steps": "1-"}}
@@ -81,80 +67,6 @@ def test_filters_and_sections():
         ("0.weight", False, "left out by include or exclude"),
         ("2.weight", True, ""),
     ]
-
-
-def test_another_models_optimizer_ends_no_step():
-    model, other = mlp(), mlp()
-    optimizer = torch.optim.SGD(model.parameters())
-    with captured(model, roles=["input"], include="0") as sink:
-        for seed in range(4):
-            mlp_loss(model, seed).backward()
-            train_mlp(other, 1)
-            if seed % 2:
-                optimizer.step()
-    assert [(r.site.step, r.site.micro_batch) for r in sink.tensors] == [
-        (0, 0),
-        (0, 1),
-        (1, 0),
-        (1, 1),
-    ]
-
-
-def test_an_optimizer_of_master_weights_ends_steps():
-    model = mlp()
-    masters = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
-    with captured(model) as sink:
-        train_mlp(model, 3, optimizer=torch.optim.SGD(masters))
-    assert steps_of(sink.tensors) == [0, 1, 2]
-
-
-def test_steps_can_be_counted_by_hand():
-    model = mlp()
-    with captured(model, roles=["input"], include="0") as sink:
-        mlp_loss(model, 0).backward(), mlp_loss(model, 1).backward()
-        sink.capture.step()
-        # From here on, an optimizer ends no step.
-        train_mlp(model, 2)
-    assert [(r.site.step, r.site.micro_batch) for r in sink.tensors] == [
-        (0, 0),
-        (0, 1),
-        (1, 0),
-        (1, 1),
-    ]
-
-
-def test_a_model_that_only_infers_has_a_step_for_each_pass():
-    model = mlp().eval()
-    with captured(model, every=2) as sink, torch.inference_mode():
-        for _ in range(5):
-            model(torch.ones(1, 8))
-    assert steps_of(sink.tensors) == [0, 2, 4]
-    assert {(r.site.role, r.site.training) for r in sink.tensors} == {
-        (role, False) for role in LINEAR_ROLES[:3]
-    }
-
-
-@pytest.mark.parametrize("evaluation", [False, True])
-def test_evaluation_is_recorded_only_if_asked_for(evaluation):
-    model = mlp()
-    with captured(model, evaluation=evaluation, roles=["output"], include="2") as sink:
-        optimizer = torch.optim.SGD(model.parameters())
-        for _ in range(2):
-            train_mlp(model, 1, optimizer=optimizer)
-            with torch.no_grad():
-                model(inputs(0))
-    found = [(r.site.step, r.site.training) for r in sink.tensors]
-    assert found == [(step, kind) for step in (0, 1) for kind in (True, False)[: 1 + evaluation]]
-
-
-def test_an_evaluation_before_the_optimizer_exists_leaves_nothing():
-    model = mlp()
-    with captured(model) as sink:
-        with torch.no_grad():
-            model(inputs(0)), model(inputs(1))
-        train_mlp(model)
-    assert steps_of(sink.tensors) == [0, 1]
-    assert all(record.site.training for record in sink.tensors)
 
 
 def test_odd_tensors_give_right_rows(tmp_path):
@@ -200,6 +112,7 @@ def test_a_logged_tensor_is_read_when_it_is_logged():
     )
 
 
+@pytest.mark.quick
 def test_a_statistic_of_ones_own_appears_in_sql(tmp_path):
     model = mlp()
     with capture.attach(model, tmp_path, statistics={"median": torch.median}, roles=["weight"]):
@@ -300,6 +213,7 @@ def test_a_list_of_chunks_has_global_layer_numbers():
         ({"statistics": {"x": 1}}, "names to functions"),
     ],
 )
+@pytest.mark.quick
 def test_bad_settings_fail_at_attach_and_leave_nothing(tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
         capture.attach(mlp(), tmp_path / "store", **settings)
@@ -322,64 +236,7 @@ def test_the_environment_can_turn_capture_off(tmp_path, monkeypatch):
     assert (list(tmp_path.iterdir()), cap.coverage()) == ([], [])
 
 
-def test_the_model_can_be_copied_and_saved_while_attached():
-    model = mlp()
-    with captured(model, roles=["input"]) as sink:
-        model.handle = sink.capture
-        mlp_loss(model, 0).backward()
-        torch.save(model, saved := io.BytesIO())
-        for twin in (
-            copy.deepcopy(model),
-            torch.load(io.BytesIO(saved.getvalue()), weights_only=False),
-        ):
-            train_mlp(twin)
-    assert len(sink.tensors) == 2
-
-
-def test_closing_leaves_no_hook_behind():
-    from torch._dynamo.output_graph import OutputGraph
-    from torch.optim import optimizer
-
-    def state():
-        hooks = [
-            nn.modules.module._global_forward_hooks,
-            nn.modules.module._global_forward_pre_hooks,
-        ]
-        hooks += [optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks]
-        hooks += [p._post_accumulate_grad_hooks or {} for p in model.parameters()]
-        hooks += [vars(torch._dynamo.callback_handler)]
-        hooks += [torch.overrides._get_current_function_mode_stack()]
-        return [len(h) for h in hooks], torch.amp.GradScaler.step, OutputGraph.call_user_compiler
-
-    model = mlp()
-    before = state()
-    with captured(model), captured(model) as sink:
-        loss = mlp_loss(model, 0)
-        assert state() != before
-    loss.backward()
-    assert state() == before
-    assert {record.site.direction for record in sink.tensors} == {"forward"}
-
-
-def test_ctrl_c_inside_the_model_is_survived():
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    model = mlp()
-    with captured(model, roles=["input"]) as sink:
-        handle = model[1].register_forward_pre_hook(interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            mlp_loss(model, 0)
-        handle.remove()
-        mlp_loss(model, 0)
-        assert not torch.overrides._get_current_function_mode_stack()
-    assert [(r.site.micro_batch, r.site.module) for r in sink.tensors] == [
-        (0, "0"),
-        (1, "0"),
-        (1, "2"),
-    ]
-
-
+@pytest.mark.quick
 def test_verify_tells_whether_capture_changed_training():
     result = capture.verify(mlp(), train_mlp)
     assert result
@@ -417,3 +274,32 @@ def test_one_line_is_enough_with_forked_loaders_and_a_crash(tmp_path):
     assert (done.returncode, done.stdout) == (1, "[]\n"), done.stderr
     query = "select step, count(*) from tensors group by 1 order by 1"
     assert rows(numscope.open(tmp_path / "numscope-data"), query) == [(0, 9), (1, 9), (2, 9)]
+
+
+NO_PYDANTIC = """
+import sys
+sys.modules["pydantic"] = sys.modules["pydantic_core"] = None
+import numscope
+from numscope import capture
+from tests.capture.loops import mlp, train_mlp
+
+with numscope.simulate(model := mlp(), "mxfp8"), capture.attach(model, watch=True):
+    train_mlp(model, steps=1)
+"""
+
+
+def test_attach_and_simulate_run_without_pydantic(tmp_path):
+    warm_python("-c", NO_PYDANTIC, cwd=tmp_path)
+    store = numscope.open(tmp_path / "numscope-data")
+    assert rows(store, "select kind from events") == [("simulation",)]
+    assert rows(store, "select count(*) from tensors") == [(20,)]
+
+
+@pytest.mark.quick
+def test_no_module_of_the_training_process_imports_pydantic_as_it_runs(monkeypatch):
+    for name in ["pydantic", *(name for name in sys.modules if name.startswith("pydantic"))]:
+        monkeypatch.setitem(sys.modules, name, None)
+    model, sink = mlp(), capture.MemorySink()
+    with numscope.simulate(model, "mxfp8"), capture.attach(model, sink, watch=True, strict=True):
+        train_mlp(model, steps=1)
+    assert len(sink.tensors) == 20

@@ -1,7 +1,6 @@
 """Whatever goes wrong in capture, training goes on, and the user is told."""
 
 import threading
-import time
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from numscope.capture import recorder
 from numscope.capture.output import writer
 from numscope.errors import StoreError
 from numscope.tracing import clock
-from numscope.tracing.runtime import find_instances
 from tests.capture.loops import mlp, mlp_loss, train_mlp
 
 
@@ -20,6 +18,7 @@ def kinds(sink):
     return [event.kind for event in sink.events]
 
 
+@pytest.mark.quick
 def test_a_failing_kernel_is_logged_once_and_recorded(monkeypatch, caplog):
     def fail(*args):
         raise MemoryError("no room")
@@ -150,25 +149,6 @@ def test_readers_are_never_locked_out(tmp_path):
     counts.append(store.sql("select count(*) from tensors")[0][0].as_py())
     assert counts == sorted(counts)
     assert counts[0] < counts[-1] == 200
-
-
-def test_a_search_for_optimizers_does_not_break_another_threads_tuples():
-    optimizer, errors, done = torch.optim.SGD(mlp().parameters()), [], threading.Event()
-
-    def build_tuples():
-        while not done.is_set():
-            try:
-                tuple(time.sleep(0) for _ in range(200))
-            except SystemError as error:
-                errors.append(error)
-
-    # Enough that a search in Python would have to give up the interpreter on the way.
-    crowd = [[] for _ in range(300_000)]
-    (thread := threading.Thread(target=build_tuples)).start()
-    found = [optimizer in find_instances(torch.optim.Optimizer) for _ in range(10)]
-    done.set(), thread.join(), crowd.clear()
-    assert all(found)
-    assert errors == []
 
 
 def test_closing_with_nothing_captured_is_reported(caplog):

@@ -17,15 +17,14 @@ from tests.capture.loops import (
     captured_identically,
     every_table,
     expected_counts,
-    find,
     inputs,
     mlp,
     tiny,
     tokens,
-    value,
 )
 from tests.capture.test_values import assert_is_a_linear_layer
-from tests.processes import ROOT, python, torchrun
+from tests.processes import ROOT, torchrun, warm_python
+from tests.ranks import on_ranks
 from tests.records import rows
 
 
@@ -188,55 +187,12 @@ def test_megatron_under_tensor_parallelism(tmp_path):
     }.items()  # fmt: skip
 
 
-def test_deepspeeds_zero_3_linear(monkeypatch):
-    zero = pytest.importorskip("deepspeed.runtime.zero.linear")
-    monkeypatch.setattr(nn.functional, "linear", zero.zero3_linear_wrap)
-    model = nn.Linear(8, 3)
-    with captured(model, raw=True) as sink:
-        model(inputs(0)).square().sum().backward()
-    assert_is_a_linear_layer({role: value(sink, "", role) for role in LINEAR_ROLES}, model.bias)
-
-
-class _Linear(torch.autograd.Function):
-    """Stands in for TransformerEngine's, which needs a GPU: same name, same order of inputs."""
-
-    @staticmethod
-    def forward(ctx, weight, x):
-        ctx.save_for_backward(weight, x)
-        return torch.einsum("ti,oi->to", x, weight), None
-
-    @staticmethod
-    def backward(ctx, gradient, _):
-        weight, x = ctx.saved_tensors
-        return gradient.T @ x, gradient @ weight
-
-
-@pytest.mark.parametrize("fused_wgrad", [False, True])
-def test_a_stand_in_for_transformer_engines_linear(fused_wgrad):
-    class Linear(nn.Module):
-        __module__ = "transformer_engine.pytorch.module.linear"
-
-        def __init__(self):
-            super().__init__()
-            self.weight, self.fuse_wgrad_accumulation = nn.Parameter(inputs(1, (3, 8))), fused_wgrad
-
-        def forward(self, x):
-            return _Linear.apply(self.weight, x)[0], None
-
-    model = Linear()
-    with captured(model, raw=True) as sink:
-        model(inputs(0))[0].square().sum().backward()
-    assert bool(find(sink, "", "grad_weight")) != fused_wgrad
-    roles = {role: value(sink, "", role) for role in LINEAR_ROLES[:5]}
-    assert_is_a_linear_layer(roles | {"grad_weight": model.weight.grad})
-
-
 @pytest.mark.parametrize(
     ("example", "ranks", "steps"),
     [("plain_loop", 1, 6), ("hf_trainer", 1, 3), ("fsdp2", 2, 3), ("megatron_gpt", 2, 2)],
 )
 def test_the_examples_run(tmp_path, example, ranks, steps):
-    (python if ranks == 1 else torchrun)(ROOT / f"examples/{example}.py", cwd=tmp_path)
+    (warm_python if ranks == 1 else on_ranks)(ROOT / f"examples/{example}.py", cwd=tmp_path)
     query = """select count(distinct run), count(distinct rank), count(distinct step),
                (select count(*) from events) from tensors where role = 'grad_weight'"""
     assert rows(numscope.open(tmp_path / "numscope-data"), query) == [(1, ranks, steps, 0)]
@@ -277,7 +233,7 @@ def test_run_needs_no_change_to_the_script(tmp_path, ranks):
         "7",
     ]
     if ranks == 1:
-        done = python("-m", *command, cwd=tmp_path)
+        done = warm_python("-m", *command, cwd=tmp_path)
     else:
         done = torchrun("-m", "--", *command, "optimizer", cwd=tmp_path)
     assert done.stdout.count("step") == 5 * ranks

@@ -33,9 +33,10 @@ def trained(name, before):
 )
 def test_three_steps_of_a_real_model(tmp_path, name, checked):
     _, plain = trained(name, lambda model: torch.enable_grad())
-    model, captured = trained(
-        name, lambda model: capture.attach(model, tmp_path, raw=checked, raw_steps=2, strict=True)
-    )
+    # The default recipes run on each kind of layer. In the other blocks they would only take time.
+    measured = {pattern: {} for pattern in (*checked, "*.0.*", "lm_head")} | {"*": {"recipes": []}}
+    settings = {"raw": checked, "raw_steps": 2, "layers": measured, "strict": True}
+    model, captured = trained(name, lambda model: capture.attach(model, tmp_path, **settings))
     assert captured == plain
 
     store = numscope.open(tmp_path)

@@ -25,10 +25,11 @@ from tests.capture.loops import (
     values_of,
 )
 from tests.health.watching import alerts, of_kind, series, watched
-from tests.processes import python
+from tests.processes import warm_python
 
 
 @pytest.mark.parametrize("keyword", [False, True])
+@pytest.mark.quick
 def test_a_closure_gives_what_the_same_loop_gives_without_one(keyword):
     def records(with_closure):
         model = mlp()
@@ -187,6 +188,7 @@ def test_a_masked_nan_is_stored_once_and_raises_no_alert():
     assert [(e.step, e.module) for e in of_kind(sink, "contained_nonfinite")] == [(0, "root")]
 
 
+@pytest.mark.quick
 def test_a_masked_nan_that_spoils_gradients_is_an_alert():
     with watched(model := MasksNan(trains_through=True)) as sink:
         train_mlp(model, 1)
@@ -194,6 +196,7 @@ def test_a_masked_nan_that_spoils_gradients_is_an_alert():
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.quick
 def test_two_backward_passes_are_kept_apart_and_add_up(reentrant):
     model, x = mlp(), inputs(0)
     with captured(model, raw=True, sensitivity=True, recipes=["fp8"]) as sink:
@@ -297,7 +300,7 @@ for scheme in (recipe.MXFP8BlockScaling(), recipe.Float8CurrentScaling()):
 
 
 def test_transformer_engines_quantized_parameters_train_and_are_recorded(tmp_path):
-    python("-c", QUANTIZED_PARAMETERS, cwd=tmp_path)
+    warm_python("-c", QUANTIZED_PARAMETERS, cwd=tmp_path)
 
 
 def test_a_sparse_gradient_has_the_dense_ones_statistics():

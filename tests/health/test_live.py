@@ -20,10 +20,11 @@ from numscope.api.heartbeats import Heartbeats
 from numscope.health import heartbeat
 from numscope.schema.live import Request
 from numscope.store.live_status import LiveStatus
+from tests.alerts.receiver import receiver, wait_for
 from tests.capture.loops import mlp, train_mlp
-from tests.health.receiver import receiver, wait_for
-from tests.processes import ROOT, python
+from tests.processes import ROOT
 from tests.records import rows
+from tests.store.command_line import numscope as run_command
 
 TRAINING = """
 import time
@@ -44,12 +45,13 @@ def beats(folder, run):
 
 def test_a_live_job_takes_a_request_and_the_server_notices_its_death(tmp_path, monkeypatch):
     folder, environment = tmp_path / "numscope-data", {**os.environ, "PYTHONPATH": str(ROOT)}
+    monkeypatch.chdir(tmp_path)
     job = subprocess.Popen([sys.executable, "-c", TRAINING], cwd=tmp_path, env=environment)
     try:
         wait_for(lambda: any(beat.step for beat in beats(folder, "live") or ()), 120)
-        ask = "-m", "numscope", "trigger", "--steps", "2", "--raw", "--json", "--include"
-        first = json.loads(python(*ask, "2", cwd=tmp_path).stdout)["first_step"]
-        assert "No module matches 9" in python(*ask, "9", cwd=tmp_path, status=2).stderr
+        ask = "trigger", "--steps", "2", "--raw", "--json", "--include"
+        first = json.loads(run_command(*ask, "2")[0])["first_step"]
+        assert "No module matches 9" in run_command(*ask, "9", status=2)[1]
         store = numscope.open(folder)
         query = "select distinct step, module, has_raw from tensors where step > 0 order by 1"
         found = wait_for(lambda: len(got := rows(store, query)) == 2 and got)
@@ -70,11 +72,11 @@ def test_a_live_job_takes_a_request_and_the_server_notices_its_death(tmp_path, m
 
 def noticed(folder, *times):
     """What a server reports that looks at these times of its own clock."""
-    letters, clock = [], [0.0]
-    server = Heartbeats(numscope.open(folder), letters.append, lambda: clock[0])
+    sent, clock = [], [0.0]
+    server = Heartbeats(numscope.open(folder), sent.append, lambda: clock[0])
     for clock[0] in times:
         server.check()
-    return [letter.event.kind for letter in letters]
+    return [alert.event.kind for alert in sent]
 
 
 def test_silence_is_reported_once_and_a_closed_run_never(tmp_path):
@@ -110,12 +112,12 @@ def test_ranks_that_hear_of_a_request_at_different_times_capture_the_same_step(
 ):
     monkeypatch.setattr(heartbeat, "POLL_SECONDS", 0.01)
     with capture.attach(model := mlp(), tmp_path, "a", every=100, recipes=[]):
-        board = LiveStatus(numscope.open(tmp_path).files, "a")
+        status = LiveStatus(numscope.open(tmp_path).files, "a")
         with monkeypatch.context() as unseen:
-            unseen.setattr(LiveStatus, "requests", lambda board: [])
+            unseen.setattr(LiveStatus, "requests", lambda status: [])
             time.sleep(0.05)
             # As if another rank had answered first.
-            board.answer(board.ask(Request(1, ("*",), False)), step=5)
+            status.answer(status.ask(Request(1, ("*",), False)), step=5)
         time.sleep(1)
         train_mlp(model, 8)
     assert rows(numscope.open(tmp_path), "select distinct step from tensors order by 1") == [
@@ -125,16 +127,17 @@ def test_ranks_that_hear_of_a_request_at_different_times_capture_the_same_step(
 
 
 @pytest.mark.parametrize("watch", [False, True])
-def test_the_health_command(tmp_path, watch):
+def test_the_health_command(tmp_path, monkeypatch, watch):
+    monkeypatch.chdir(tmp_path)
     with capture.attach(model := mlp(), tmp_path / "numscope-data", watch=watch, recipes=[]):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.125)
         train_mlp(model, 3, optimizer=optimizer)
         model[2].weight.data[0, 0] = math.inf
         train_mlp(model, 2, optimizer=optimizer)
-    text = python("-m", "numscope", "health", cwd=tmp_path).stdout
+    text = run_command("health")[0]
     assert ("Step 3: inf in the weight of 2" if watch else "only with watch=True") in text
     assert ["lr", "4", "0.125"] in map(str.split, text.splitlines())
-    found = json.loads(python("-m", "numscope", "health", "--json", cwd=tmp_path).stdout)
+    found = json.loads(run_command("health", "--json")[0])
     assert [row["step"] for row in found["lead_up"]] == ([0, 1, 2, 3] if watch else [])
     assert found["heartbeats"][0]["state"] == "closed"
-    assert "is not running" in python("-m", "numscope", "trigger", cwd=tmp_path, status=2).stderr
+    assert "is not running" in run_command("trigger", status=2)[1]

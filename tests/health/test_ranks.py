@@ -10,7 +10,7 @@ import numscope
 from numscope import analysis
 from numscope.schema.live import earliness
 from numscope.schema.records import Event
-from tests.health.receiver import receiver
+from tests.alerts.receiver import receiver
 from tests.ranks import on_ranks
 from tests.records import rows
 

@@ -20,7 +20,7 @@ import numscope
 from numscope.errors import InputError, NumscopeError, StoreError
 from numscope.simulation.adaptive import snapshot_storage
 from tests.capture.loops import inputs
-from tests.processes import ROOT, python
+from tests.processes import ROOT, warm_python
 from tests.records import rows
 from tests.simulation.runs import Run, assert_same_state, small
 
@@ -271,7 +271,7 @@ for _ in range(9):
 
 
 def test_a_kill_during_a_snapshot_leaves_the_previous_one_loadable(tmp_path):
-    python("-c", KILLED, cwd=tmp_path, status=-signal.SIGKILL)
+    warm_python("-c", KILLED, cwd=tmp_path, status=-signal.SIGKILL)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "step-000000003.rank-0.pt",
         "unfinished.rank-0",
@@ -290,6 +290,7 @@ def test_a_kill_during_a_snapshot_leaves_the_previous_one_loadable(tmp_path):
         assert_same_state(resumed.state(), expected)
 
 
+@pytest.mark.quick
 def test_a_resumed_run_is_still_in_the_fallback(tmp_path):
     with Run() as run:
         follow(run, [1, math.nan, 1, 1, 1], folder=tmp_path, hold=3)

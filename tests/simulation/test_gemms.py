@@ -49,6 +49,7 @@ def test_each_gemm_is_a_product_of_torchaos_operands(recipe):
 
 
 @pytest.mark.parametrize("recipes", list(itertools.permutations(["mxfp4", "mxfp8", "none"])))
+@pytest.mark.quick
 def test_each_gemm_has_its_own_recipe(recipes):
     layer, x = linear(), heavy(128, 96)
     roundings = [TORCHAO[recipe] for recipe in recipes]
@@ -169,6 +170,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.quick
 def test_however_the_product_is_spelt(spelling, warnings_of):
     layer, x = Spelt(SPELLINGS[spelling]), heavy(40, 96)
     expected = results(lambda x, w: product(x, w, mxfp4), x, layer.weight)
@@ -235,6 +237,7 @@ def test_stochastic_rounding_is_fresh_on_each_call_and_has_no_bias():
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.quick
 def test_delayed_scaling_uses_each_operands_earlier_maxima():
     layer, q = linear(), numscope.quantize
     of_x, of_w, of_g = (numscope.AmaxHistory() for _ in range(3))

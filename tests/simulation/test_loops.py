@@ -271,6 +271,17 @@ def test_step_ranges_follow_the_optimizer(scaled):
     assert seen == ["none none", both, low, low, both, "mxfp8 none", both, "none none"]
 
 
+@pytest.mark.quick
+def test_a_step_by_hand_after_the_optimizers_is_counted_once():
+    optimizer, steps = torch.optim.SGD((model := mlp()).parameters()), []
+    with numscope.simulate(model, "mxfp8") as simulation:
+        for _ in range(3):
+            train_mlp(model, steps=1, optimizer=optimizer)
+            simulation.step()
+            steps.append(simulation.state_dict()["step"])
+    assert steps == [1, 2, 3]
+
+
 def test_step_ranges_with_no_optimizer_need_steps_by_hand(warnings_of):
     model = mlp()
     with numscope.simulate(model, "mxfp8", steps="8-", start_step=7) as simulation:

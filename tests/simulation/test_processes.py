@@ -12,7 +12,7 @@ import numscope
 from numscope.cli.demo import comparison, training
 from numscope.errors import InputError
 from tests.capture.loops import mlp, tiny, tokens, train_mlp
-from tests.processes import python
+from tests.processes import python, warm_python
 from tests.ranks import on_ranks
 from tests.records import rows
 from tests.simulation.oracles import assert_equal, assert_same_but_for_order, heavy, results
@@ -69,7 +69,7 @@ torch.save(model.state_dict(), "trained.pt")
 def test_run_simulates_a_script_with_no_change_to_it(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "plan.yaml").write_text("layers: {'0': {wgrad: mxfp4, steps: 1-}}")
-    python("-m", "numscope", "run", "--simulate", "plan.yaml", "train.py", cwd=tmp_path)
+    warm_python("-m", "numscope", "run", "--simulate", "plan.yaml", "train.py", cwd=tmp_path)
     with numscope.simulate(model := mlp(), tmp_path / "plan.yaml"):
         train_mlp(model, steps=3)
     train_mlp(plain := mlp(), steps=3)

@@ -10,12 +10,12 @@ import pytest
 import numscope
 from numscope import capture
 from numscope.alerts import delivery, webhooks
-from numscope.config.settings_file import load_settings
+from numscope.config.settings import load_settings
 from numscope.config.webhooks import Webhook
 from numscope.errors import InputError
 from numscope.schema.records import Event
+from tests.alerts.receiver import TOKEN, receiver, wait_for
 from tests.capture.loops import mlp, train_mlp
-from tests.health.receiver import TOKEN, receiver, wait_for
 from tests.health.watching import of_kind, watched
 from tests.processes import free_port
 from tests.records import rows
@@ -43,6 +43,7 @@ def errors_after(webhook, posts=None):
     return [event.message for event in of_kind(sink, "webhook_error")]
 
 
+@pytest.mark.quick
 def test_each_service_gets_its_own_payload():
     with receiver() as plain, receiver() as slack, receiver(FEISHU_OK) as feishu:
         hooks = [plain.url, {"url": slack.url, "format": "Slack"}]
@@ -145,7 +146,7 @@ def test_the_url_is_in_no_file_of_the_store(tmp_path, monkeypatch, caplog):
     assert rows(store, "select count(*) from events where kind = 'webhook_error'") == [(1,)]
     texts = [str(rows(store, f"from {table}")) for table in ("runs", "events")]
     texts += [str(path.read_bytes()) for path in tmp_path.rglob("*") if path.is_file()]
-    assert "SECRET" not in "".join([*texts, caplog.text, repr(cap._settings)])
+    assert "SECRET" not in "".join([*texts, caplog.text, repr(cap._session.settings)])
 
 
 @pytest.mark.parametrize(

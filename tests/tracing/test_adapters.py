@@ -1,0 +1,204 @@
+"""Layers that multiply inside an autograd.Function: those of known libraries, and a user's own."""
+
+import pytest
+import torch
+from torch import nn
+
+import numscope
+from numscope import capture
+from numscope.errors import InputError
+from tests.capture.loops import LINEAR_ROLES, captured, find, inputs, value
+from tests.capture.test_values import assert_is_a_linear_layer
+from tests.health.watching import of_kind, watched
+from tests.simulation.oracles import assert_same_but_for_order, heavy, results
+
+
+class Kernel(torch.autograd.Function):
+    """It takes the weight first, and multiplies where no torch function mode can see."""
+
+    @staticmethod
+    def forward(ctx, weight, x):
+        ctx.save_for_backward(weight, x)
+        return torch.from_numpy(x.detach().numpy() @ weight.detach().numpy().T)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        weight, x = ctx.saved_tensors
+        return gradient.T @ x, gradient @ weight
+
+
+class Matmul(Kernel):
+    @staticmethod
+    def forward(ctx, weight, x):
+        ctx.save_for_backward(weight, x)
+        return x @ weight.T
+
+
+class Unusual(Matmul):
+    @staticmethod
+    def backward(ctx, gradient):
+        weight, x = ctx.saved_tensors
+        return (x.T @ gradient).T, gradient @ weight
+
+
+def new_layer(function, shape=(3, 8)):
+    """Each is of a class of its own, so that no test sees another's adapter."""
+
+    class FastLinear(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(inputs(1, shape))
+
+        def forward(self, x):
+            return function.apply(self.weight, x)
+
+    return FastLinear()
+
+
+def registered(function, shape=(3, 8), **options):
+    layer = new_layer(function, shape)
+    options |= {"input_index": 1, "uses_torch_matmul": function is not Kernel}
+    capture.register_adapter(type(layer), function, **options)
+    return layer
+
+
+def by_its_boundary(function):
+    capture.register_adapter(type(layer := new_layer(function)))
+    return layer
+
+
+@pytest.mark.parametrize("function", [Kernel, Matmul])
+def test_without_an_adapter_the_layer_is_missed(function):
+    with capture.attach(layer := new_layer(function), sink := capture.MemorySink()):
+        layer(inputs(0)).sum().backward()
+    assert "" in {miss.module for miss in sink.missed}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("function", [Kernel, Matmul])
+@pytest.mark.parametrize("build", [registered, by_its_boundary])
+def test_a_registered_layer_gives_its_six_tensors(build, function):
+    layer, x = build(function), inputs(0)
+    with captured(layer, raw=True) as sink:
+        (y := layer(x)).square().sum().backward()
+    expected = x, layer.weight, y, 2 * y, x.grad, layer.weight.grad
+    for role, tensor in zip(LINEAR_ROLES, expected, strict=True):
+        assert torch.equal(value(sink, "", role), tensor), role
+    assert sink.missed == []
+
+
+def test_a_subclass_has_its_bases_adapter():
+    class Child(type(registered(Kernel))):
+        pass
+
+    with captured(layer := Child()) as sink:
+        layer(inputs(0)).sum().backward()
+    assert {record.site.role for record in sink.tensors} >= set(LINEAR_ROLES)
+
+
+def test_a_dummy_gradient_is_not_recorded():
+    layer = registered(Kernel, fused_wgrad=["accumulates"])
+    layer.accumulates = True
+    with captured(layer) as sink:
+        layer(inputs(0)).sum().backward()
+    assert find(sink, "", "grad_input")
+    assert not find(sink, "", "grad_weight")
+
+
+def test_watch_takes_a_registered_layer_as_one_product():
+    layer = registered(Kernel)
+    # With a child, it would otherwise be a container, whose own gradients are not watched.
+    layer.quantizer = nn.Identity()
+    with watched(layer, start_step=1) as sink:
+        (layer(inputs(0) * 1e30)).backward(torch.full((5, 3), 1e30))
+    [event] = of_kind(sink, "first_nonfinite")
+    assert (event.module, event.role) == ("", "grad_weight")
+
+
+@pytest.mark.parametrize("shape", [(64, 32), (32, 32)])
+@pytest.mark.parametrize("plan", ["mxfp4", {"default": {"wgrad": "te_current"}}])
+def test_a_registered_layer_is_simulated_like_a_linear_layer(plan, shape):
+    layer, twin, x = registered(Matmul, shape), nn.Linear(32, shape[0], bias=False), heavy(32, 32)
+    twin.weight.data.copy_(layer.weight)
+    found = []
+    for each in (layer, twin):
+        with numscope.simulate(each, plan):
+            found.append(results(each, x, parameters=[each.weight]))
+    assert_same_but_for_order(*found)
+
+
+@pytest.mark.parametrize(
+    ("build", "function", "message"),
+    [
+        (new_layer, Matmul, "whose backward pass is its own"),
+        (registered, Kernel, "FastLinear is a fused kernel"),
+        (registered, Unusual, "Unusual has a product that is not known"),
+    ],
+)
+def test_what_cannot_be_rounded_is_refused(build, function, message):
+    layer = build(function)
+    with pytest.raises(InputError, match=message), numscope.simulate(layer, "fp8"):
+        layer(inputs(0)).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"layer": nn.Linear(2, 2)}, "subclass of nn.Module, not Linear"),
+        ({"layer": nn.Module}, "your subclass of nn.Module"),
+        ({"function": Kernel.apply}, "subclass of autograd.Function"),
+        ({"input_index": -1}, "counts tensor arguments from 0"),
+        ({"input_index": "x"}, "counts tensor arguments from 0"),
+        ({"uses_torch_matmul": "yes"}, "True or False"),
+        ({"fused_wgrad": "accumulates"}, "a list of the layer's attributes"),
+        ({"function": None, "uses_torch_matmul": True}, "Pass it as `function`"),
+    ],
+)
+def test_a_bad_adapter_is_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        capture.register_adapter(
+            **{"layer": type(new_layer(Kernel)), "function": Kernel} | arguments
+        )
+
+
+def test_deepspeeds_zero_3_linear(monkeypatch):
+    zero = pytest.importorskip("deepspeed.runtime.zero.linear")
+    monkeypatch.setattr(nn.functional, "linear", zero.zero3_linear_wrap)
+    model = nn.Linear(8, 3)
+    with captured(model, raw=True) as sink:
+        model(inputs(0)).square().sum().backward()
+    assert_is_a_linear_layer({role: value(sink, "", role) for role in LINEAR_ROLES}, model.bias)
+
+
+class _Linear(torch.autograd.Function):
+    """Stands in for TransformerEngine's, which needs a GPU: same name, same order of inputs."""
+
+    @staticmethod
+    def forward(ctx, weight, x):
+        ctx.save_for_backward(weight, x)
+        return torch.einsum("ti,oi->to", x, weight), None
+
+    @staticmethod
+    def backward(ctx, gradient, _):
+        weight, x = ctx.saved_tensors
+        return gradient.T @ x, gradient @ weight
+
+
+@pytest.mark.parametrize("fused_wgrad", [False, True])
+def test_a_stand_in_for_transformer_engines_linear(fused_wgrad):
+    class Linear(nn.Module):
+        __module__ = "transformer_engine.pytorch.module.linear"
+
+        def __init__(self):
+            super().__init__()
+            self.weight, self.fuse_wgrad_accumulation = nn.Parameter(inputs(1, (3, 8))), fused_wgrad
+
+        def forward(self, x):
+            return _Linear.apply(self.weight, x)[0], None
+
+    model = Linear()
+    with captured(model, raw=True) as sink:
+        model(inputs(0))[0].square().sum().backward()
+    assert bool(find(sink, "", "grad_weight")) != fused_wgrad
+    roles = {role: value(sink, "", role) for role in LINEAR_ROLES[:5]}
+    assert_is_a_linear_layer(roles | {"grad_weight": model.weight.grad})
