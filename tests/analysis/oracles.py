@@ -56,7 +56,7 @@ def distinct(tensors):
     return [t for t in tensors if t["role"] != "weight" or t["micro_batch"] == 0]
 
 
-def values_of(tensors):
+def all_values(tensors):
     return np.concatenate([t["x"].double().numpy().ravel() for t in distinct(tensors)])
 
 
@@ -70,7 +70,7 @@ def cast(scaled, name):
     return elements, 2 * halved > largest
 
 
-def errors_of(x, name, amax=None, margin=0):
+def cast_errors(x, name, amax=None, margin=0):
     """Counts and energies of a cast, under TransformerEngine's scale if given a maximum."""
     x, info = x.float().numpy().ravel(), ml_dtypes.finfo(FORMATS[name])
     scale = np.float32(float(info.max) / 2**margin) / np.float32(amax) if amax else np.float32(1)

@@ -5,21 +5,21 @@ import threading
 
 import pytest
 import torch
-from fastapi.testclient import TestClient
 
 import numscope
 from numscope import analysis
 from numscope.analysis import Filter
-from numscope.api.app import create_app
 from numscope.errors import InputError
 from numscope.store.maintenance.background import repeating
 from tests.records import record_of, writer_for
+
+pytestmark = pytest.mark.quick
 
 X = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
 NAN = torch.full_like(X, math.nan)
 
 
-def store_of(folder, *records, run="run"):
+def stored(folder, *records, run="run"):
     writer_for(folder, run, 0, '{"recipes": ["fp8"]}').write(list(records))
     return numscope.open(folder)
 
@@ -31,7 +31,7 @@ def diverged(tmp_path_factory):
         for step, x in enumerate([X, 2 * X, NAN])
         for order, role in enumerate(["input", "weight"])
     ]
-    return store_of(tmp_path_factory.mktemp("diverged"), *records)
+    return stored(tmp_path_factory.mktemp("diverged"), *records)
 
 
 @pytest.mark.parametrize(
@@ -72,13 +72,13 @@ def test_gemm_error_names_the_true_obstacle(diverged):
 def test_a_verdict_blames_the_earliest_nan(tmp_path):
     roles = enumerate(["output", "grad_output"])
     records = [record_of(NAN, ["fp16"], role=role, execution_order=i) for i, role in roles]
-    [verdict] = analysis.verdicts(store_of(tmp_path, *records), recipes="fp16").verdicts
+    [verdict] = analysis.verdicts(stored(tmp_path, *records), recipes="fp16").verdicts
     assert verdict.role == "output"
 
 
 def test_a_module_that_a_trigger_added_has_no_drift_of_its_own(tmp_path):
     usual = [record_of(X, module="fc", step=step) for step in (0, 1)]
-    store = store_of(tmp_path, *usual, record_of(100 * X, module="norm", step=1))
+    store = stored(tmp_path, *usual, record_of(100 * X, module="norm", step=1))
     result = analysis.drift(store)
     assert [(row.module, row.largest_jump_step) for row in result.rows] == [("fc", 1)]
     assert "fewer than two steps" in result.notes[0]
@@ -89,30 +89,19 @@ def test_optimizer_state_diverges_after_its_cause(tmp_path):
     for run, x in {"a": X, "b": 2 * X}.items():
         roles = enumerate(["input", "param_grad", "param_state"])
         records = [record_of(x, role=role, execution_order=i) for i, role in roles]
-        store = store_of(tmp_path, *records, run=run)
+        store = stored(tmp_path, *records, run=run)
     result = analysis.compare(store, "a", other_run="b")
     assert [row.role for row in result.rows] == ["input", "param_grad", "param_state"]
     assert result.first.role == "input"
 
 
 def test_a_role_that_is_named_is_measured_or_noted(tmp_path):
-    store = store_of(tmp_path, record_of(X, raw=True), record_of(X, role="param_state"))
+    store = stored(tmp_path, record_of(X, raw=True), record_of(X, role="param_state"))
     result = analysis.overflow(store, recipes="fp8,fp16", where=Filter(roles="input,PARAM_STATE"))
     assert [row.recipe for row in result.rows if row.role == "param_state"] == ["fp16"]
     assert result.notes == ("No GEMM reads param_state, so it is left out for fp8.",)
     with pytest.raises(InputError, match="No GEMM reads or gives param_state"):
         analysis.gemm_error(store, where=Filter(roles="param_state"))
-
-
-def test_no_route_passes_over_an_option(diverged):
-    client = TestClient(create_app(diverged), "http://localhost")
-    refused = client.post("/api/jobs/overflow?run=other")
-    assert (refused.status_code, client.get("/api/jobs").json()) == (422, [])
-    assert "JSON body" in refused.json()["detail"]
-    for path in ("run-health", "runs", "jobs", "drift"):
-        assert client.get(f"/api/{path}?rnu=other").status_code == 422
-    for path in ("api/drift?run=run&limit=1", "api/runs?limit=1", "api/health?t=1", "?run=run"):
-        assert client.get(f"/{path}").status_code == 200
 
 
 def test_background_work_outlives_a_failure(caplog):

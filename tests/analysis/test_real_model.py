@@ -13,7 +13,7 @@ from numscope import analysis
 from numscope.analysis import Filter
 from numscope.formats.roles import ROLES
 from tests.analysis import oracles
-from tests.analysis.oracles import ATTENTION, LINEAR, decibels, distinct, mx, total, values_of
+from tests.analysis.oracles import ATTENTION, LINEAR, all_values, decibels, distinct, mx, total
 
 # For float32 tensors, whose fingerprints are rounded. docs/analysis.md states these.
 SQNR_DB, SHARE_POINTS, QUANTILE = 0.1, 0.1, 2**-7
@@ -36,7 +36,7 @@ def raw(store):
     return functools.cache(lambda run: oracles.tensors_by_place(store, run))
 
 
-def axis_of(row):
+def summed_axis(row):
     return ROLES[row.role].axes[row.gemm]
 
 
@@ -55,12 +55,13 @@ def assert_errors(row, expected, exact):
 def test_per_tensor_recipes_that_capture_did_not_measure(store, raw, run, exact):
     recipes = {"fp8": "e4m3", "fp8_e5m2": "e5m2", "e4m3": "e4m3", "fp8:element=e2m1": "e2m1"}
     result = analysis.overflow(store, run, recipes=list(recipes), exact=exact)
-    assert (len(result.rows), result.steps) == (OPERANDS * len(recipes), (0, 1, 2))
+    assert len(result.rows) == OPERANDS * len(recipes)
+    assert result.steps == (0, 1, 2)
     for row in result.rows:
         own = distinct(raw(run)[row.module, row.role])
         amaxes = [t["x"].abs().max().item() * (row.recipe != "e4m3") for t in own]
         each = list(
-            map(oracles.errors_of, (t["x"] for t in own), [recipes[row.recipe]] * 9, amaxes)
+            map(oracles.cast_errors, (t["x"] for t in own), [recipes[row.recipe]] * 9, amaxes)
         )
         assert (row.tensors, row.exact) == (len(own), run == "bf16" or exact)
         assert_errors(row, total(each), row.exact)
@@ -80,7 +81,7 @@ def test_fp16_on_every_role(store, raw, run):
     assert len(rows) == len(raw(run)) == RECORDED
     for row in rows:
         own = distinct(raw(run)[row.module, row.role])
-        assert_errors(row, total(oracles.errors_of(t["x"], "fp16") for t in own), exact=True)
+        assert_errors(row, total(oracles.cast_errors(t["x"], "fp16") for t in own), exact=True)
 
 
 @pytest.mark.parametrize("run", ["bf16", "fp32"])
@@ -93,7 +94,7 @@ def test_mx_rules_and_blocks_equal_torchao(store, raw, run):
         settings = [(rule, block) for block in (16, 64) for rule in ("floor", "ceil", "even")]
         for choice, (rule, block) in zip(row.choices, settings, strict=True):
             x = torch.stack(own).double()
-            y = torch.stack([mx(one, axis_of(row), rule, block) for one in own])
+            y = torch.stack([mx(one, summed_axis(row), rule, block) for one in own])
             assert choice.recipe == f"mxfp4:block={block}:rule={rule}"
             expected = decibels(x.square().sum(), (x - y).square().sum())
             assert choice.sqnr_db == approx(expected, abs=1e-9)
@@ -128,7 +129,8 @@ def test_verdicts_of_a_block_recipe_from_raw_tensors(store, raw):
 def test_delayed_scaling_replays_the_maxima(store, raw, run):
     where = Filter(roles="input,grad_output,grad_scores")
     result = analysis.delayed_scaling(store, run, histories="1,3", margins="0,2", where=where)
-    assert (len(result.rows), any("sampled" in note for note in result.notes)) == (4, False)
+    assert len(result.rows) == 4
+    assert not any("sampled" in note for note in result.notes)
     for row in result.rows:
         own, name = raw(run)[row.module, row.role], "e5m2" if "grad" in row.role else "e4m3"
         amaxes = [t["x"].abs().max().item() for t in own]
@@ -136,7 +138,7 @@ def test_delayed_scaling_replays_the_maxima(store, raw, run):
             row.choices, [(0, 1), (0, 3), (2, 1), (2, 3)], strict=True
         ):
             found = total(
-                oracles.errors_of(t["x"], name, max(amaxes[:i][-history:]), margin)
+                oracles.cast_errors(t["x"], name, max(amaxes[:i][-history:]), margin)
                 for i, t in enumerate(own)
                 if t["step"] > 0
             )
@@ -156,7 +158,7 @@ def test_the_sweep(store, raw, run, element):
     rows = analysis.scaling(store, run, element=element, where=where).rows
     assert len(rows) == 4
     for row in rows:
-        x = values_of([t for t in raw(run)[row.module, row.role] if t["micro_batch"] == 1])
+        x = all_values([t for t in raw(run)[row.module, row.role] if t["micro_batch"] == 1])
         amax, errors = np.abs(x).max(), []
         for point in row.points:
             elements, over = oracles.cast(x / 2.0**point.exponent, element)
@@ -176,14 +178,15 @@ def test_the_sweep(store, raw, run, element):
                 assert found == approx(expected, **ROUNDING)
         best = errors[row.points.index(row.best)]
         assert best == approx(min(errors), rel=1e-12 if run == "bf16" else 0.01, abs=0)
-        assert (row.points[0].overflow_pct > 0, row.points[-1].underflow_pct) == (True, 100)
+        assert row.points[0].overflow_pct > 0
+        assert row.points[-1].underflow_pct == 100
 
 
 @pytest.mark.parametrize("run", ["bf16", "fp32"])
 def test_the_loss_scale(store, raw, run):
     result = analysis.loss_scale(store, run, where=Filter(steps=2), margin=3)
     own = [t for (_, role), found in raw(run).items() if role.startswith("grad_") for t in found]
-    x = torch.from_numpy(values_of([t for t in own if t["step"] == 2])).float()
+    x = torch.from_numpy(all_values([t for t in own if t["step"] == 2])).float()
     assert (x * result.largest.scale).half().isfinite().all()
     assert not (x * result.largest.scale * 2).half().isfinite().all()
     assert (result.recommended.scale, result.amax) == (result.largest.scale / 8, x.abs().max())
@@ -204,13 +207,13 @@ def test_distributions(store, raw, run):
     linear = analysis.distribution(store, run, where=where, **zoom).rows
     assert len(logarithmic) == RECORDED
     for row, zoomed in zip(logarithmic, linear, strict=True):
-        x = values_of([t for t in raw(run)[row.module, row.role] if t["step"] > 0])
+        x = all_values([t for t in raw(run)[row.module, row.role] if t["step"] > 0])
         centred, magnitudes = x - x.mean(), np.abs(x[x != 0])
         kurtosis = np.square(centred**2).mean() / x.var() ** 2
         spread = math.log2(magnitudes.max() / magnitudes.min())
         assert (row.numel, row.zeros, row.min, row.max) == (
             len(x),
-            sum_of(x == 0),
+            count_true(x == 0),
             x.min(),
             x.max(),
         )
@@ -225,13 +228,17 @@ def test_distributions(store, raw, run):
         )
         assert sum(row.histogram.counts) == len(magnitudes)
         bins = zoomed.histogram
-        expected = [sum_of(x < -0.01), *np.histogram(x, 7, (-0.01, 0.03))[0], sum_of(x > 0.03)]
+        expected = [
+            count_true(x < -0.01),
+            *np.histogram(x, 7, (-0.01, 0.03))[0],
+            count_true(x > 0.03),
+        ]
         near = {"abs": 0 if row.exact else 0.01 * len(x)}
         assert [bins.below, *bins.counts, bins.above] == approx(expected, **near)
         assert row.exact == (raw(run)[row.module, row.role][0]["dtype"] == "bfloat16")
 
 
-def sum_of(flags):
+def count_true(flags):
     return int(flags.sum())
 
 
@@ -241,7 +248,7 @@ def test_drift(store, raw, run):
     assert len(rows) == 5
     for row in rows:
         own = raw(run)[row.module, row.role]
-        x = [values_of([t for t in own if t["step"] == step]) for step in row.steps]
+        x = [all_values([t for t in own if t["step"] == step]) for step in row.steps]
         assert row.from_first == approx([oracles.distance(x[0], later) for later in x], abs=1e-12)
         assert row.from_previous[2] == approx(oracles.distance(x[1], x[2]), abs=1e-12)
         assert row.rms == approx([np.sqrt(np.square(own).mean()) for own in x], **ROUNDING)
@@ -261,7 +268,7 @@ def test_outliers(store, raw, run):
         for profile, dim in ((row.channels, 0), (row.tokens, 1)):
             amax, energy = x.abs().amax(dim), x.square().sum(dim)
             median = amax[amax > 0].quantile(0.5).item()
-            assert (profile.outliers, profile.count) == (sum_of(amax > 3 * median), len(amax))
+            assert (profile.outliers, profile.count) == (count_true(amax > 3 * median), len(amax))
             assert [o.amax for o in profile.largest] == amax.topk(5).values.tolist()
             top = profile.largest[0]
             expected = top.amax / median, 100 * float(energy[top.index] / energy.sum())
@@ -279,9 +286,9 @@ def test_the_map_of_blocks(store, run):
         x = store.tensor(row.tensor_id)
         signal, noise = (
             torch.nn.functional.avg_pool2d(part.square().flatten(0, -2)[None], row.block)[0]
-            for part in (x.double(), x.double() - mx(x, axis_of(row), "floor"))
+            for part in (x.double(), x.double() - mx(x, summed_axis(row), "floor"))
         )
-        assert row.block == ((32, 1) if axis_of(row) == 0 else (1, 32))
+        assert row.block == ((32, 1) if summed_axis(row) == 0 else (1, 32))
         pool = {"kernel_size": row.cell, "ceil_mode": True}
         worst = -10 * torch.nn.functional.max_pool2d((noise / signal)[None], **pool)[0].log10()
         sums = torch.nn.functional.avg_pool2d(noise[None], divisor_override=1, **pool)[0]
@@ -326,14 +333,12 @@ def test_comparing_two_precisions(store, raw):
     where = Filter(roles=sorted({role for _, role in raw("bf16")}), steps=0)
     result = analysis.compare(store, "bf16", other_run="fp32", where=where)
     by_value = analysis.compare(store, "bf16", other_run="fp32", where=where, elementwise=True)
-    assert (result.first.module, result.first.role, len(result.rows)) == (
-        ATTENTION,
-        "input",
-        RECORDED,
-    )
+    assert result.first.module == ATTENTION
+    assert result.first.role == "input"
+    assert len(result.rows) == RECORDED
     for row, subtracted in zip(result.rows, by_value.rows, strict=True):
         a, b = (
-            values_of([t for t in raw(run)[row.module, row.role] if t["step"] == 0])
+            all_values([t for t in raw(run)[row.module, row.role] if t["step"] == 0])
             for run in ("bf16", "fp32")
         )
         rms = [np.sqrt(np.square(x).mean()) for x in (a, b)]

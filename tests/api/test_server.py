@@ -1,8 +1,6 @@
 """The real server."""
 
 import math
-import subprocess
-import sys
 
 import httpx
 import pytest
@@ -11,8 +9,9 @@ import torch
 import numscope
 from numscope import capture
 from tests.capture.loops import mlp, tiny, train, train_mlp
-from tests.processes import python
+from tests.processes import serving
 from tests.records import rows
+from tests.store import command_line
 
 HOSTILE = '<img src=x onerror="document.title=1">'
 
@@ -30,10 +29,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(folder):
-    command = [sys.executable, "-m", "numscope", "serve", "--store", folder, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        yield server.stdout.readline().split()[4]
-        server.terminate()
+    with serving(folder) as url:
+        yield url
 
 
 @pytest.fixture
@@ -51,7 +48,8 @@ def test_the_api_gives_valid_json_and_names_bad_requests(client, folder):
     assert client.get("api/overflow").json()["run"] == "latest"
     assert client.post("api/sql", json={"query": "select count(*) from runs"}).status_code == 200
     missing = client.get("api/verdicts", params={"run": "lates"})
-    assert (missing.status_code, "Did you mean 'latest'" in missing.json()["detail"]) == (404, True)
+    assert missing.status_code == 404
+    assert "Did you mean 'latest'" in missing.json()["detail"]
     statuses = [client.get(f"api/tensors/{bad}").status_code for bad in (1, -1, 10**30, "x")]
     assert statuses == [404, 404, 404, 422]
     assert client.get("api/runs", headers={"Host": "elsewhere.example"}).status_code == 400
@@ -59,10 +57,8 @@ def test_the_api_gives_valid_json_and_names_bad_requests(client, folder):
 
 def test_a_port_that_is_taken_is_refused(url, folder):
     port = url.rstrip("/").rpartition(":")[2]
-    done = python(
-        "-m", "numscope", "serve", "--store", folder, "--port", port, cwd=folder, status=2
-    )
-    assert "Choose another with --port" in done.stderr
+    _, err = command_line.numscope("serve", "--store", folder, "--port", port, status=2)
+    assert "Choose another with --port" in err
 
 
 def test_plotly_is_compressed_and_cached(client):

@@ -5,8 +5,10 @@ import json
 import math
 import os
 import re
+import ssl
 import sys
 import threading
+import time
 
 import httpx
 import pytest
@@ -14,14 +16,15 @@ import torch
 from fastapi.testclient import TestClient
 
 import numscope
-from numscope.analysis.engine.tasks import map_reduce as tree
+from numscope.analysis.engine.tasks import map_reduce
 from numscope.analysis.registry import ANALYSES
 from numscope.api import access, answers, jobs
 from numscope.api.app import create_app
 from numscope.errors import InputError
 from numscope.schema import json_text
 from tests.analysis.stores import OPTIONS, step_records, write_run
-from tests.processes import python, serving, wait_until
+from tests.api.clients import served
+from tests.processes import python, wait_until
 from tests.records import record_of, rows, writer_for
 
 TOKEN = "0123456789abcdef"
@@ -52,11 +55,15 @@ def strict(response):
 
 
 def finished(client, job):
-    def status():
-        found = strict(client.get(f"/api/jobs/{job['id']}"))
-        return found["state"] not in ("queued", "running") and found
-
-    return wait_until(status)
+    """Asks ever less often, or many clients would keep the server busy with nothing else."""
+    for pause in [0.02, 0.05, 0.1, 0.2, 0.4, *[1] * 90]:
+        if (found := strict(client.get(f"/api/jobs/{job['id']}")))["state"] not in (
+            "queued",
+            "running",
+        ):
+            return found
+        time.sleep(pause)
+    return pytest.fail("The job does not end.")
 
 
 @pytest.mark.parametrize("name", ANALYSES)
@@ -72,6 +79,7 @@ def test_python_the_route_and_the_job_agree(client, folder, name):
     assert strict(client.get(f"/api/jobs/{job['id']}/result")) == expected
 
 
+@pytest.mark.quick
 def test_infinities_are_text(client):
     assert strict(client.get("/api/overflow?run=odd"))["rows"][0]["sqnr_db"] == "Infinity"
     found = strict(client.get("/api/compare?run=odd&steps=0&other_step=1"))
@@ -84,11 +92,14 @@ def test_pages_end_by_count_or_by_size_and_miss_nothing(client, monkeypatch, lim
     monkeypatch.setattr(answers, "PAGE_BYTES", 6000)
     while offset is not None:
         page = client.get(f"/api/overflow?by=module,step&limit={limit}&offset={offset}")
-        assert (len(page.content) <= 6000, len(strict(page)["rows"]) <= limit) == (True, True)
+        assert len(page.content) <= 6000
+        assert len(strict(page)["rows"]) <= limit
         found, offset = found + strict(page)["rows"], strict(page)["next_offset"]
-    assert (found, len(whole)) == (whole, 2 * 3 * 4)
+    assert found == whole
+    assert len(whole) == 2 * 3 * 4
     runs = client.get("/api/runs?limit=1")
-    assert (len(runs.json()), runs.headers["x-total-count"]) == (1, "2")
+    assert len(runs.json()) == 1
+    assert runs.headers["x-total-count"] == "2"
     assert runs.links["next"]["url"] == "?offset=1&limit=1"
 
 
@@ -109,7 +120,8 @@ def test_pages_end_by_count_or_by_size_and_miss_nothing(client, monkeypatch, lim
 )
 def test_bad_requests_get_the_cause(client, path, status, words):
     response = client.get(f"/api/{path}")
-    assert (response.status_code, words in response.json()["detail"]) == (status, True)
+    assert response.status_code == status
+    assert words in response.json()["detail"]
 
 
 @pytest.mark.parametrize(
@@ -137,8 +149,10 @@ def test_bad_bodies_get_the_cause(client):
 
 def test_jobs_report_progress_wait_their_turn_and_stop_when_cancelled(tmp_path, monkeypatch):
     write_run(tmp_path, range(10))
-    gate, begun, task = threading.Semaphore(3), [], tree._task
-    monkeypatch.setattr(tree, "_task", lambda *a: (begun.append(1), gate.acquire(), task(*a))[2])
+    gate, begun, task = threading.Semaphore(3), [], map_reduce._task
+    monkeypatch.setattr(
+        map_reduce, "_task", lambda *a: (begun.append(1), gate.acquire(), task(*a))[2]
+    )
     monkeypatch.setattr(jobs, "MAX_RUNNING", 1)
     monkeypatch.setattr(jobs, "MAX_WAITING", 1)
     with client_of(tmp_path) as client:
@@ -184,6 +198,7 @@ def test_any_other_address_gets_a_token():
         access.token_for("0.0.0.0", "short")
 
 
+@pytest.mark.quick
 def test_a_token_guards_all_but_the_health_route(folder):
     with client_of(folder, token=TOKEN) as client:
         guarded = ["/", "/?token=wrong", "/api/runs", "/static/app.js", "/openapi.json"]
@@ -194,7 +209,8 @@ def test_a_token_guards_all_but_the_health_route(folder):
             headers = {"authorization": f"Bearer {given}", "host": "proxy.test"}
             assert client.get("/api/runs", headers=headers).status_code == status
         page = client.get(f"/?token={TOKEN}&run=odd")
-        assert (page.status_code, str(page.url)) == (200, "http://localhost/?run=odd")
+        assert page.status_code == 200
+        assert str(page.url) == "http://localhost/?run=odd"
         assert client.get("/api/runs").status_code == 200
 
 
@@ -210,7 +226,7 @@ def test_schemathesis_finds_no_server_error_and_no_answer_off_its_schema(folder,
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     examples = int(os.environ.get("API_TEST_EXAMPLES", "4"))
     phases = "fuzzing" if examples <= 4 else "coverage,fuzzing"
-    with serving(folder) as url:
+    with served(folder) as url:
         program = os.path.dirname(sys.executable) + "/schemathesis"  # noqa: PTH120
         options = ["--checks", checks, "--phases", phases, "--max-examples", examples, "--seed", 1]
         done = python(program, "run", f"{url}openapi.json", *options, cwd=tmp_path)
@@ -223,6 +239,8 @@ def test_twenty_clients_get_no_error_while_a_run_is_written(tmp_path):
     paths = ["outliers", "verdicts", "overflow?recipes=hif8", "distribution", "drift", "scaling"]
     paths += ["loss-scale", "odd-rank", "compare?ranks=0&other_rank=1", "delayed-scaling"]
     answered, steps = threading.Event(), [0, 1]
+    # Each client would else load every certificate.
+    no_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     def write():
         writers = [writer_for(tmp_path, rank=rank) for rank in range(2)]
@@ -234,14 +252,14 @@ def test_twenty_clients_get_no_error_while_a_run_is_written(tmp_path):
 
     def ask(number):
         seen, query = [], {"query": "select count(distinct step) as steps from tensors"}
-        with httpx.Client(base_url=url, trust_env=False, timeout=120) as client:
+        with httpx.Client(base_url=url, trust_env=False, timeout=120, verify=no_tls) as client:
             seen.append(strict(client.post("api/sql", json=query))["rows"][0]["steps"])
             seen.append(len(strict(client.get(f"api/{paths[number % len(paths)]}"))["steps"]))
             assert finished(client, strict(client.post("api/jobs/overflow")))["state"] == "done"
             seen.append(len(strict(client.get("api/verdicts"))["steps"]))
         return seen
 
-    with serving(tmp_path) as url, concurrent.futures.ThreadPoolExecutor(21) as pool:
+    with served(tmp_path) as url, concurrent.futures.ThreadPoolExecutor(21) as pool:
         writing = pool.submit(write)
         try:
             found = list(pool.map(ask, range(20)))
@@ -250,4 +268,17 @@ def test_twenty_clients_get_no_error_while_a_run_is_written(tmp_path):
         writing.result()
         last = httpx.get(f"{url}api/verdicts", trust_env=False, timeout=120).json()
     assert [seen for seen in found if seen[0] > seen[-1]] == []
-    assert (len({seen[-1] for seen in found}) > 1, last["steps"]) == (True, steps)
+    assert len({seen[-1] for seen in found}) > 1
+    assert last["steps"] == steps
+
+
+def test_no_route_passes_over_an_option(folder):
+    client = client_of(folder)
+    refused = client.post("/api/jobs/overflow?run=other")
+    assert refused.status_code == 422
+    assert client.get("/api/jobs").json() == []
+    assert "JSON body" in refused.json()["detail"]
+    for path in ("run-health", "runs", "jobs", "drift"):
+        assert client.get(f"/api/{path}?rnu=other").status_code == 422
+    for path in ("api/drift?run=run&limit=1", "api/runs?limit=1", "api/health?t=1", "?run=run"):
+        assert client.get(f"/{path}").status_code == 200

@@ -138,7 +138,8 @@ def test_a_refusal_names_its_cause(store, query, limits, cause):
 
 def test_rows_past_the_limit_are_left_off_and_never_computed(store):
     answer = ask(store, "from range(1000000000000)", rows=3).json()
-    assert (answer["rows"], answer["truncated"]) == ([{"range": i} for i in range(3)], True)
+    assert answer["rows"] == [{"range": i} for i in range(3)]
+    assert answer["truncated"] is True
 
 
 def test_a_malformed_or_large_request_is_refused(store):

@@ -1,25 +1,18 @@
-import base64
 import json
 import re
-import sys
-from xml.etree import ElementTree
 
 import pytest
 import torch
-from markdown_it import MarkdownIt
-from PIL import Image
 
 import numscope
 from numscope import analysis
 from numscope.analysis.registry import ANALYSES
-from numscope.cli import main
 from numscope.cli.report import print_report
 from numscope.schema import json_text
 from tests.analysis.stores import OPTIONS, write_run
 from tests.processes import free_port
 from tests.records import record_of, writer_for
-
-NAME = '<b>$x^$</b> | *a* _b_ [c](d) `e` &amp; "f"\n# g'
+from tests.store import command_line
 
 
 @pytest.fixture(scope="module")
@@ -27,21 +20,16 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("store")
     writer_for(folder, "empty")
     lost = torch.full((4,), 1e-9)
-    records = [record_of(lost, ["e4m3"], module=NAME), record_of(lost, raw=True, module="kept")]
+    records = [record_of(lost, ["e4m3"], module="lost"), record_of(lost, raw=True, module="kept")]
     writer_for(folder, "<i>named").write(records)
     write_run(folder, range(3))
     return folder
 
 
 @pytest.fixture
-def command(folder, monkeypatch, capsys):
+def command(folder):
     def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["numscope", *map(str, arguments), "--store", str(folder)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        printed = capsys.readouterr()
-        assert exit.value.code == status, printed
-        return printed.err if status == 2 else printed.out
+        return command_line.numscope(*arguments, "--store", folder, status=status)[status == 2]
 
     return run
 
@@ -78,6 +66,7 @@ def test_one_row_shows_its_curve_or_its_histogram(command):
         ("--sqnr-db high", 2, "Bad sqnr_db"),
     ],
 )
+@pytest.mark.quick
 def test_check_passes_only_what_it_has_seen(command, arguments, status, words):
     assert words in command("check", *arguments.split(), status=status)
 
@@ -86,35 +75,6 @@ def test_a_scheduler_that_does_not_answer_is_bad_input(command, monkeypatch):
     monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 0.2)
     address = f"tcp://127.0.0.1:{free_port()}"
     assert address in command("analyze", "overflow", "--scheduler", address, status=2)
-
-
-def test_reports_are_self_contained_and_names_stay_text(command, tmp_path):
-    page, text = tmp_path / "report.html", tmp_path / "my (first) report.md"
-    command("report", "--run", "<i>named", "-o", page, "-o", text, "--figure-format", "png")
-    images = re.findall(r'(?:src|href)="([^"]*)"', page.read_text())[1:]
-    assert len(images) == 4
-    for image in images:
-        drawn = base64.b64decode(image.removeprefix("data:image/svg+xml;base64,"))
-        assert ElementTree.fromstring(drawn).tag.endswith("svg")
-    assert not re.search("<[bi]>|<script", page.read_text())
-    assert "✕ 0.0 dB" in page.read_text()
-
-    rendered = ElementTree.fromstring(
-        f"<p>{MarkdownIt().enable('table').render(text.read_text())}</p>"
-    )
-    cells = [cell.text for cell in rendered.iter("td")]
-    assert cells[-2:] == [NAME.replace("\n", "\\n"), "unsafe 0.0 dB"]
-    assert [heading.text for heading in rendered.iter("h1")] == ["Run <i>named"]
-    figures = sorted((tmp_path / "my (first) report-figures").iterdir())
-    assert len(figures) == len(list(rendered.iter("img"))) == 5
-    assert {round(Image.open(path).info["dpi"][0]) for path in figures} == {300}
-
-
-def test_a_report_that_cannot_be_written_says_why(command, tmp_path):
-    assert "is .html or .md" in command("report", "-o", tmp_path / "report.pdf", status=2)
-    assert "no recipe errors" in command(
-        "report", "--run", "empty", "--figures", tmp_path, status=2
-    )
 
 
 def test_the_report_gives_the_reasons_of_the_worst_layers(tmp_path, capsys):

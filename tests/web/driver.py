@@ -13,7 +13,7 @@ class Dashboard:
     """One tab for all tests, as loading Plotly is most of a page's time."""
 
     def __init__(self, browser, url):
-        page = browser.new_page(viewport={"width": 1366, "height": 768})
+        page = browser.new_page(viewport={"width": 1366, "height": 768}, reduced_motion="reduce")
         page.set_default_timeout(PATIENCE_MS)
         self.page, self.url, self.problems = page, url, []
         page.on("pageerror", self.problems.append)

@@ -16,14 +16,17 @@ from playwright.sync_api import expect, sync_playwright
 
 import numscope
 from numscope import analysis, capture
+from tests.analysis.planning.scored import write_scores
+from tests.api.clients import served
 from tests.capture.loops import mlp, tiny
-from tests.processes import serving
 from tests.records import rows
 from tests.web.driver import Dashboard
 from tests.web.runs import BAD_STEP, HOSTILE, fill, fit
 from tests.web.unknowns import ODD, fill_unknowns
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+# Without these, Chromium draws each frame on an emulated GPU.
+WITHOUT_GPU = ["--disable-gpu", "--disable-software-rasterizer"]
 VIEWS = [
     "Verdicts",
     "Tensor",
@@ -50,6 +53,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def store(folder):
+    names = [f"layers.{block}.mlp.{name}_proj" for block in range(2) for name in ("up", "down")]
+    # Only the second step has a head, so a plan from the first step alone differs.
+    write_scores(folder, lambda step: names + ["lm_head"] * step, steps=(0, 1))
     fill_unknowns(folder)
     fill(folder)
     return numscope.open(folder)
@@ -58,12 +64,12 @@ def store(folder):
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=WITHOUT_GPU)
 
 
 @pytest.fixture(scope="module")
 def tab(browser, store, folder):
-    with serving(folder) as url:
+    with served(folder) as url:
         yield Dashboard(browser, url)
 
 
@@ -151,8 +157,10 @@ def test_the_tensor_view_counts_values_and_finds_the_scale(board, store):
     tensor_id, numel, zeros, amax = one(store, query)
     board.open("tensor", tensor=tensor_id, recipe="fp8")
     bars, *bands = board.traces("histogram")
-    assert (sum(bars["y"]), shown(board.tile("Zeros"))) == (numel - zeros, zeros)
-    assert (board.tile("NaNs"), board.tile("Infs")) == ("0", "0")
+    assert sum(bars["y"]) == numel - zeros
+    assert shown(board.tile("Zeros")) == zeros
+    assert board.tile("NaNs") == "0"
+    assert board.tile("Infs") == "0"
     assert shown(board.tile("Largest magnitude")) == roughly(amax)
     starts = {band["name"]: band["base"][band["y"].index("fp8")] for band in bands}
     assert starts["overflow"] == pytest.approx(math.log2(amax), abs=1e-6)
@@ -243,10 +251,8 @@ def test_the_first_page_says_where_the_first_nan_arose_and_its_alert_opens_it(bo
     board.open("verdicts", "unwatched")
     assert "watch=True" in board.text("origin")
     board.click("Open the tensor")
-    assert (board.text("subject"), shown(board.tile("Infs"))) == (
-        f"2.weight · param · step {BAD_STEP}",
-        1,
-    )
+    assert board.text("subject") == f"2.weight · param · step {BAD_STEP}"
+    assert shown(board.tile("Infs")) == 1
 
 
 def test_a_nan_that_a_resume_has_left_behind_is_shown_only_with_its_attempt(board, store):
@@ -267,7 +273,8 @@ def test_outliers_by_channel_token_block_and_head(board, store):
     x = x.reshape(-1, x.shape[-1]).abs()
     for name, amax in {"channels": x.amax(0), "tokens": x.amax(1)}.items():
         index, largest, *_ = board.table(f"largest-{name}")[0]
-        assert (int(index), shown(largest)) == (amax.argmax(), roughly(amax.max().item()))
+        assert int(index) == amax.argmax()
+        assert shown(largest) == roughly(amax.max().item())
     cells = board.traces("magnitudes")[0]["z"]
     assert max(map(max, cells)) == pytest.approx(x.max().log10().item(), abs=1e-5)
     query = (
@@ -319,7 +326,9 @@ def test_compare_overlays_a_micro_batch_or_a_run_and_gives_the_gaps_in_loss(boar
     gaps = [gap for (gap,) in rows(store, query)]
     assert board.traces("gap")[0]["y"] == gaps
     run, plan, *_, final, _ = board.table("losses")[1]
-    assert (run, plan, shown(final)) == ("mxfp4", "mxfp4 in linear", roughly(gaps[-1]))
+    assert run == "mxfp4"
+    assert plan == "mxfp4 in linear"
+    assert shown(final) == roughly(gaps[-1])
 
 
 def test_health_has_gradients_the_vocabulary_throughput_and_heartbeats(board, store):
@@ -405,7 +414,8 @@ def test_figures_are_saved_in_either_theme_and_the_data_is_json(board):
     dark = board.save("as SVG")
     board.click("Light", "button")
     assert b"SQNR (dB)" in light
-    assert (b"rgb(24, 28, 34)" in dark, b"rgb(24, 28, 34)" in light) == (True, False)
+    assert b"rgb(24, 28, 34)" in dark
+    assert b"rgb(24, 28, 34)" not in light
     link = board.page.locator("#json").get_attribute("href")
     standings = httpx.get(board.url + link, trust_env=False).json()["standings"]
     assert standings[0]["sqnr_db"] == board.traces("quality-fprop")[1]["y"][0]
@@ -491,7 +501,8 @@ def test_it_works_under_a_proxys_prefix(browser, tab):
         subject = board.text("subject")
         board.page.reload()
         board.settle()
-        assert (board.text("subject"), board.problems) == (subject, [])
+        assert board.text("subject") == subject
+        assert board.problems == []
         assert board.traces("histogram")
         board.page.close()
         proxy.shutdown()
@@ -521,3 +532,50 @@ def test_a_layer_of_zeros_differs_the_most(board):
 def test_a_layer_with_a_nan_is_the_worst(board):
     board.open("timeline", "one NaN")
     assert board.table("worst")[0] == [ODD, "0", "NaN or inf"]
+
+
+# The Plan view's download is the plan that its fields show, whether or not Enter was pressed.
+DOWNLOAD = "Download the config"
+FIELDS = {
+    "exclude": ('[data-focus="Leave out"]', "*.up_proj"),
+    "steps": ("#filters [name=steps]", "0"),
+}
+
+
+@pytest.mark.parametrize("key", FIELDS)
+def test_a_field_counts_without_enter(board, key):
+    selector, text = FIELDS[key]
+    board.open("plan", "run", **{key: text})
+    wanted = board.save(DOWNLOAD)
+    board.open("plan", "run")
+    assert board.save(DOWNLOAD) != wanted
+    board.page.locator(selector).press_sequentially(text)
+    assert board.save(DOWNLOAD) == wanted
+
+
+def test_a_slow_click_is_not_lost_to_the_redraw(board):
+    board.open("plan", "run")
+    board.page.locator(FIELDS["exclude"][0]).press_sequentially("lm_head")
+    board.page.get_by_role("button", name=DOWNLOAD).hover()
+    board.page.mouse.down()
+    board.settle()
+    with board.page.expect_download() as started:
+        board.page.mouse.up()
+    assert "lm_head" not in yaml.safe_load(started.value.path().read_text())["layers"]
+
+
+def test_a_choice_counts_before_its_plan_has_loaded(board):
+    board.open("plan", "run")
+    with board.page.expect_download() as started:
+        board.page.evaluate("""() => {
+            const target = document.querySelector("[data-focus=For]");
+            target.value = "torchao";
+            target.dispatchEvent(new Event("change"));
+            document.querySelector("button.primary").click();
+        }""")
+    assert started.value.suggested_filename == "precision.py"
+
+
+def test_megatrons_plan_comes_as_a_module_too(board):
+    board.open("plan", "run", target="megatron")
+    assert b"def apply(model)" in board.save("Download as Python")

@@ -5,16 +5,21 @@ import math
 import pytest
 
 from numscope.schema.records import Missed, Scalar
-from tests.analysis.test_completeness import LOST, job, layers
+from tests.analysis.incomplete import LOST, job, layers
+from tests.api.clients import client_for, view
 from tests.records import record_of, writer_for
-from tests.web.test_views import client_of, view
 from tests.web.unknowns import ODD, fill_unknowns, write
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
+def folder(tmp_path_factory):
     fill_unknowns(folder := tmp_path_factory.mktemp("store"))
-    return client_of(folder)
+    return folder
+
+
+@pytest.fixture
+def client(folder):
+    return client_for(folder)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +62,7 @@ def test_views_open_on_the_preset_with_the_fewest_bits(tmp_path):
     recipes = ["mxfp6", "te_nvfp4", "fp8"]
     config = f'{{"recipes": {recipes}}}'.replace("'", '"')
     writer_for(tmp_path, config=config).write([record_of(LOST, recipes)])
-    assert view(client_of(tmp_path), "timeline", metric="sqnr_db")["recipe"] == "te_nvfp4"
+    assert view(client_for(tmp_path), "timeline", metric="sqnr_db")["recipe"] == "te_nvfp4"
 
 
 def summaries(client):
@@ -77,7 +82,7 @@ def summaries(client):
 )
 def test_an_answer_follows_a_row_that_is_no_tensor(tmp_path, record, words):
     write(tmp_path, "run")
-    client = client_of(tmp_path)
+    client = client_for(tmp_path)
     assert summaries(client) == {"Verdicts: 12 safe."}
     writer_for(tmp_path).write([record])
     [summary] = summaries(client)
@@ -86,7 +91,7 @@ def test_an_answer_follows_a_row_that_is_no_tensor(tmp_path, record, words):
 
 def test_an_answer_follows_the_death_of_a_process(tmp_path):
     _, entry = job(tmp_path, [0], reached=5)
-    client = client_of(tmp_path)
+    client = client_for(tmp_path)
     assert summaries(client) == {"Verdicts: 2 safe."}
     entry.release()
     [summary] = summaries(client)
@@ -97,7 +102,7 @@ def test_an_answer_follows_the_death_of_a_process(tmp_path):
 def test_views_follow_a_step_that_turns_out_to_be_skipped(tmp_path):
     finite = record_of(LOST, ["e4m3"], module="a", role="grad_output", step=3, loss_scale=8.0)
     writer_for(tmp_path).write([*layers(modules="a"), finite])
-    client = client_of(tmp_path)
+    client = client_for(tmp_path)
     assert summaries(client) == {"Verdicts: 1 unsafe."}
     assert len(view(client, "timeline")["grid"]["columns"]) == 4
     writer_for(tmp_path).write([Scalar(0, 3, 0, "skipped", 1.0)])

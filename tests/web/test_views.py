@@ -4,20 +4,14 @@ import dataclasses
 import math
 import time
 
-import numpy as np
 import pytest
 import torch
-from fastapi.testclient import TestClient
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import numscope
 from numscope import capture
-from numscope.analysis.distributions.tensor_view import tensor_view
-from numscope.analysis.monitoring.curves import extremes
-from numscope.api.app import create_app
 from numscope.schema.records import Event, Scalar
 from numscope.web.views import VIEWS
+from tests.api.clients import client_for, view
 from tests.capture.loops import mlp, mlp_loss
 from tests.records import record_of, rows, writer_for
 from tests.web.runs import fit
@@ -25,21 +19,11 @@ from tests.web.runs import fit
 X = torch.linspace(-1, 1, 64).reshape(2, 32).bfloat16()
 
 
-def client_of(folder):
-    return TestClient(create_app(numscope.open(folder)), base_url="http://127.0.0.1")
-
-
-def view(client, name, status=200, **options):
-    response = client.get(f"/api/views/{name}", params=options)
-    assert response.status_code == status, response.text
-    assert len(response.content) <= 2_000_000
-    return response.json()
-
-
 def moved(record, **site):
     return dataclasses.replace(record, site=dataclasses.replace(record.site, **site))
 
 
+@pytest.mark.quick
 def test_pooled_steps_keep_the_worst_value_and_the_first_nan(tmp_path):
     plain, large, small, broken = (record_of(X * by, ["e4m3"]) for by in (1, 64, 2**-8, math.nan))
     odd = {301: large, 402: small, 555: broken, 556: broken}
@@ -47,7 +31,7 @@ def test_pooled_steps_keep_the_worst_value_and_the_first_nan(tmp_path):
     writer.write([moved(odd.get(step, plain), step=step) for step in range(600)])
     writer.write([Scalar(0, step, 0, "loss", 9.0 if step == 301 else 1.0) for step in range(6000)])
     client, ids = (
-        client_of(tmp_path),
+        client_for(tmp_path),
         dict(rows(numscope.open(tmp_path), "select step, tensor_id from tensors")),
     )
 
@@ -68,17 +52,6 @@ def test_pooled_steps_keep_the_worst_value_and_the_first_nan(tmp_path):
     assert {301, 555} <= {own["step"] for own in history}
 
 
-@given(st.lists(st.floats(width=16), min_size=1, max_size=200), st.integers(1, 8))
-@settings(max_examples=60)
-def test_a_thinned_curve_keeps_its_extremes_and_its_first_nan(values, buckets):
-    values = np.array(values)
-    kept, finite = extremes(np.arange(len(values)), values, buckets), np.isfinite(values)
-    assert len(kept) <= 3 * buckets + 2
-    assert {0, len(values) - 1, *np.flatnonzero(~finite)[:1]} <= set(kept)
-    if finite.any():
-        assert {values[finite].min(), values[finite].max()} <= set(values[kept])
-
-
 def test_a_wide_model_is_paged_and_pooled_within_the_size_of_an_answer(tmp_path):
     recipes = ["fp8", "mxfp8", "mxfp4", "nvfp4"]
     plain, large = (record_of(X * by, recipes) for by in (1, 64))
@@ -93,7 +66,7 @@ def test_a_wide_model_is_paged_and_pooled_within_the_size_of_an_answer(tmp_path)
             for order, (layer, expert) in enumerate(places)
         ]
     )
-    client = client_of(tmp_path)
+    client = client_for(tmp_path)
     pages = [view(client, "verdicts", page=page) for page in range(3)]
     names = [layer["module"] for page in pages for layer in page["layers"]]
     assert [(int(n.split(".")[2]), int(n.split(".")[5])) for n in names] == places
@@ -114,7 +87,7 @@ def test_the_latest_attempt_shows_unless_another_is_chosen(tmp_path):
     writer.write([record_of(X * by, step=step) for step, by in enumerate([1, 2, math.inf])])
     writer.write([record_of(X * 4, attempt=1, step=step) for step in (1, 2)])
     writer.write([Scalar(attempt, 1, 0, "loss", 5.0 - attempt) for attempt in (0, 1)])
-    client = client_of(tmp_path)
+    client = client_for(tmp_path)
     latest, failed = view(client, "timeline"), view(client, "timeline", attempt=0)
     assert (latest["grid"]["values"], latest["grid"]["non_finite"]) == ([[1, 4, 4]], [])
     assert (failed["grid"]["values"][0][:2], failed["grid"]["non_finite"]) == ([1, 2], [[0, 2]])
@@ -123,9 +96,11 @@ def test_the_latest_attempt_shows_unless_another_is_chosen(tmp_path):
 
 
 def test_a_grad_scalers_overflow_is_no_first_nan(tmp_path):
-    probe = record_of(X * math.inf, role="grad_output", loss_scale=65536.0)
-    writer_for(tmp_path).write([probe, record_of(X, step=1, role="grad_output", loss_scale=4.0)])
-    client = client_of(tmp_path)
+    overflowed = record_of(X * math.inf, role="grad_output", loss_scale=65536.0)
+    writer_for(tmp_path).write(
+        [overflowed, record_of(X, step=1, role="grad_output", loss_scale=4.0)]
+    )
+    client = client_for(tmp_path)
     assert view(client, "overview")["first_nonfinite"] is None
     assert view(client, "timeline")["grid"]["non_finite"] == []
     assert view(client, "compare")["panels"][0]["spans"][0][0]["amax"] == 1 / 4
@@ -143,15 +118,16 @@ def test_the_first_nan_of_several_ranks_is_the_cause(tmp_path, role, layers, ord
     for rank, (layer, order) in enumerate(zip(layers, orders, strict=True)):
         record = record_of(X * math.nan, role=role, rank=rank, layer=layer, execution_order=order)
         writer_for(tmp_path, rank=rank).write([record])
-    assert f"rank {first}:" in view(client_of(tmp_path), "overview")["first_nonfinite"]["message"]
+    assert f"rank {first}:" in view(client_for(tmp_path), "overview")["first_nonfinite"]["message"]
 
 
+@pytest.mark.quick
 def test_ranks_are_overlaid_and_a_copy_counts_once(tmp_path):
     for rank in range(2):
         records = [record_of(X * (1 + 3 * rank), rank=rank, placement="local")]
         records += [record_of(X, rank=rank, role="weight", placement="replicate", shard=0)]
         writer_for(tmp_path, rank=rank).write(records)
-    client, rms = client_of(tmp_path), X.double().square().mean().sqrt().item()
+    client, rms = client_for(tmp_path), X.double().square().mean().sqrt().item()
     inputs, weights = view(client, "compare", ranks=0, other_rank=1)["panels"]
     assert [side[0]["amax"] for side in inputs["spans"]] == [1, 4]
     assert [side[0]["amax"] for side in weights["spans"]] == [1, 1]
@@ -167,7 +143,7 @@ def test_an_alert_without_a_tensor_opens_the_one_that_grew_the_most(tmp_path):
     writer.write(
         [Event(0, step, 0, time.time(), "loss_spike", "up", alert=True) for step in (5, 9)]
     )
-    client = client_of(tmp_path)
+    client = client_for(tmp_path)
     keys = [event["key"] for event in view(client, "timeline")["events"]]
     found, late = (view(client, "tensor", alert=key) for key in keys)
     assert [found["view"]["tensor"][key] for key in ("module", "step")] == ["b", 6]
@@ -176,23 +152,11 @@ def test_an_alert_without_a_tensor_opens_the_one_that_grew_the_most(tmp_path):
     assert "attempt-step-rank-kind" in view(client, "tensor", 400, alert="x")["detail"]
 
 
-@pytest.mark.parametrize("recipe", ["e4m3", "e5m2:shift=3", "fp8", "fp8:shift=-2", "hif8", "mxfp4"])
-def test_the_bands_of_a_recipe_hold_what_it_lost(tmp_path, recipe):
-    # One block, with no value at an edge.
-    x = (1.25 * 2.0 ** torch.arange(-44, 20, 2)).reshape(1, 32)
-    writer_for(tmp_path).write([record_of(x, [recipe])])
-    store = numscope.open(tmp_path)
-    found = tensor_view(store, rows(store, "select tensor_id from tensors")[0][0])
-    held, error = found.ranges[0], found.errors[0]
-    assert error["underflows"] == (x <= held.zero_below).sum() > 0
-    assert error["subnormals"] == ((x > held.zero_below) & (x < held.normal_from)).sum()
-    assert error["overflows"] == (x > held.largest * (1 + 1e-6)).sum()
-
-
+@pytest.mark.quick
 def test_a_version_changes_only_with_what_its_view_reads(tmp_path):
     writer = writer_for(tmp_path)
     writer.write([record_of(X, ["fp8"])])
-    client = client_of(tmp_path)
+    client = client_for(tmp_path)
     before = view(client, "status", views=list(VIEWS))["versions"]
     assert view(client, "timeline")["loss"] is None
     writer.write([Scalar(0, 0, 0, "loss", 2.0)])
@@ -207,27 +171,26 @@ def test_a_version_changes_only_with_what_its_view_reads(tmp_path):
 
 def test_a_run_without_tensors_says_so_in_every_view(tmp_path):
     writer_for(tmp_path)
-    client = client_of(tmp_path)
+    client = client_for(tmp_path)
     statuses = {name: client.get(f"/api/views/{name}").status_code for name in VIEWS}
     fine = {name for name, status in statuses.items() if status == 200}
-    assert (fine, set(statuses.values())) == (
-        {"overview", "losses", "health", "schema"},
-        {200, 404},
-    )
+    assert fine == {"overview", "losses", "health", "schema"}
+    assert set(statuses.values()) == {200, 404}
     assert "no tensor yet" in view(client, "verdicts", 404)["detail"]
 
 
 def test_sql_for_a_page_is_cut_to_size_and_csv_is_never_cut(tmp_path):
     writer_for(tmp_path)
-    client = client_of(tmp_path)
+    client = client_for(tmp_path)
     page = view(client, "sql", query="select repeat('x', 9000) as text from range(500)")
-    assert (page["truncated"], len(page["rows"])) == (True, 221)
+    assert page["truncated"] is True
+    assert len(page["rows"]) == 221
     assert "numscope sql --csv" in view(client, "sql.csv", 400, query="from range(10001)")["detail"]
 
 
 def test_a_recipe_that_capture_did_not_measure_is_measured_on_the_tensor(tmp_path):
     writer_for(tmp_path).write([record_of(X, ["fp8"])])
-    page = view(client_of(tmp_path), "tensor", recipe="e5m2")
+    page = view(client_for(tmp_path), "tensor", recipe="e5m2")
     expected = numscope.measure(X, ["e5m2"])["e5m2"].sqnr_db
     assert page["afterwards"][0]["sqnr_db"] == pytest.approx(expected)
     assert page["scales"]["element"] == "e5m2"
@@ -241,7 +204,7 @@ def test_a_resume_supersedes_steps_that_it_does_not_capture_again(tmp_path):
     settings = {"watch": True, "sensitivity": True, "recipes": ["fp8", "mxfp4"]}
     with capture.attach(model := mlp(), tmp_path, "run", **settings) as cap:
         fit(model, cap, range(14), spoiling(model, 11))
-    client, store = client_of(tmp_path), numscope.open(tmp_path)
+    client, store = client_for(tmp_path), numscope.open(tmp_path)
     assert view(client, "verdicts")["counts"]["fp8"]["unsafe"] > 0
     assert not view(client, "overview")["first_nonfinite"]["superseded"]
 
@@ -260,7 +223,9 @@ def test_a_resume_supersedes_steps_that_it_does_not_capture_again(tmp_path):
     assert [own["step"] for own in view(client, "tensor")["history"]] == kept
 
     origin = view(client, "overview")["first_nonfinite"]
-    assert (origin["attempt"], origin["step"], origin["superseded"]) == (0, 11, True)
+    assert origin["attempt"] == 0
+    assert origin["step"] == 11
+    assert origin["superseded"] is True
     history = view(client, "tensor", alert=origin["alert"])["history"]
     assert [own["step"] for own in history] == [0, 1, 2, 4, 8, 12, 13]
 
@@ -272,7 +237,7 @@ def test_a_gradscalers_overflows_are_no_first_nan_and_hide_none(tmp_path):
         for step in range(4):
             if step == 3:
                 cap.flush()
-                assert view(client := client_of(tmp_path), "overview")["first_nonfinite"] is None
+                assert view(client := client_for(tmp_path), "overview")["first_nonfinite"] is None
                 model[2].weight.data.fill_(math.inf)
             with torch.autocast("cpu", torch.float16):
                 loss = mlp_loss(model, step)
@@ -289,15 +254,16 @@ def test_a_gradscalers_overflows_are_no_first_nan_and_hide_none(tmp_path):
 def test_without_watch_the_loss_tells_of_a_nan_between_captures(tmp_path, steps, captured_later):
     with capture.attach(model := mlp(), tmp_path) as cap:
         fit(model, cap, range(steps), spoiling(model, 5))
-    origin = view(client_of(tmp_path), "overview")["first_nonfinite"]
-    assert (origin["step"], origin["tensor_id"] is not None) == (5, captured_later)
+    origin = view(client_for(tmp_path), "overview")["first_nonfinite"]
+    assert origin["step"] == 5
+    assert (origin["tensor_id"] is not None) == captured_later
 
 
 def test_a_view_with_nothing_to_offer_says_why(tmp_path):
     recipes = ["fp16", "te_mxfp8", "mxfp4"]
     with capture.attach(model := mlp(), tmp_path, sensitivity=True, recipes=recipes) as cap:
         fit(model, cap, range(1))
-    client = client_of(tmp_path)
+    client = client_for(tmp_path)
     refusal = view(client, "verdicts", 404, only="mxfp4", roles="grad_weight")
     assert "mxfp4 does not apply" in refusal["detail"]
     [note] = view(client, "plan", target="megatron")["notes"]

@@ -25,6 +25,7 @@ def compared(folder, mine, theirs, **options):
     return analysis.compare(numscope.open(folder), "a", other_run="b", **options)
 
 
+@pytest.mark.quick
 def test_all_compared_and_alike_is_equal(tmp_path):
     assert compared(tmp_path, [raw()], [raw()], elementwise=True).outcome == "equal"
 

@@ -39,7 +39,7 @@ def forget(tmp_path, monkeypatch):
     return lambda: shutil.rmtree(tmp_path / "cache")
 
 
-def tasks_of(store, name, **options):
+def run_counting_tasks(store, name, **options):
     """The result, and how many segments it read."""
     seen, entry = [0], ANALYSES[name]
     with execution.running(progress=lambda done, total: seen.append(done)):
@@ -51,22 +51,25 @@ def tasks_of(store, name, **options):
 def test_a_growing_run_computes_only_what_is_new(tmp_path, forget, name):
     write_run(tmp_path, range(5))
     store = numscope.open(tmp_path)
-    first, tasks = tasks_of(store, name)
-    assert (tasks, tasks_of(store, name)) == (10, (first, 0))
+    first, tasks = run_counting_tasks(store, name)
+    assert tasks == 10
+    assert run_counting_tasks(store, name) == (first, 0)
     write_run(tmp_path, [5])
     compact(store)
-    grown, tasks = tasks_of(store, name)
+    grown, tasks = run_counting_tasks(store, name)
     forget()
-    assert (tasks, tasks_of(store, name), grown != first) == (2, (grown, 12), True)
+    assert tasks == 2
+    assert run_counting_tasks(store, name) == (grown, 12)
+    assert grown != first
 
 
 def test_other_inputs_are_not_served_from_the_cache(tmp_path, forget, monkeypatch):
     write_run(tmp_path, range(2))
     store = numscope.open(tmp_path)
     for options in ({}, {"recipes": "hif8"}, {"roles": "input"}, {"by": "step"}):
-        assert tasks_of(store, "overflow", **options)[1] == 4
+        assert run_counting_tasks(store, "overflow", **options)[1] == 4
     monkeypatch.setattr(cache, "code_digest", lambda again=False: "a later version")
-    assert tasks_of(store, "overflow")[1] == 4
+    assert run_counting_tasks(store, "overflow")[1] == 4
 
 
 UPGRADED = """
@@ -110,17 +113,17 @@ def test_a_cache_that_is_damaged_full_or_unwritable_changes_no_answer(
 ):
     write_run(tmp_path, range(5))
     store = numscope.open(tmp_path)
-    expected = tasks_of(store, "drift")
+    expected = run_counting_tasks(store, "drift")
     for path in (tmp_path / "cache/analyses").iterdir():
         path.write_bytes(path.read_bytes()[:-9] + bytes(9))
-    assert tasks_of(store, "drift") == expected
+    assert run_counting_tasks(store, "drift") == expected
     forget()
     monkeypatch.setattr(cache, "MAX_BYTES", 30_000)
     monkeypatch.setattr(cache, "TRIM_EVERY", 1)
-    assert tasks_of(store, "drift") == expected
+    assert run_counting_tasks(store, "drift") == expected
     assert 0 < sum(p.stat().st_size for p in (tmp_path / "cache/analyses").iterdir()) <= 30_000
     monkeypatch.setenv("NUMSCOPE_CACHE", str(tmp_path / "numscope.json"))
-    assert tasks_of(store, "drift") == expected
+    assert run_counting_tasks(store, "drift") == expected
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +149,7 @@ def test_two_workers_give_the_local_result_of_every_analysis(tmp_path, forget, c
     write_run(tmp_path, range(5))
     store = numscope.open(tmp_path)
     with dask.config.set(scheduler="synchronous"):
-        local = {name: tasks_of(store, name)[0] for name in ANALYSES}
+        local = {name: run_counting_tasks(store, name)[0] for name in ANALYSES}
     forget()
     with execution.running(address):
         for name, entry in ANALYSES.items():
@@ -276,7 +279,9 @@ def test_a_worker_killed_midway_changes_nothing(tmp_path, forget, cluster):
 
     with execution.running(address, kill):
         assert analysis.mx_scaling(store) == local
-    assert (len(unfinished), min(unfinished) > 0, len(client.nthreads())) == (2, True, 1)
+    assert len(unfinished) == 2
+    assert min(unfinished) > 0
+    assert len(client.nthreads()) == 1
 
 
 @contextlib.contextmanager
@@ -288,33 +293,56 @@ def scheduler_process(*program):
         yield address, scheduler
 
 
-def test_a_scheduler_killed_midway_is_an_error_that_says_so(tmp_path, forget, monkeypatch):
+@pytest.fixture(scope="module")
+def bare_scheduler():
+    """A scheduler with no worker. The last test that uses it kills it."""
+    with scheduler_process("-m", "dask") as found:
+        yield found
+
+
+def test_a_worker_without_numscope_is_refused_and_stays_up(tmp_path, forget, bare_scheduler):
+    write_run(tmp_path, [0])
+    address, _ = bare_scheduler
+    command = [sys.executable, *WITHOUT_NUMSCOPE, "worker", address, "--no-nanny", *NO_PAGES]
+    with started(*command, **QUIET) as worker:
+        arguments = "--store", tmp_path, "--scheduler", address
+        _, err = command_line.numscope("check", *arguments, status=2)
+        assert "A worker has another version of numscope, or none" in err
+        assert worker.poll() is None
+
+
+def test_a_scheduler_that_freezes_is_an_error_that_says_so(
+    tmp_path, forget, bare_scheduler, monkeypatch
+):
     monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 2)
     write_run(tmp_path, [0])
-    with scheduler_process("-m", "dask") as (address, scheduler):
-        polls = iter(range(1000))
-        failing = pytest.raises(ClusterError, match="scheduler was lost")
-        with failing, execution.running(address, lambda *_: next(polls) == 5 and scheduler.kill()):
-            analysis.drift(numscope.open(tmp_path))
+    address, scheduler = bare_scheduler
+    polls = iter(range(1000))
+
+    def freeze(done, total):
+        if next(polls) == 5:
+            scheduler.send_signal(signal.SIGSTOP)
+            monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.STALL_SECONDS", 0.5)
+
+    failing = pytest.raises(ClusterError, match="scheduler has not answered")
+    with failing, execution.running(address, freeze):
+        analysis.drift(numscope.open(tmp_path))
+    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 0.2)
+    with pytest.raises(ClusterError, match="No Dask scheduler answers"):
+        connected(address).__enter__()
+    scheduler.send_signal(signal.SIGCONT)
 
 
-def test_a_scheduler_that_freezes_is_an_error_that_says_so(tmp_path, forget, monkeypatch):
+def test_a_scheduler_killed_midway_is_an_error_that_says_so(
+    tmp_path, forget, bare_scheduler, monkeypatch
+):
     monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 2)
     write_run(tmp_path, [0])
-    with scheduler_process("-m", "dask") as (address, scheduler):
-        polls = iter(range(1000))
-
-        def freeze(done, total):
-            if next(polls) == 5:
-                scheduler.send_signal(signal.SIGSTOP)
-                monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.STALL_SECONDS", 0.5)
-
-        failing = pytest.raises(ClusterError, match="scheduler has not answered")
-        with failing, execution.running(address, freeze):
-            analysis.drift(numscope.open(tmp_path))
-        monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 0.2)
-        with pytest.raises(ClusterError, match="No Dask scheduler answers"):
-            connected(address).__enter__()
+    address, scheduler = bare_scheduler
+    polls = iter(range(1000))
+    failing = pytest.raises(ClusterError, match="scheduler was lost")
+    with failing, execution.running(address, lambda *_: next(polls) == 5 and scheduler.kill()):
+        analysis.drift(numscope.open(tmp_path))
 
 
 def test_a_scheduler_without_numscope_is_refused(tmp_path, forget):
@@ -324,17 +352,6 @@ def test_a_scheduler_without_numscope_is_refused(tmp_path, forget):
             "check", "--store", tmp_path, "--scheduler", address, status=2
         )
     assert "The scheduler has another version of numscope, or none" in err
-
-
-def test_a_worker_without_numscope_is_refused_and_stays_up(tmp_path, forget):
-    write_run(tmp_path, [0])
-    with scheduler_process("-m", "dask") as (address, _):
-        command = [sys.executable, *WITHOUT_NUMSCOPE, "worker", address, "--no-nanny", *NO_PAGES]
-        with started(*command, **QUIET) as worker:
-            arguments = "--store", tmp_path, "--scheduler", address
-            _, err = command_line.numscope("check", *arguments, status=2)
-            assert "A worker has another version of numscope, or none" in err
-            assert worker.poll() is None
 
 
 def test_a_scheduler_that_is_not_there_is_named(monkeypatch):

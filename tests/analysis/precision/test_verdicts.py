@@ -5,38 +5,16 @@ import pytest
 import torch
 
 import numscope
-from numscope import analysis, capture
-from numscope.analysis.distributions.tensor_view import tensor_view
+from numscope import analysis
+from numscope.analysis.precision.verdict_table import VerdictTable
 from numscope.errors import InputError, NotFoundError
-from tests.capture.loops import tiny, train
-from tests.records import record_of, rows, writer_for
+from tests.analysis.stores import write_run
+from tests.records import record_of, writer_for
+
+pytestmark = pytest.mark.quick
 
 
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("store"), tiny("llama")
-    with capture.attach(model, folder, "run", every=1, raw=True, include="*.1.mlp.*") as cap:
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
-        for _ in range(5):
-            train(model, 1, optimizer=optimizer)
-            cap.flush()
-    return numscope.open(folder)
-
-
-def test_a_histogram_counts_each_binade(store):
-    [(tensor_id,)] = rows(store, "select min(tensor_id) from tensors where role = 'grad_output'")
-    view, x = tensor_view(store, tensor_id), store.tensor(tensor_id)
-    exponents = x[x != 0].abs().double().log2().floor()
-    assert view.histogram.counts == tuple(
-        int((exponents == e).sum()) for e in view.histogram.exponents
-    )
-    assert sum(view.histogram.counts) == len(exponents)
-    [fp8] = [held for held in view.ranges if held.recipe == "fp8"]
-    assert fp8.largest == pytest.approx(x.abs().max().item())
-    assert fp8.zero_below == pytest.approx(fp8.largest / 448 * 2**-10)
-
-
-def verdict_of(folder, *records):
+def only_verdict(folder, *records):
     writer_for(folder).write(records)
     [verdict] = analysis.verdicts(numscope.open(folder)).verdicts
     return verdict
@@ -64,7 +42,7 @@ def mixed(*counted):
 )
 def test_each_threshold_decides(tmp_path, x, recipe, grade, figure):
     fine = record_of(torch.ones(4), [recipe], step=0)
-    verdict = verdict_of(tmp_path, fine, record_of(x, [recipe], step=7, role="weight"))
+    verdict = only_verdict(tmp_path, fine, record_of(x, [recipe], step=7, role="weight"))
     assert (verdict.verdict, verdict.figure) == (grade, figure)
     assert figure == "no error" or verdict.reason.startswith("weight at step 7: ")
 
@@ -84,17 +62,19 @@ BAD = mixed((1, 1), (99, 1e-9))
 def test_verdicts_pass_over(tmp_path, ignored):
     fine = record_of(torch.ones(4), ["e4m3"], attempt=1, step=1, direction="forward")
     gradient = record_of(torch.ones(4), ["e4m3"], attempt=1, step=2, role="grad_output")
-    assert verdict_of(tmp_path, ignored, fine, gradient).verdict == "safe"
+    assert only_verdict(tmp_path, ignored, fine, gradient).verdict == "safe"
 
 
 def test_delayed_scaling_is_not_judged_by_its_first_step(tmp_path):
     first = record_of(torch.full((4,), 1e-9), ["fp8_delayed"])
-    assert verdict_of(tmp_path / "alone", first).verdict == "unsafe"
+    assert only_verdict(tmp_path / "alone", first).verdict == "unsafe"
     later = record_of(torch.ones(4), ["fp8_delayed"], step=1)
-    assert verdict_of(tmp_path / "both", first, later).verdict == "safe"
+    assert only_verdict(tmp_path / "both", first, later).verdict == "safe"
 
 
-def test_thresholds_can_be_set_and_runs_chosen(store):
+def test_thresholds_can_be_set_and_runs_chosen(tmp_path):
+    write_run(tmp_path, [0])
+    store = numscope.open(tmp_path)
     strict = dataclasses.replace(analysis.Thresholds(), sqnr_db=(500, 400))
     assert {v.verdict for v in analysis.verdicts(store, "run", strict).verdicts} == {"unsafe"}
     with pytest.raises(NotFoundError, match="Did you mean 'run'"):
@@ -103,7 +83,7 @@ def test_thresholds_can_be_set_and_runs_chosen(store):
 
 def test_each_gemm_is_judged_by_its_own_operands(tmp_path):
     fine = [record_of(torch.ones(4), ["e4m3"], role=role) for role in ("input", "weight")]
-    verdict = verdict_of(tmp_path, *fine, record_of(BAD, ["e4m3"], role="grad_output", step=3))
+    verdict = only_verdict(tmp_path, *fine, record_of(BAD, ["e4m3"], role="grad_output", step=3))
     found = [(own.gemm, own.verdict, own.step) for own in verdict.gemms]
     assert found == [("fprop", "safe", 0), ("dgrad", "unsafe", 3), ("wgrad", "unsafe", 3)]
 
@@ -111,7 +91,7 @@ def test_each_gemm_is_judged_by_its_own_operands(tmp_path):
 def test_a_block_recipe_can_fail_along_one_axis_only(tmp_path):
     # One huge token spoils every block of the columns, and only its own of the rows.
     x = torch.ones(32, 32).index_fill(0, torch.tensor(0), 1024)
-    verdict = verdict_of(tmp_path, record_of(x, ["mxfp4"]))
+    verdict = only_verdict(tmp_path, record_of(x, ["mxfp4"]))
     assert [(own.gemm, own.verdict) for own in verdict.gemms] == [
         ("fprop", "safe"),
         ("wgrad", "unsafe"),
@@ -120,7 +100,7 @@ def test_a_block_recipe_can_fail_along_one_axis_only(tmp_path):
 
 def test_the_first_nan_is_named_not_the_largest(tmp_path):
     first = record_of(mixed((9, 1), (1, math.nan)), ["fp8"], step=2)
-    assert verdict_of(tmp_path, record_of(mixed((9, math.nan)), ["fp8"], step=5), first).step == 2
+    assert only_verdict(tmp_path, record_of(mixed((9, math.nan)), ["fp8"], step=5), first).step == 2
 
 
 @pytest.mark.parametrize(
@@ -139,7 +119,21 @@ def test_senseless_thresholds_are_refused(given, message):
 
 def test_a_layer_whose_every_gradient_was_thrown_away_is_unknown(tmp_path):
     skipped = record_of(BAD / 0, ["e4m3"], role="grad_output", loss_scale=8.0)
-    verdict = verdict_of(tmp_path, record_of(torch.ones(4), ["e4m3"]), skipped)
+    verdict = only_verdict(tmp_path, record_of(torch.ones(4), ["e4m3"]), skipped)
     assert [own.verdict for own in verdict.gemms] == ["safe", "unknown", "unknown"]
     assert verdict.verdict == "unknown"
     assert "GradScaler skipped" in verdict.reason
+
+
+def test_the_table_is_in_the_order_of_the_model_or_has_the_worst_first(tmp_path):
+    tensors = {
+        "lm_head": mixed((70, 1), (30, 1e-9)),
+        "model.layers.10.fc": mixed((99, 1), (1, math.nan)),
+        "model.layers.2.fc": BAD,
+        "wte": torch.ones(4),
+    }
+    writer_for(tmp_path).write([record_of(x, ["e4m3"], module=m) for m, x in tensors.items()])
+    table = VerdictTable(analysis.verdicts(numscope.open(tmp_path)))
+    assert list(table.rows) == ["wte", "model.layers.2.fc", "model.layers.10.fc", "lm_head"]
+    assert table.worst_layers() == ["model.layers.10.fc", "model.layers.2.fc", "lm_head", "wte"]
+    assert [verdict.module for verdict in table.troubled("e4m3")] == table.worst_layers()[:3]

@@ -32,7 +32,9 @@ def store(tmp_path_factory):
 
 def test_equal_runs_do_not_diverge(store):
     result = analysis.compare(store, "base", other_run="same", tolerance=0)
-    assert (result.first, result.steps, len(result.rows) > 100) == (None, (0, 1, 2, 3), True)
+    assert result.first is None
+    assert result.steps == (0, 1, 2, 3)
+    assert len(result.rows) > 100
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_pipeline_stages_are_in_the_order_of_the_pass(tmp_path):
     assert (first.module, first.difference) == ("layers.1", math.inf)
 
 
-def ranks_of(folder, values, **site):
+def odd_rank_among(folder, values, **site):
     for rank, value in enumerate(values):
         own = {"placement": "local", "shard": rank} | site
         record = record_of(torch.tensor([value, 1.0]), rank=rank, **own)
@@ -97,8 +99,9 @@ COPIES = {"role": "weight", "placement": "replicate", "shard": 0}
     ],
 )
 def test_the_odd_rank_is_blamed_only_against_a_majority(tmp_path, values, site, rank, odd):
-    result = ranks_of(tmp_path, values, **site)
-    assert (result.rank, [row.odd for row in result.rows]) == (rank, odd)
+    result = odd_rank_among(tmp_path, values, **site)
+    assert result.rank == rank
+    assert [row.odd for row in result.rows] == odd
 
 
 TRAINING = """

@@ -20,7 +20,7 @@ from tests.capture.loops import mlp, tiny, tokens, train, train_mlp
 from tests.records import record_of, rows, writer_for
 
 
-def store_of(folder, *records):
+def stored(folder, *records):
     """Each record is a segment of its own."""
     writer = writer_for(folder)
     for record in records:
@@ -43,7 +43,7 @@ def test_the_variance_of_two_shards_is_that_of_all_their_values(tmp_path):
         record_of(half(*values), role="weight", rank=rank, placement="shard(0)", shard=rank)
         for rank, values in enumerate([(-6, -4), (4, 6)])
     ]
-    [row] = analysis.distribution(store_of(tmp_path, *shards)).rows
+    [row] = analysis.distribution(stored(tmp_path, *shards)).rows
     assert (row.variance, row.numel, row.mean) == (26, 4, 0)
 
 
@@ -54,22 +54,22 @@ def test_copies_count_once_also_on_a_chosen_rank(tmp_path):
         for rank in range(2)
         for batch in range(2)
     ]
-    store = store_of(tmp_path, *copies)
+    store = stored(tmp_path, *copies)
     for where in (None, Filter(ranks=1), Filter(micro_batches=1)):
         assert [row.numel for row in analysis.distribution(store, where=where).rows] == [2]
 
 
 def test_terms_of_a_sum_are_never_pooled(tmp_path):
     site = {"role": "grad_weight", "placement": "partial"}
-    store = store_of(tmp_path, *(record_of(half(r + 1), rank=r, shard=r, **site) for r in (0, 1)))
+    store = stored(tmp_path, *(record_of(half(r + 1), rank=r, shard=r, **site) for r in (0, 1)))
     assert [(r.rank, r.max) for r in analysis.distribution(store, by=[]).rows] == [(0, 1), (1, 2)]
     assert [row.rank for row in analysis.overflow(store, recipes="fp16").rows] == [0, 1]
 
 
 def test_a_later_attempt_replaces_a_step_that_was_already_analysed(tmp_path):
-    store = store_of(tmp_path, record_of(half(1), step=0), record_of(half(100), step=1))
+    store = stored(tmp_path, record_of(half(1), step=0), record_of(half(100), step=1))
     assert analysis.distribution(store).rows[0].max == 100
-    store_of(tmp_path, record_of(half(2), step=1, attempt=1))
+    stored(tmp_path, record_of(half(2), step=1, attempt=1))
     assert analysis.distribution(store).rows[0].max == 2
     assert analysis.distribution(store, where=Filter(attempt=0)).rows[0].max == 100
     [(failed,)] = rows(store, "select tensor_id from tensors where max = 100")
@@ -77,9 +77,9 @@ def test_a_later_attempt_replaces_a_step_that_was_already_analysed(tmp_path):
 
 
 def test_evaluation_passes_count_until_training_begins(tmp_path):
-    store = store_of(tmp_path, record_of(half(9), training=False, direction="forward"))
+    store = stored(tmp_path, record_of(half(9), training=False, direction="forward"))
     assert analysis.distribution(store).rows[0].max == 9
-    store_of(tmp_path, record_of(half(1), step=1, direction="forward"))
+    stored(tmp_path, record_of(half(1), step=1, direction="forward"))
     assert analysis.distribution(store).rows[0].max == 1
     assert analysis.distribution(store, where=Filter(training=False)).rows[0].max == 9
 
@@ -90,21 +90,22 @@ def test_a_loss_scale_is_undone_where_steps_are_compared(tmp_path):
         record_of(x * scale, role="grad_output", step=step, loss_scale=scale)
         for step, scale in enumerate((8.0, 1024.0))
     ]
-    store = store_of(tmp_path, *gradients)
+    store = stored(tmp_path, *gradients)
     assert analysis.drift(store).rows[0].from_first == (0, 0)
     assert analysis.compare(store, where=Filter(steps=0), other_step=1).first is None
     assert analysis.distribution(store).rows[0].amax == 1
     assert analysis.loss_scale(store).largest.exponent == 25
     skipped = record_of(x / 0, role="grad_output", step=2, loss_scale=2.0**20)
-    result = analysis.loss_scale(store_of(tmp_path, skipped))
+    result = analysis.loss_scale(stored(tmp_path, skipped))
     assert (result.largest.exponent, result.recommended.scale) == (19, 2**17)
 
 
 def test_encodings_pool_by_value(tmp_path):
     x = torch.tensor([1.0, 3.0])
-    store = store_of(tmp_path, record_of(x.half()), record_of(2 * x.bfloat16(), step=1))
+    store = stored(tmp_path, record_of(x.half()), record_of(2 * x.bfloat16(), step=1))
     [row] = analysis.distribution(store, quantiles=[0.25, 0.5, 0.75, 1]).rows
-    assert (row.quantiles, row.exact) == ((1, 2, 3, 6), True)
+    assert row.quantiles == (1, 2, 3, 6)
+    assert row.exact is True
 
 
 def test_tensors_with_nothing_in_them_give_answers(tmp_path):
@@ -200,7 +201,8 @@ def test_later_answers_equal_those_of_capture(tmp_path, architecture):
     assert analysis.overflow(store, "then", recipes="Mine").recipes == ("mine",)
     # Grouped-query attention and experts find both of their operands.
     errors = analysis.gemm_error(store, "later", recipes="bf16")
-    assert (errors.notes, max(row.relative_error for row in errors.rows) < 2**-8) == ((), True)
+    assert errors.notes == ()
+    assert max(row.relative_error for row in errors.rows) < 2**-8
     assert len(errors.rows) == 6 + 3 * 7
 
 
@@ -208,7 +210,8 @@ def test_a_preset_is_put_together_from_captured_recipes(tmp_path):
     store = captured(tmp_path, "run", autocast=None, recipes=["fp8", "fp8_e5m2"])
     plain = {(r.module, r.role, r.recipe): r.sqnr_db for r in analysis.overflow(store).rows}
     found = analysis.overflow(store, recipes="te_current").rows
-    assert (len(found), all(row.exact for row in found)) == (6, True)
+    assert len(found) == 6
+    assert all(row.exact for row in found)
     for row in found:
         recipe = "fp8_e5m2" if row.role == "grad_output" else "fp8"
         assert row.sqnr_db == plain[row.module, row.role, recipe]
@@ -217,7 +220,8 @@ def test_a_preset_is_put_together_from_captured_recipes(tmp_path):
 def test_sampled_steps_and_merged_micro_batches_are_marked(tmp_path):
     store = captured(tmp_path, "sampled", steps=5, every=2, recipes=[])
     result = analysis.delayed_scaling(store, where=Filter(steps=2))
-    assert (result.rows[0].exact, "steps were sampled" in result.notes[-1]) == (False, True)
+    assert result.rows[0].exact is False
+    assert "steps were sampled" in result.notes[-1]
     store = captured(tmp_path, "merged", merge_micro_batches=True, recipes=[])
     found = analysis.overflow(store, "merged", recipes="fp8,e4m3").rows
     inexact = {(row.recipe, row.role) for row in found if not row.exact}
@@ -236,8 +240,10 @@ def test_padding_is_in_a_recipes_errors_as_the_gemm_saw_it(tmp_path):
             train(model, 1, loss_of=loss_of, autocast=torch.bfloat16)
     store = numscope.open(tmp_path)
     then, kept, neither = (analysis.overflow(store, run, recipes="fp8") for run in runs)
-    assert (figures(kept), kept.rows[0].exact) == (figures(then), True)
-    assert (neither.rows[0].exact, "skip_padding" in neither.notes[0]) == (False, True)
+    assert figures(kept) == figures(then)
+    assert kept.rows[0].exact is True
+    assert neither.rows[0].exact is False
+    assert "skip_padding" in neither.notes[0]
 
 
 @settings(max_examples=15)
@@ -254,7 +260,7 @@ def test_any_bit_patterns_measure_as_their_tensor_does(tmp_path_factory, bits, d
         "fp16:shift=3",
         "int8:compute=dtype:group=tensor",
     ]
-    store = store_of(tmp_path_factory.mktemp("store"), record_of(x))
+    store = stored(tmp_path_factory.mktemp("store"), record_of(x))
     expected = numscope.measure(x, recipes)
     for row in analysis.overflow(store, recipes=recipes).rows:
         own = expected.pop(row.recipe)
@@ -298,7 +304,7 @@ def test_bad_filters_are_refused(fields, words):
 
 @pytest.mark.parametrize("harm", ["flip", "truncate", "delete"])
 def test_a_damaged_fingerprint_is_an_error_not_a_number(tmp_path, harm):
-    store = store_of(tmp_path, record_of(torch.randn(999).bfloat16()))
+    store = stored(tmp_path, record_of(torch.randn(999).bfloat16()))
     [shard] = tmp_path.glob("runs/run/fingerprints/*/c.0")
     data = bytearray(shard.read_bytes())
     data[40] ^= 1
@@ -338,3 +344,12 @@ def test_tensors_that_are_worked_on_in_pieces_give_the_same_answers(tmp_path, mo
     for module in (gemm_error, raw):
         monkeypatch.setattr(module, "CHUNK_VALUES", 8)
     assert answers() == pytest.approx(whole, rel=1e-12)
+
+
+@pytest.mark.parametrize(("is_operand", "covered"), [(True, True), (False, False), (None, True)])
+def test_what_capture_knew_of_an_operand_goes_before_the_guess(tmp_path, is_operand, covered):
+    # Without tokens, a tensor of a pass is guessed to be of a module that multiplies nothing.
+    site = {"direction": "forward" if is_operand else None, "is_operand": is_operand}
+    store = stored(tmp_path, record_of(half(1)), record_of(half(1), module="asked", **site))
+    assert ("asked" in {r.module for r in analysis.overflow(store, recipes="fp8").rows}) == covered
+    assert ("asked" in {row.module for row in analysis.scaling(store).rows}) == covered

@@ -4,7 +4,6 @@ import json
 import math
 import shlex
 import sys
-import time
 
 import pytest
 import torch
@@ -14,27 +13,11 @@ import numscope
 from numscope import analysis, capture
 from numscope.analysis import Filter
 from numscope.cli import main
-from numscope.schema.live import Heartbeat
 from numscope.schema.records import Event, Missed, Scalar
-from numscope.store import layout
-from numscope.store.live_status import LiveStatus
 from numscope.store.processes import Details, Process, Registration
-from tests.capture.loops import mlp, mlp_loss, train_mlp
+from tests.analysis.incomplete import LOST, ONES, job, layers
+from tests.capture.loops import mlp, train_mlp
 from tests.records import record_of, writer_for
-
-ONES = torch.ones(4, 4)
-# Nearly all of it underflows in e4m3.
-LOST = torch.tensor([1.0, *[1e-9] * 15]).reshape(4, 4)
-ROLES = ("input", "weight", "grad_output")
-
-
-def layers(steps=range(3), modules=("a", "b"), x=ONES, **site):
-    return [
-        record_of(x, ["e4m3"], module=module, role=role, step=step, **site)
-        for step in steps
-        for module in modules
-        for role in ROLES
-    ]
 
 
 def missed(step=1, module=None, role=None, attempt=0, rank=0, **place):
@@ -153,20 +136,6 @@ def test_the_advice_keeps_within_the_steps_that_were_chosen(tmp_path):
 @pytest.mark.thorough
 def test_there_is_no_advice_if_nothing_would_be_left(tmp_path):
     assert analysis.check(stored(tmp_path, *layers([1]), missed())).leave_out is None
-
-
-def job(folder, steps, reached, every=1):
-    """A process that has stored these steps, and whose heartbeat has reached that one."""
-    writer = writer_for(folder, config='{"recipes": ["e4m3"]}')
-    writer.write([*layers(steps), Scalar(0, steps[-1] + 1, 0, "loss", 1.0)])
-    store = numscope.open(folder)
-    number = store.sql("select min(tensor_id) from tensors")[0][0].as_py() // layout.IDS_PER_WRITER
-    details = Details("run", "Model", "digest", 1, every, None)
-    entry = Registration(store.files, "run", Process(0, 0, 0, 0, number), details)
-    LiveStatus(store.files, "run").beat(
-        Heartbeat(0, 0, reached, time.time(), time.time(), "running")
-    )
-    return store, entry
 
 
 def test_steps_lost_to_a_full_disk_are_unknown(tmp_path, command):
@@ -337,45 +306,3 @@ def test_a_convolution_blocks_check_until_it_is_excluded(tmp_path, command):
     status, printed = command("check")
     assert status == 2
     assert command("check", *advice_in(printed))[0] == 0
-
-
-@pytest.mark.parametrize("watch", [False, True])
-def test_health_tells_the_share_of_skipped_steps_and_where_overflows_begin(tmp_path, watch):
-    model, scaler = mlp(), torch.amp.GradScaler("cpu")
-    optimizer, skipped = torch.optim.SGD(model.parameters(), 0.1), []
-    hook = model[1].register_full_backward_hook(lambda _, grads, __: (grads[0] * factor,))
-    with capture.attach(model, tmp_path, every=1, recipes=["mxfp8"], watch=watch):
-        for factor in (1, math.inf, 1, 1):  # noqa: B007
-            before = scaler.get_scale()
-            scaler.scale(mlp_loss(model, 0)).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-            skipped.append(scaler.get_scale() < before)
-    hook.remove()
-    found = analysis.health(store := numscope.open(tmp_path))
-    assert found.skipped_pct == 100 * sum(skipped) / len(skipped) == 25
-    origin = found.overflow_origin
-    # The hook is on an activation function, which is watched but not captured.
-    assert (origin.module, origin.role) == (("1", "grad_input") if watch else ("0", "grad_output"))
-    assert origin.watched == watch
-    assert found.summary.startswith("No NaN or inf was found") == watch
-    # The last layer's gradient was finite on the skipped step.
-    [row] = analysis.overflow(store, where=Filter(modules="2", roles="grad_output")).rows[:1]
-    assert (row.tensors, row.discarded) == (3, 1)
-
-
-def test_health_tells_of_a_nan_loss_though_every_watched_tensor_was_finite(tmp_path, command):
-    with capture.attach(model := mlp(), tmp_path, watch=True, recipes=[]) as cap:
-        train_mlp(model, 2)
-        cap.log(loss=math.nan)
-    assert "The run met NaN or inf" in command("health")[1]
-
-
-@pytest.mark.thorough
-def test_health_tells_of_steps_that_a_resume_did_not_watch(tmp_path):
-    model = mlp()
-    for start, watch in ((0, True), (2, False)):
-        with capture.attach(model, tmp_path, "run", watch=watch, start_step=start, recipes=[]):
-            train_mlp(model, 2)
-    assert "2 of 4 steps" in analysis.health(numscope.open(tmp_path)).summary
