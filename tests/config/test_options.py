@@ -112,7 +112,7 @@ import torch
 import numscope
 from numscope import capture
 from numscope.errors import InputError
-from tests.store.command_line import numscope as command
+from numscope.cli.doctor import doctor
 
 model, messages = torch.nn.Sequential(torch.nn.Linear(32, 32)), []
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -122,7 +122,6 @@ with capture.attach(model, "store", every=1, recipes="fp8", **keywords):
 with numscope.simulate(model, {"layers": {"0": {"fprop": "fp8"}}}, weights={"*": {"bits": 4}}):
     pass
 with numscope.simulate(model, "mxfp8") as simulation:
-    simulation.adaptive(optimizer, window=3, fallback="fp16")
     for call in (
         lambda: capture.attach(model, evry=1),
         lambda: capture.attach(model, layers={"0": {"steps": "5-2"}}),
@@ -133,17 +132,17 @@ with numscope.simulate(model, "mxfp8") as simulation:
             call()
         except InputError as error:
             messages.append(str(error))
-# The kernels that it checks have tests of their own, which run without pydantic too.
+    simulation.adaptive(optimizer, window=3, fallback="fp16")
+# Typer parses flags with pydantic, so this calls the command. Kernels have their own tests.
 with mock.patch("numscope.kernels.diagnosis.diagnose", return_value=[]):
-    command("doctor", "--store", "store", "--json")
+    doctor("store")
 print(json.dumps(messages))
 """
 
 
 def test_keywords_are_checked_without_pydantic(tmp_path):
-    unknown, span, recipe, limit = json.loads(
-        warm_python("-c", WITHOUT_PYDANTIC, cwd=tmp_path).stdout
-    )
+    printed = warm_python("-c", WITHOUT_PYDANTIC, cwd=tmp_path).stdout
+    unknown, span, recipe, limit = json.loads(printed.splitlines()[-1])
     assert "Unknown key 'evry'. Did you mean 'every'?" in unknown
     assert "Bad steps: Expected a number from 0" in span
     assert "Bad fprop: Unknown recipe 'mxfp-4'. Did you mean 'mxfp4'?" in recipe
