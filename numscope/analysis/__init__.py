@@ -1,7 +1,8 @@
 """Answers from a store. Each analysis is one function, which Python, the CLI and the API share.
 
 Dask runs one task for each segment, and workers read the store themselves: on this machine's
-threads, or on the cluster of an open `distributed.Client`. `engine` says how.
+threads, or on the cluster of an open `distributed.Client`. `engine` says how. On it stand
+`precision`, `distributions`, `comparison`, `monitoring` and `cost`, and on top `planning`.
 """
 
 from numscope.analysis.comparison.compare import compare

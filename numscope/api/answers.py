@@ -84,7 +84,7 @@ def http_status(error: Exception) -> int:
     return next((status for kind, status in statuses if isinstance(error, kind)), 500)
 
 
-def refusal(request: Request, error: Exception) -> Response:
+def error_answer(request: Request, error: Exception) -> Response:
     if not isinstance(error, RequestValidationError):
         return answer(Problem(readable(error)), http_status(error))
     # FastAPI's own answer repeats the input, which may be a NaN that it then cannot encode.

@@ -21,8 +21,8 @@ from numscope.api.answers import (
     Limit,
     Offset,
     answer,
+    error_answer,
     listing,
-    refusal,
     refuse_unknown_options,
 )
 from numscope.api.heartbeats import watching_heartbeats
@@ -82,7 +82,7 @@ def create_app(store: Store, token: str | None = None, scheduler: str | None = N
     app.add_middleware(GZipMiddleware, minimum_size=2**14, compresslevel=1)
     app.add_middleware(Gate, token=token)
     for kind in (NumscopeError, RequestValidationError):
-        app.add_exception_handler(kind, refusal)
+        app.add_exception_handler(kind, error_answer)
     routers = [_data_routes(store), analysis_router(waited, background)]
     routers += [sql_router(store), view_router(views)]
     for router in routers:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from numscope.alerts.delivery import Delivery, Letter
+from numscope.alerts.delivery import Delivery, PendingAlert
 from numscope.config.settings import AlertRules
 from numscope.config.webhooks import Webhook
 from numscope.schema.live import Heartbeat
@@ -30,7 +30,7 @@ class Heartbeats:
     def __init__(
         self,
         store: Store,
-        send: Callable[[Letter], None],
+        send: Callable[[PendingAlert], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._store, self._send, self._clock = store, send, clock
@@ -81,7 +81,7 @@ class Heartbeats:
         first = dataclasses.replace(events[0], message=events[0].message + others)
         log.warning("numscope: %s in run %r: %s", first.kind, run.name, first.message)
         if time.time() - earliest.time < NEWS_SECONDS:
-            self._send(Letter(run.name, first))
+            self._send(PendingAlert(run.name, first))
         writer = RunWriter(run.files.locate())
         writer.begin(run.info, rank=earliest.rank)
         writer.write(events)

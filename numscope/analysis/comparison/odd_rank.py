@@ -147,7 +147,7 @@ def _judge(
     cell, starts = cells.spread(np.arange(len(cells))), cells.spread(cells.edges[:-1])
 
     def median_of_others(values: np.ndarray) -> np.ndarray:
-        """Of an even number, the middle one nearer to the row's own."""
+        """Find the other ranks' median. Of two middle values, take the nearer one."""
         rising = np.lexsort((values, cell))
         place, others = np.argsort(rising) - starts, np.maximum(sizes - 1, 1)
         middles = [(others - 1) // 2, others // 2]

@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 from numscope.analysis.engine import Result
 from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.config.options import Count, Option
-from numscope.formats.roles import role_named
+from numscope.formats.roles import RoleKind, role_named
 
 Outcome = Literal["equal", "different", "unknown"]
+_START, _FORWARD, _BACKWARD, _GRADIENTS, _END = range(5)
 OtherStep = Annotated[int | None, Option("The step to compare with", Count)]
 OtherRank = Annotated[int | None, Option("The rank to compare with", Count)]
 OtherMicroBatch = Annotated[int | None, Option("The micro-batch to compare with", Count)]
@@ -42,25 +43,24 @@ def execution_ranks(pooled: pa.Table) -> np.ndarray:
     Each rank counts its own tensors, so pipeline stages go by the first rank that has the layer:
     upwards in the forward pass, and downwards in the backward pass.
     """
-    roles = pooled["role"]
-    # A parameter is read late, but is what the step began with. The optimizer's state is what
-    # the step ended with.
-    phases = np.select(
-        [
-            pc.equal(roles, "param").to_numpy(),
-            pc.equal(roles, "param_state").to_numpy(),
-            pc.equal(roles, "param_grad").to_numpy(),
-            np.array([role_named(role).is_backward for role in roles.to_pylist()], bool),
-        ],
-        [0, 4, 3, 2],
-        1,
-    )
+    phases = np.array([_phase(role) for role in pooled["role"].to_pylist()], np.int64)
     homes = pooled.append_column(
         "home", pc.coalesce(pooled["layer"].cast(pa.string()), pooled["module"])
     )
     layers, stages = Grouping(homes, ["home"]), np.zeros(len(pooled), np.int64)
     stages[layers.order] = layers.spread(layers.reduce(np.minimum, "first_rank")["first_rank"])
     order = np.lexsort(
-        (pooled["execution_order"].to_numpy(), np.where(phases == 2, -stages, stages), phases)
+        (
+            pooled["execution_order"].to_numpy(),
+            np.where(phases == _BACKWARD, -stages, stages),
+            phases,
+        )
     )
     return np.argsort(order)
+
+
+def _phase(name: str) -> int:
+    """A parameter is read late, but is what the step began with. Its state is from the end."""
+    if (role := role_named(name)).kind is RoleKind.PARAMETER:
+        return {"param": _START, "param_grad": _GRADIENTS}.get(name, _END)
+    return _BACKWARD if role.is_backward else _FORWARD

@@ -171,7 +171,10 @@ def _ratio(first: float | None, overlay: float | None) -> float:
 
 
 def _severity(own: RangeDifference) -> tuple[bool, float]:
-    """Sorts differences. From the largest: NaN on one side, on both, by ratio, one-sided, equal."""
+    """Make a key that sorts differences.
+
+    The largest is NaN on one side, then NaN on both, then by ratio, then a tensor on one side only.
+    """
     if broken := sum(bool(span and span.non_finite) for span in own.spans):
         return True, -broken
     if own.amax_ratio is None or own.rms_ratio is None:

@@ -23,7 +23,7 @@ _Scale = Literal["log", "linear"]
 
 @dataclass(frozen=True)
 class Bins:
-    """`counts[i]` values lie from `edges[i]` to just under the next. The last bin has both ends."""
+    """A histogram: `counts[i]` values lie from `edges[i]` up to the next edge, or on the last."""
 
     edges: tuple[float, ...]
     counts: tuple[int, ...]
@@ -34,7 +34,7 @@ class Bins:
 
 @dataclass(frozen=True, kw_only=True)
 class Distribution(Group):
-    """Statistics cover finite values, and are None where there are none."""
+    """One group's statistics. They cover its finite values, and are None where there are none."""
 
     tensors: int
     numel: int

@@ -14,8 +14,9 @@ from numscope.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Drift(Group):
-    """A distance is the largest difference in the share of values under any magnitude, 0 to 1.
+    """How one group's distribution moves along the steps.
 
+    A distance, from 0 to 1, is the largest difference in the share of values under any magnitude.
     Magnitudes are tried at every quarter of a binade.
     """
 

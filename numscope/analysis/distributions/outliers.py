@@ -47,7 +47,7 @@ class Profile:
 
 @dataclass(frozen=True, kw_only=True)
 class Outliers(raw.TensorRow):
-    """Channels are the columns of the tensor as a matrix, and tokens its rows.
+    """The outliers of one tensor, whose columns are channels and whose rows are tokens.
 
     In attention, channel `head × width + i` is column i of that head.
     """

@@ -107,7 +107,7 @@ def items(where: Filter, name: str) -> tuple[Any, ...]:
 
 
 def conditions(where: Filter) -> dict[str, dict[str, str]]:
-    """For each list that is given, the SQL condition of each of its items."""
+    """Make the SQL condition of each item of each list that the filter gives."""
     found = {
         name: {s: "{} BETWEEN {} AND {}".format(column, *bounds(s)) for s in items(where, name)}
         for name, column in _NUMBERED.items()
@@ -118,7 +118,7 @@ def conditions(where: Filter) -> dict[str, dict[str, str]]:
     if globs := items(where, "exclude"):
         names = ", ".join(sql_text("" if glob == ROOT else glob) for glob in globs)
         tests = [f"module IN ({names})", *(_matches(g) for g in globs if re.search(r"[*?[]", g))]
-        found["exclude"] = {",".join(globs): f"NOT {any_of(tests)}"}
+        found["exclude"] = {",".join(globs): f"NOT {or_sql(tests)}"}
     found["tensor_ids"] = {str(n): f"tensor_id = {n}" for n in items(where, "tensor_ids")}
     return {name: each for name, each in found.items() if each}
 
@@ -132,7 +132,7 @@ def _matches(glob: str) -> str:
 def condition(where: Filter, *fields: str) -> str:
     """The SQL condition of these fields of the filter, or of all its lists."""
     found = conditions(where)
-    tests = (any_of(list(found[name].values())) for name in fields or found if name in found)
+    tests = (or_sql(list(found[name].values())) for name in fields or found if name in found)
     return " AND ".join(["true", *tests])
 
 
@@ -146,7 +146,7 @@ def step_condition(where: Filter) -> str:
 
 
 def covered_modules(where: Filter, modules: Iterable[str]) -> set[str]:
-    """Those of the modules that the filter's `modules` and `exclude` let through."""
+    """Select the modules that the filter's `modules` and `exclude` let through."""
     if not where.modules and not where.exclude:
         return set(modules)
     names = pa.table({"module": pa.array(set(modules), pa.string())})
@@ -155,7 +155,7 @@ def covered_modules(where: Filter, modules: Iterable[str]) -> set[str]:
 
 
 def covers(where: Filter, name: str, number: int) -> bool:
-    """Whether a field of numbers, such as `steps`, lets this one through."""
+    """Whether a field of numbers, such as `steps`, lets this number through."""
     spans = items(where, name)
     return not spans or any(low <= number <= high for low, high in map(bounds, spans))
 
@@ -166,13 +166,13 @@ def reaches(where: Filter, step: int) -> bool:
 
 
 def glob_for(module: str) -> str:
-    """A glob for this module that survives being printed, and being read as an item of a list."""
+    """Make a glob for a module that survives being printed, and being read back in a list."""
     glob = re.sub(r"[*?[]|^ | $", r"[\g<0>]", module).replace(",", "?")
     return "".join(sign if sign.isprintable() else "*" for sign in glob) or ROOT
 
 
 def steps_without(where: Filter, lost: Collection[int], end: int | None, kept: list[int]) -> str:
-    """The filter's steps as text, less the `lost` and those from `end` on.
+    """Write the filter's steps as text, without the `lost` ones and those from `end` on.
 
     Only stretches with one of the `kept` steps are named, up to the most that a filter takes.
     """
@@ -191,10 +191,10 @@ def steps_without(where: Filter, lost: Collection[int], end: int | None, kept: l
     return ",".join(named[:MAX_SPANS])
 
 
-def any_of(tests: list[str]) -> str:
+def or_sql(tests: list[str]) -> str:
     """Join SQL conditions with OR, in a balanced tree, as DuckDB limits an expression's depth."""
     half = len(tests) // 2
-    return f"({any_of(tests[:half])} OR {any_of(tests[half:])})" if half else tests[0]
+    return f"({or_sql(tests[:half])} OR {or_sql(tests[half:])})" if half else tests[0]
 
 
 def sql_text(value: str) -> str:

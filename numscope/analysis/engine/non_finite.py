@@ -7,11 +7,9 @@ from numscope.analysis.engine.filters import Filter, step_condition
 from numscope.analysis.engine.skipped_steps import discarded_sql, skipped_steps
 from numscope.analysis.engine.versions import IS_BAD_LOSS, memoized
 from numscope.formats.roles import is_backward_sql
+from numscope.schema.live import EARLINESS_SQL
 from numscope.store.read.run import RunReader
 
-EARLINESS_SQL = (
-    f"step, micro_batch NULLS LAST, {is_backward_sql()}, inherited, execution_order, rank"
-)
 # On one step, `watch` knows best where it began, then an alert, and then the logged loss.
 _REPORTED = f"""
     SELECT attempt, step, left(message, 400) AS message FROM (

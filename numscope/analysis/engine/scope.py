@@ -148,7 +148,7 @@ class Scope:
         return self.scan(f"SELECT max(step) FROM chosen WHERE {only}")[0][0].as_py()
 
     def with_given(self, rows: pa.Table) -> list[SegmentTask]:
-        """The tasks that hold a `tensor_id` of these rows, each given its own of the rows."""
+        """Hand each row to the task that holds its `tensor_id`, and return those tasks."""
         rows = rows.sort_by("tensor_id")
         ids, tasks = rows["tensor_id"].to_numpy(), []
         for task in self.tasks:
@@ -288,7 +288,7 @@ def open_tensor_run(store: Store, name: str | None, tensor_ids: Sequence[int]) -
 
 @memoized("tensors")
 def _has_trained(run: RunReader) -> bool:
-    """False only if every pass so far was an evaluation. Once true, it stays so."""
+    """Whether the run has anything but evaluation passes. Once true, that stays so."""
     kept, for_good = cache.Cache(), cache.digest("trained", run.info)
     for_now = cache.digest(for_good, run.part_names("tensors"))
     if (found := kept.load(for_good) or kept.load(for_now)) is None:
@@ -309,7 +309,7 @@ def _span_in(ids: np.ndarray, part: layout.PartName) -> tuple[int, int]:
 
 
 def _sums_over_neighbours(segments: list[Segment], values: np.ndarray) -> np.ndarray:
-    """For each segment, the sum modulo 2^64 over all whose steps overlap its own."""
+    """For each segment, sum the values, modulo 2^64, of all segments that share a step with it."""
     first = np.array([segment.name.first_step for segment in segments], np.int64)
     last = np.array([segment.name.last_step for segment in segments], np.int64)
 

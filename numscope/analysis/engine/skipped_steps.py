@@ -1,18 +1,16 @@
 """The steps that a GradScaler skipped, and the one rule for which gradients it threw away."""
 
 from numscope.analysis.engine.versions import flagged_steps
-from numscope.schema.records import Run
 from numscope.store.read.run import RunReader
-from numscope.store.read.store import Store
 
 # Pairs of an attempt and a step, in order.
 Skipped = tuple[tuple[int, int], ...]
+# An SQL condition on `tensors`: a gradient overflowed under a GradScaler, which skips that step.
+IS_DISCARDED_OVERFLOW = "loss_scale IS NOT NULL AND nans + infs > 0"
 
 
-def skipped_steps(run: RunReader | Store, info: Run | None = None) -> Skipped:
-    """The steps, of any attempt, whose update was skipped."""
-    if isinstance(run, Store):  # TRANSITIONAL: the form (store, run), with its two annotations.
-        run = RunReader.open(run.files, info.run if info else None)
+def skipped_steps(run: RunReader) -> Skipped:
+    """List the steps, of any attempt, whose update was skipped."""
     return tuple((attempt, step) for attempt, step, skipped in flagged_steps(run) if skipped)
 
 
@@ -24,5 +22,7 @@ def discarded_sql(skipped: Skipped) -> str:
     by_attempt: dict[int, list[str]] = {}
     for attempt, step in skipped:
         by_attempt.setdefault(attempt, []).append(str(step))
-    tests = [f"attempt = {n} AND step IN ({', '.join(own)})" for n, own in by_attempt.items()]
-    return f"(loss_scale IS NOT NULL AND ({' OR '.join(['nans + infs > 0', *tests])}))"
+    steps = " OR ".join(
+        f"attempt = {n} AND step IN ({', '.join(own)})" for n, own in by_attempt.items()
+    )
+    return f"({IS_DISCARDED_OVERFLOW} OR loss_scale IS NOT NULL AND ({steps or 'false'}))"

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from numscope.analysis.engine import Scope
 from numscope.analysis.engine.filters import condition
-from numscope.analysis.engine.non_finite import EARLINESS_SQL, first_captured
+from numscope.analysis.engine.non_finite import first_captured
 from numscope.analysis.engine.outline import run_outline
 from numscope.errors import InputError, NotFoundError
 from numscope.formats.roles import is_backward_sql
+from numscope.schema.live import EARLINESS_SQL
 from numscope.schema.records import Event
 from numscope.store.attempts import CURRENT
 from numscope.store.read.run import RunReader

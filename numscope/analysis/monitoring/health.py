@@ -6,7 +6,6 @@ from typing import Any
 from numscope.analysis.engine import Scope, public_analysis
 from numscope.analysis.engine.completeness import MAX_LISTED, Miss
 from numscope.analysis.engine.non_finite import (
-    EARLINESS_SQL,
     IN_MODEL_ORDER,
     NonFinite,
     first_captured,
@@ -16,7 +15,7 @@ from numscope.analysis.engine.outline import run_outline
 from numscope.analysis.engine.schemes import captured_recipes
 from numscope.analysis.engine.versions import IS_SKIPPED_STEP
 from numscope.analysis.monitoring.events import NonFiniteOrigin, find_origin
-from numscope.schema.live import Heartbeat
+from numscope.schema.live import EARLINESS_SQL, Heartbeat
 from numscope.schema.records import Event, Scalar, Watched, percent
 from numscope.store.attempts import CURRENT
 from numscope.store.read.run import RunReader

@@ -140,7 +140,7 @@ def _options_that_leave_out(
 
 
 def _whole_steps(scope: Scope, missing: Completeness) -> str | None:
-    """The filter's steps, less those that lack records. None if none does; empty if all do."""
+    """Write the steps that lack no record as text. It is None if that is all, and empty if none."""
     end = missing.unsure_from
     if not missing.lost_steps and end is None:
         return None

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from numscope.analysis.engine import Result, Scope, pooling, public_analysis
+from numscope.analysis.engine.skipped_steps import IS_DISCARDED_OVERFLOW
 from numscope.config.options import Option
 from numscope.config.values import integer
 from numscope.errors import InputError
@@ -15,7 +16,7 @@ from numscope.formats.roles import is_backward_sql
 
 # fp16 rounds this and more to inf; 2^-25 and less to zero; and under this to a subnormal.
 OVERFLOWS_FROM, ZERO_UP_TO, NORMAL_FROM = 65520.0, 2.0**-25, 2.0**-14 - 2.0**-25
-_OVERFLOWED = "loss_scale > 0 AND nans + infs > 0"
+_OVERFLOWED = f"{IS_DISCARDED_OVERFLOW} AND loss_scale > 0"
 
 
 @dataclass(frozen=True)

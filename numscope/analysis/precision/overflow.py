@@ -229,7 +229,8 @@ def _overflow_row(row: dict[str, Any]) -> Overflow:
     return Overflow(
         **groups.group_fields(row),
         **{name: row[name] for name in ("recipe", "gemm", "tensors", "unmeasured", "discarded")},
-        **{name: kind(row[name]) for name, kind in _TOTALS.items()},
+        # A figure that is newer than the store was not measured, and stays NaN.
+        **{k: row[k] if math.isnan(row[k]) else kind(row[k]) for k, kind in _TOTALS.items()},
         underflow_pct=percent(row["underflows"], row["nonzero"]),
         overflow_pct=percent(row["overflows"], row["nonzero"]),
         subnormal_pct=percent(row["subnormals"], row["nonzero"]),

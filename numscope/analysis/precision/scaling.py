@@ -27,7 +27,7 @@ CLIPPED_BINADES = 4
 
 @dataclass(frozen=True)
 class ScalePoint:
-    """Values are divided by 2^exponent, cast, and multiplied back. Means are over finite values."""
+    """The errors when finite values are divided by 2^exponent, cast, and multiplied back."""
 
     exponent: int
     mse: float

@@ -51,7 +51,7 @@ class FormatsResult(Page):
 
 
 def cached_errors(scope: Scope, recipes: Recipes) -> OverflowResult:
-    """`errors_by_layer` for a server: a new filter on modules or roles needs no new pass."""
+    """Like `errors_by_layer`, but memoized so that a filter on modules or roles needs no pass."""
     roles = items(scope.where, "roles")
     parameters = set(roles) & set(role_names(RoleKind.PARAMETER))
     wide = scope.filtered(modules=None, exclude=None, roles=roles if parameters else None)

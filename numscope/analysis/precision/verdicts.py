@@ -59,7 +59,7 @@ def _limits(what: str) -> Option:
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Past the first of each pair a tensor is marginal, past the second unsafe.
+    """The limits of verdicts. Past the first of each pair a tensor is marginal, and then unsafe.
 
     docs/verdicts.md explains the defaults.
     """
@@ -119,7 +119,9 @@ class Verdict:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerdictResult(Result):
+class VerdictSummary:
+    """What is said of all layers together."""
+
     recipes: tuple[str, ...]
     thresholds: Thresholds
     caveat: str
@@ -129,6 +131,10 @@ class VerdictResult(Result):
     counts: dict[str, dict[Grade, int]]
     # The first covered step, captured or not, on which the loss or `watch` showed a NaN or an inf.
     non_finite: NonFinite | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerdictResult(VerdictSummary, Result):
     # What capture missed or lost: the first hundred.
     misses: tuple[Miss, ...]
     gaps: tuple[Gap, ...]
@@ -148,7 +154,7 @@ class _Finding:
 
 
 @dataclass(frozen=True)
-class _Doubt:
+class _Unseen:
     """Something of a layer that was not seen."""
 
     gemms: Sequence[str]
@@ -174,10 +180,10 @@ def judge(scope: Scope, errors: OverflowResult, thresholds: Thresholds) -> Verdi
     measured: dict[tuple[str, str], list[Overflow]] = collections.defaultdict(list)
     for row in errors.rows:
         measured[str(row.module), row.recipe].append(row)
-    missed: dict[str | None, list[_Doubt]] = collections.defaultdict(list)
+    missed: dict[str | None, list[_Unseen]] = collections.defaultdict(list)
     for miss in missing.misses:
         gemms = list(Gemm) if miss.role is None else role_named(miss.role).gemms
-        missed[miss.module].append(_Doubt(gemms, "not captured", str(miss)))
+        missed[miss.module].append(_Unseen(gemms, "not captured", str(miss)))
     anywhere, schedule = missed.pop(None, []), recipe_schedule(scope.run)
     reasons = {gap.recipe: gap.reason for gap in errors.gaps}
     counts = {recipe: dict.fromkeys(GRADES, 0) for recipe in errors.recipes}
@@ -221,7 +227,7 @@ def _summary(decided: list[Verdict], missing: Completeness, non_finite: NonFinit
     return " ".join(sentences)
 
 
-def _unmeasured(rows: list[Overflow], reason: str) -> Iterator[_Doubt]:
+def _unmeasured(rows: list[Overflow], reason: str) -> Iterator[_Unseen]:
     for row in rows:
         if row.unmeasured:
             of = f"{row.unmeasured:,} of {row.unmeasured + row.tensors:,} tensors"
@@ -232,11 +238,11 @@ def _unmeasured(rows: list[Overflow], reason: str) -> Iterator[_Doubt]:
             why = "the GradScaler skipped every step that could be judged"
         else:
             why = "it was captured only on the first step of delayed scaling"
-        yield _Doubt(affected_gemms(row), "not measured", f"{_operand(row)}: {why}")
+        yield _Unseen(affected_gemms(row), "not measured", f"{_operand(row)}: {why}")
 
 
 def _decide(
-    module: str, recipe: str, rows: list[Overflow], doubts: list[_Doubt], thresholds: Thresholds
+    module: str, recipe: str, rows: list[Overflow], doubts: list[_Unseen], thresholds: Thresholds
 ) -> Verdict:
     findings = [finding for row in rows for finding in _findings(row, thresholds)]
     findings.sort(key=lambda finding: (finding.level, finding.cause, finding.size), reverse=True)
@@ -278,16 +284,16 @@ def _decide(
     return verdict
 
 
-def _graded(finding: _Finding | None, doubt: _Doubt | None) -> tuple[Grade, str, str]:
+def _graded(finding: _Finding | None, doubt: _Unseen | None) -> tuple[Grade, str, str]:
     """Choose the grade, its figure and its reason. What was not seen cannot make unsafe better."""
     if finding and (doubt is None or GRADES[finding.level] == "unsafe"):
         return GRADES[finding.level], finding.figure, _reason(finding)
-    doubt = doubt or _Doubt((), "not measured", "none of its tensors has a figure")
+    doubt = doubt or _Unseen((), "not measured", "none of its tensors has a figure")
     return "unknown", doubt.figure, doubt.words
 
 
 def lowest(figures: Iterable[float]) -> float:
-    """The least figure that is not NaN. With a NaN, `min` would depend on their order."""
+    """Return the least figure that is not NaN. With a NaN, `min` would depend on the order."""
     return min((figure for figure in figures if not math.isnan(figure)), default=math.nan)
 
 

@@ -1,14 +1,14 @@
 """The Verdicts view: the table of layers by recipes, a page at a time."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from numscope.analysis.engine import Page, Scope, public_analysis
-from numscope.analysis.engine.non_finite import NonFinite
 from numscope.analysis.engine.schemes import Recipes
 from numscope.analysis.precision.standings import cached_errors
 from numscope.analysis.precision.verdict_table import VerdictTable
-from numscope.analysis.precision.verdicts import Grade, Thresholds, Verdict, judge
+from numscope.analysis.precision.verdicts import Thresholds, Verdict, VerdictSummary, judge
 from numscope.config.options import Count, Option
 from numscope.errors import InputError, NotFoundError
 
@@ -24,16 +24,9 @@ class VerdictRow:
 
 
 @dataclass(frozen=True)
-class VerdictsPage(Page):
-    caveat: str
-    summary: str
-    non_finite: NonFinite | None
+class VerdictsPage(VerdictSummary, Page):
     # False if a verdict is unknown, or if part of the run may not be stored.
     complete: bool
-    thresholds: Thresholds
-    # For each recipe, the layers with each verdict, over all pages.
-    counts: dict[str, dict[Grade, int]]
-    recipes: tuple[str, ...]
     layers: tuple[VerdictRow, ...]
     total: int
     page_size: int
@@ -64,17 +57,14 @@ def verdicts(
     size = MAX_CELLS // len(table.recipes)
     # A narrower filter may have left fewer pages.
     shown = modules[size * min(page, (len(modules) - 1) // size) :][:size]
+    summary = {own.name: getattr(found, own.name) for own in dataclasses.fields(VerdictSummary)}
+    summary["recipes"] = table.recipes
     return VerdictsPage(
         run=found.run,
         notes=found.notes,
-        caveat=found.caveat,
-        thresholds=found.thresholds,
-        summary=found.summary,
-        non_finite=found.non_finite,
+        **summary,
         complete=not scope.completeness.doubts
         and all(v.verdict != "unknown" for v in found.verdicts),
-        counts=found.counts,
-        recipes=table.recipes,
         layers=tuple(VerdictRow(m, tuple(map(table.rows[m].get, table.recipes))) for m in shown),
         total=len(modules),
         page_size=size,

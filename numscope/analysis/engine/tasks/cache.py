@@ -25,7 +25,7 @@ _COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 
 def digest(*inputs: object) -> str:
-    """A digest of inputs that are bytes, or have a `repr` that says all about them."""
+    """Hash inputs that are bytes, or whose `repr` says everything about them."""
     hashed = hashlib.blake2b(digest_size=20)
     for value in inputs:
         data = value if isinstance(value, bytes) else ascii(value).encode()

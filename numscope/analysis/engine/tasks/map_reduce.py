@@ -1,7 +1,7 @@
 """Merges the tables of segments along a tree whose shape depends on the store alone.
 
-So sums come out the same on any number of workers. Every node is cached, and a new segment costs
-its own task and the few merges above it.
+Sums therefore come out the same on any number of workers. Every node is cached, so a new segment
+costs only its own task and the few merges above it.
 """
 
 import contextlib

@@ -186,7 +186,7 @@ def _captured_rows(rows: pa.Table, casts: list[OperandCast]) -> np.ndarray:
 
 
 def _is_merged(rows: pa.Table) -> np.ndarray:
-    """Which rows pool several micro-batches. A weight or an import only lacks the number."""
+    """Find the rows that pool micro-batches. A weight or an import merely lacks their number."""
     unnumbered = rows["micro_batch"].is_null().to_numpy() & rows["source"].is_null().to_numpy()
     changing = pc.not_equal(rows["role"], "weight").to_numpy()
     return unnumbered & changing & rows["direction"].is_valid().to_numpy()
