@@ -11,7 +11,7 @@ import torch
 from benchmarks.capture import real_step, time_inside_hooks, timing
 from benchmarks.timing import ms, report
 from numscope import capture
-from numscope.tracing import torch_private
+from numscope.tracing import error_log, torch_private
 
 STEPS = 3
 WHOLES = ["*.mlp", "*.self_attn"]
@@ -24,7 +24,7 @@ def timed_hooks(spent: list[float]) -> Any:
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         return timing(uncompiled(function), spent)
 
-    return mock.patch.object(torch_private, "uncompiled", timed)
+    return mock.patch.object(error_log, "uncompiled", timed)
 
 
 def main() -> None:

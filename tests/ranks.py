@@ -28,33 +28,42 @@ PRELOADED = [
 ]
 
 
-def _rank(command, cwd, environment, output):
+def _run(command, cwd, environment, output, descriptors):
     # A collection would else copy every page that is shared with the parent.
     gc.freeze()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
     with Path(output).open("a") as file:
-        for descriptor in (1, 2):
+        for descriptor in descriptors:
             os.dup2(file.fileno(), descriptor)
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")
 
 
-def on_ranks(script, *arguments, cwd, ranks=2):
-    """All that they printed. If one fails, the others are ended and the test fails."""
+def fork_script(script, *arguments, cwd, output, descriptors=(1, 2), **environment):
+    """Start a script in a process of its own, which appends what it prints to the file `output`."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
+    command = [str(script), *map(str, arguments)]
+    with mock.patch.dict(os.environ, environment):
+        process = context.Process(
+            target=_run, args=(command, cwd, dict(os.environ), output, descriptors)
+        )
+        process.start()
+    return process
+
+
+def on_ranks(script, *arguments, cwd, ranks=2):
+    """All that they printed. If one fails, the others are ended and the test fails."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
     shared |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    command, running = [str(script), *map(str, arguments)], {}
+    running = {}
     with tempfile.NamedTemporaryFile("r") as output:
         try:
             for rank in map(str, range(ranks)):
-                with mock.patch.dict(os.environ, shared):
-                    own = {**os.environ, "RANK": rank, "LOCAL_RANK": rank}
-                    process = context.Process(target=_rank, args=(command, cwd, own, output.name))
-                    process.start()
+                own = shared | {"RANK": rank, "LOCAL_RANK": rank}
+                process = fork_script(script, *arguments, cwd=cwd, output=output.name, **own)
                 running[process.sentinel] = process
             while running:
                 ended = multiprocessing.connection.wait(list(running), 600)

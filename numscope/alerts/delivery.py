@@ -94,6 +94,3 @@ class WebhookSender:
 
     def _give_up(self, alert: PendingAlert, reason: str) -> None:
         self._failed(f"{self._name} did NOT get the alert {alert.event.kind}: {reason}.")
-
-
-Letter = PendingAlert  # TRANSITIONAL

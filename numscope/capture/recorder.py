@@ -25,7 +25,7 @@ from numscope.schema.records import Site, TensorRecord
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
 from numscope.tracing.sharding import Placement, find_placement
-from numscope.tracing.tensors import TensorView, as_gemm_operand, scalar_copy
+from numscope.tracing.tensors import OperandView, as_gemm_operand, scalar_copy
 
 Statistic = Callable[[torch.Tensor], Any]
 _WEIGHT_ROLES = ("weight", "grad_weight", *role_names(RoleKind.PARAMETER))
@@ -71,7 +71,7 @@ class Recorder:
         if self.uses:
             self.uses.close()
 
-    def record(self, call: LayerCall, role: str, tensor: Any, view: TensorView) -> None:
+    def record(self, call: LayerCall, role: str, tensor: Any, view: OperandView) -> None:
         """Score and record a tensor, as far as the settings ask for that."""
         scorer, wanted = call.operands is not None and self.scorer, call.wants(role)
         if not (self.open and (scorer or wanted)):
@@ -86,7 +86,7 @@ class Recorder:
             self.errors.failed(error, call.layer.name, role)
 
     def _record(
-        self, call: LayerCall, role: str, tensor: torch.Tensor | Pieces, view: TensorView
+        self, call: LayerCall, role: str, tensor: torch.Tensor | Pieces, view: OperandView
     ) -> None:
         casts = casts_for_role(role, call.layer.policy.schemes, call.kind != "module")
         delayed = [cast for cast in casts if cast.recipe.scaling is Scaling.DELAYED]
@@ -109,10 +109,12 @@ class Recorder:
                 reduction = self._reduce_input(tensor, x, casts, call)
             else:
                 reduction = reduce(x, casts, histories)
-            if (real := _real_tokens(call, role, x)) is not None:
+            mask = call.batch.mask
+            if mask is not None and (real := _real_tokens(mask, call, role, x)) is not None:
                 reduction = Unpadded(reduction, x, real)
-            extras = self._user_statistics(x, site) | self._raw(call, x)
-        loss_scale = self.loss_scale if role_named(role).is_backward else view.loss_scale
+            if self._statistics or call.layer.policy.raw or self.triggered:
+                extras = self._user_statistics(x, site) | self._raw(call, x)
+        loss_scale = self.loss_scale if site.direction == "backward" else view.loss_scale
         if loss_scale is not None:
             extras["loss_scale"] = loss_scale.to(device, non_blocking=True)
 
@@ -236,11 +238,11 @@ class Recorder:
         return {"packed": raw.pack(x, recipe)} if recipe else {"raw": raw.copy_bits(x)}
 
 
-def _real_tokens(call: LayerCall, role: str, x: torch.Tensor) -> torch.Tensor | None:
+def _real_tokens(
+    mask: torch.Tensor, call: LayerCall, role: str, x: torch.Tensor
+) -> torch.Tensor | None:
     """Return the padding mask, shaped to broadcast over `x`, if its rows are the batch's tokens."""
-    mask = call.batch.mask
-    routed = call.any_expert is not None
-    if mask is None or routed or role in _WEIGHT_ROLES or not x.is_floating_point():
+    if call.any_expert is not None or role in _WEIGHT_ROLES or not x.is_floating_point():
         return None
     if call.kind == "attention":
         fits = x.dim() == 4 and (x.shape[0], x.shape[2]) == mask.shape

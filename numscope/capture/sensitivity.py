@@ -22,7 +22,7 @@ from numscope.schema.records import Record, Sensitivity
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
 from numscope.tracing.sharding import find_placement
-from numscope.tracing.tensors import AS_GIVEN, TensorView, as_gemm_operand, local
+from numscope.tracing.tensors import AS_GIVEN, OperandView, as_gemm_operand, local
 
 # Attention is scored on a sample of its heads, of about this many probabilities, or on one head.
 MAX_HEADS, SAMPLED_PROBABILITIES = 8, 2**22
@@ -35,7 +35,7 @@ class Scorer:
         self._histories: dict[Hashable, tuple[AmaxHistory, int]] = {}
 
     def see(
-        self, call: LayerCall, role: str, tensor: Any, view: TensorView, scale: Tensor | None
+        self, call: LayerCall, role: str, tensor: Any, view: OperandView, scale: Tensor | None
     ) -> None:
         """Keep an operand in its call until the gradient comes, then score it. `scale` is the
         loss's.
@@ -62,7 +62,13 @@ class Scorer:
             self._score(call, "linear", [operands], 1, gemms, scale, where)
 
     def _see_attention(
-        self, call: LayerCall, kept: dict[Any, Any], role: str, x: Any, view: TensorView, scale: Any
+        self,
+        call: LayerCall,
+        kept: dict[Any, Any],
+        role: str,
+        x: Any,
+        view: OperandView,
+        scale: Any,
     ) -> None:
         if role in ("query", "key", "value"):
             kept[role] = as_gemm_operand(x, view)
@@ -105,7 +111,7 @@ class Scorer:
             x, recipe, dim, history(role, recipe) if recipe.scaling is Scaling.DELAYED else None
         )
 
-    def _weights_shard(self, call: LayerCall, weight: Any, view: TensorView) -> int:
+    def _weights_shard(self, call: LayerCall, weight: Any, view: OperandView) -> int:
         if self._identity.world_size == 1:
             return 0
         transposed, rank = view.transposed, self._identity.rank
@@ -212,12 +218,12 @@ def _sums(
         )
 
 
-def _matrix(tensor: Tensor, view: TensorView) -> Tensor:
+def _matrix(tensor: Tensor, view: OperandView) -> Tensor:
     x = as_gemm_operand(tensor, view)
     return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
-def _heads(x: Tensor | Pieces, view: TensorView, heads: int, chosen: list[int]) -> list[Tensor]:
+def _heads(x: Tensor | Pieces, view: OperandView, heads: int, chosen: list[int]) -> list[Tensor]:
     """Copy the chosen heads. With grouped queries, several heads share one key."""
     if isinstance(x, Pieces):
         assert x.head

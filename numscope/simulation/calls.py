@@ -63,7 +63,16 @@ class SimulatedCall:
         recipes = [recipe for operands in self.recipes.values() for recipe in operands]
         return any(r.scaling is Scaling.DELAYED or r.rounding == "stochastic" for r in recipes)
 
-    def round(self, x: Tensor, role: str, recipe: Recipe, along: int, expert: int | None) -> Tensor:
+    def round(
+        self,
+        x: Tensor,
+        role: str,
+        recipe: Recipe,
+        dim: int,
+        expert: int | None,
+        dtype: torch.dtype | None,
+    ) -> Tensor:
+        """Round an operand along `dim`, and cast it to `dtype` if one is given."""
         operand, history, seed = _STATE_NAMES[role], None, 0
         if recipe.scaling is Scaling.DELAYED:
             key = self._state_key(operand, recipe, expert)
@@ -77,15 +86,15 @@ class SimulatedCall:
             what = (
                 self._state_key(operand, recipe, expert),
                 self.turn,
-                recipe.depends_on_axis and along,
+                recipe.depends_on_axis and dim,
             )
             seed = int.from_bytes(hashlib.blake2s(repr(what).encode(), digest_size=4).digest())
 
         def change(piece: Tensor) -> Tensor:
-            values = round_along(piece, recipe, along, history, seed)
-            if self.turn[1]:
+            values = round_along(piece, recipe, dim, history, seed)
+            if self.turn[1] and self.state.errors is not None:
                 self.state.note_error(self.key.module, piece, values)
-            return values
+            return values if dtype is None else values.to(dtype)
 
         return on_shard(x, change)
 

@@ -1,6 +1,7 @@
 """Runs the three GEMMs of left · right, with each operand rounded along the axis summed over."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,8 +24,8 @@ class ProductGemms:
 
     def __init__(self, call: SimulatedCall, expert: int | None = None) -> None:
         self._call, self._expert = call, expert
-        # dgrad's rounded gradient, if wgrad would round it to the same values.
-        self._shared_gradient: Tensor | None = None
+        # dgrad's dtype and rounded gradient, if wgrad would round it to the same values.
+        self._shared_gradient: tuple[torch.dtype | None, Tensor] | None = None
 
     def fprop(self, left: Tensor, right: Tensor, addend: Tensor | None = None) -> Tensor:
         return self._run(Gemm.FPROP, left, right.mT, bias=addend)
@@ -41,27 +42,25 @@ class ProductGemms:
         recipes = self._call.recipes.get(gemm)
         # Hardware multiplies the rounded values exactly. A 16-bit dtype may not hold them.
         narrow = all(fits(recipe, left.dtype) for recipe in recipes or ())
-
-        def rounder(x: Tensor, role: str, recipe: Recipe, dim: int) -> Tensor:
-            values = self._round(gemm, x, role, recipe, dim)
-            with torch_private.Isolated():
-                return values.to(left.dtype) if narrow else values
-
+        rounder = functools.partial(self._round, gemm, left.dtype if narrow else None)
         return emulated_gemm(gemm, left, right, recipes, rounder, **options).to(left.dtype)
 
-    def _round(self, gemm: Gemm, x: Tensor, role: str, recipe: Recipe, dim: int) -> Tensor:
+    def _round(
+        self, gemm: Gemm, dtype: torch.dtype | None, x: Tensor, role: str, recipe: Recipe, dim: int
+    ) -> Tensor:
         call, expert = self._call, self._expert
         if role == "weight":
             # Stochastic noise goes by a value's place in `right`.
-            return call.round(x.mT, role, recipe, -3 - dim, expert).mT
+            return call.round(x.mT, role, recipe, -3 - dim, expert, dtype).mT
         if role != "grad_output":
-            return call.round(x, role, recipe, dim, expert)
-        values, self._shared_gradient = self._shared_gradient, None
-        if values is None:
-            values = call.round(x, role, recipe, dim, expert)
+            return call.round(x, role, recipe, dim, expert, dtype)
+        shared, self._shared_gradient = self._shared_gradient, None
+        if shared is not None and shared[0] == dtype:
+            return shared[1]
+        values = call.round(x, role, recipe, dim, expert, dtype)
         in_wgrad = call.recipes.get(Gemm.WGRAD)
         if gemm is Gemm.DGRAD and in_wgrad and in_wgrad[0] == recipe and not recipe.depends_on_axis:
-            self._shared_gradient = values
+            self._shared_gradient = dtype, values
         return values
 
 

@@ -35,7 +35,7 @@ def find_weight(frame: Frame, operand: torch.Tensor, may_be_derived: bool) -> We
     candidates = [frame.originals.get(id(tensor), tensor) for tensor in (operand, base)]
     for owner in (layer, *layer.children):
         for name, parameter in owner.parameters.items():
-            if any(parameter is candidate for candidate in candidates) and parameter.dim() > 1:
+            if (parameter is candidates[0] or parameter is candidates[1]) and parameter.dim() > 1:
                 return Weight(owner, name, parameter, _expert_index(operand, base))
     owners = [owner for candidate in candidates for owner in frame.layers.owners(candidate)]
     if layer.is_linear and operand.dim() == 2 and (may_be_derived or owners):

@@ -127,7 +127,7 @@ class OptimizerHooks:
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """With a closure, the passes run inside `step`, and the update begins when they return."""
+        """Announce an update. With a closure, that waits until the closure's passes have run."""
         try:
             closure = args[1] if len(args) > 1 else kwargs.get("closure")
             if not callable(closure):

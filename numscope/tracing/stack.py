@@ -155,7 +155,7 @@ class ModuleStack(StepListener):
     @never_compiled
     def before_module(self, module: nn.Module, args: tuple[Any, ...], depth: int = 1) -> None:
         """The pre-hook. `depth` counts the Python frames up to torch's call of the module."""
-        if (is_compiling() or compiler_callback() is not None) and not self._replaces_ops:
+        if not self._replaces_ops and (is_compiling() or compiler_callback() is not None):
             return
         layer = self.layers.by_module.get(id(module))
         if layer is None and not (self._replaces_ops and (layer := self._adopt(module))):
@@ -173,7 +173,7 @@ class ModuleStack(StepListener):
 
     @never_compiled
     def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if (is_compiling() or compiler_callback() is not None) and not self._replaces_ops:
+        if not self._replaces_ops and (is_compiling() or compiler_callback() is not None):
             return
         frame = self.thread.frame
         if frame is None or frame.layer.module is not module:
@@ -205,10 +205,11 @@ class ModuleStack(StepListener):
                 # A listener may have rebuilt the layers as the step started.
                 layer = self.layers.by_module.get(id(layer.module), layer)
         parent = thread.frame
-        frame = thread.frame = Frame(
-            layer, self.layers, parent, parent.identify if parent else None
+        identify, in_function = (
+            parent.identify if parent else None,
+            torch_private.in_function_forward(),
         )
-        frame.in_function = torch_private.in_function_forward()
+        frame = thread.frame = Frame(layer, self.layers, parent, identify, in_function=in_function)
         for listener in self.listeners:
             listener.module_entered(frame, args, kwargs)
 

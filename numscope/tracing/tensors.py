@@ -9,7 +9,7 @@ from numscope.kernels.matrix import check_tensor
 from numscope.tracing import torch_private
 
 
-class TensorView(NamedTuple):
+class OperandView(NamedTuple):
     """How a tensor, as a hook gets it, differs from the tensor that its GEMM saw."""
 
     # Autocast casts inside the op, after a mode has seen the op's arguments.
@@ -21,7 +21,7 @@ class TensorView(NamedTuple):
     loss_scale: torch.Tensor | None = None
 
 
-AS_GIVEN = TensorView()
+AS_GIVEN = OperandView()
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,7 +47,7 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
 
 
-def as_gemm_operand(tensor: torch.Tensor, view: TensorView) -> torch.Tensor:
+def as_gemm_operand(tensor: torch.Tensor, view: OperandView) -> torch.Tensor:
     x, shape = check_tensor(dense_values(tensor)), view.shape
     if view.transposed:
         x = x.transpose(-2, -1)

@@ -84,6 +84,10 @@ except (ImportError, AttributeError) as error:
 # frame for torch.compile to see.
 compiler_callback = get_eval_frame_callback
 next_sequence_number = _get_sequence_nr
+sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+# Quicker than `named_parameters`. Under FSDP they are the ones that are swapped in now.
+own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+own_children: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 # Where torch.compile, FSDP1 and checkpoint wrappers keep their module.
 WRAPPER_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
@@ -96,7 +100,6 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep Dynamo out of a hook, which it would trace if compiled code calls `backward`."""
 
-    @never_compiled
     def call(*args: Any) -> Any:
         watching = set_eval_frame(None)
         try:
@@ -105,6 +108,10 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
             set_eval_frame(watching)
 
     return call
+
+
+# All of its wrappers share one code object, so that is marked once, and not for every hook.
+never_compiled(uncompiled(len))
 
 
 def in_backward() -> bool:
@@ -125,10 +132,6 @@ def running_function_number() -> int | None:
     node: Any = _current_node()
     is_function = isinstance(node, torch.autograd.function.BackwardCFunction)
     return node._sequence_nr() if is_function else None
-
-
-def sequence_number(node: Node) -> int:
-    return node._sequence_nr()
 
 
 def in_function_forward() -> bool:
@@ -154,20 +157,11 @@ def tensor_version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    """Return the module's own parameters, quickly. Under FSDP they are the ones swapped in now."""
-    return module._parameters
-
-
 def is_custom_op(op: Any) -> bool:
     """Return whether a library registered the op with `torch.library`."""
     name = getattr(op, "_qualified_op_name", None) or getattr(op, "_name", None)
     builtin = ("aten::", "prims::", "_c10d_functional::", "c10d::")
     return isinstance(name, str) and "::" in name and not name.startswith(builtin)
-
-
-def own_children(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
 
 
 def is_initialized(module: torch.nn.Module) -> bool:
@@ -330,7 +324,7 @@ FunctionWrapper = Callable[[type, Callable[[], Any], Node | None], Any]
 
 
 def wrapping_functions(wrap: FunctionWrapper) -> Patch:
-    """`wrap(class, run, node)` stands around every autograd.Function's forward pass.
+    """Put `wrap(class, run, node)` around every autograd.Function's forward pass.
 
     It lies below `Function.apply`, which libraries bind to names of their own as they load. `node`
     is None where what `run` returns has it as `grad_fn` already.

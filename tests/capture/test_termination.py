@@ -1,12 +1,9 @@
 """SIGTERM, as a scheduler sends it, loses no finished step and changes no exit status."""
 
 import contextlib
-import gc
 import itertools
 import multiprocessing
-import os
 import random
-import runpy
 import signal
 import subprocess
 import sys
@@ -24,7 +21,7 @@ from numscope.store.live_status import LiveStatus
 from numscope.store.processes import Processes
 from tests.capture.loops import mlp, train_mlp
 from tests.processes import free_port, started, wait_until
-from tests.ranks import PRELOADED
+from tests.ranks import fork_script
 from tests.records import rows
 
 SCRIPT = Path(__file__).with_name("preempted.py")
@@ -43,24 +40,13 @@ STATUSES = {
 RECORDS = 20
 
 
-def _script(arguments, environment, output):
-    gc.freeze()
-    # The fork server has the environment of whichever test started it.
-    os.environ.clear()
-    os.environ.update(environment)
-    os.dup2(os.open(output, os.O_WRONLY), 1)
-    sys.argv = [str(SCRIPT), *arguments]
-    runpy.run_path(str(SCRIPT), run_name="__main__")
-
-
 @contextlib.contextmanager
 def job(folder, manner, **environment):
     """The script in a process of its own, and a function that gives the lines it has printed."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
     (output := folder / f"output{environment.get('RANK', '')}").touch()
-    arguments = [str(folder / "store"), manner], {**os.environ, **environment}, output
-    (process := context.Process(target=_script, args=arguments)).start()
+    process = fork_script(
+        SCRIPT, folder / "store", manner, cwd=folder, output=output, descriptors=[1], **environment
+    )
     try:
         yield process, lambda: output.read_text().split()
     finally:

@@ -3,9 +3,6 @@
 import contextlib
 import json
 import math
-import os
-import subprocess
-import sys
 import time
 
 import pytest
@@ -22,7 +19,7 @@ from numscope.schema.live import Request
 from numscope.store.live_status import LiveStatus
 from tests.alerts.receiver import receiver, wait_for
 from tests.capture.loops import mlp, train_mlp
-from tests.processes import ROOT
+from tests.ranks import fork_script
 from tests.records import rows
 from tests.store.command_line import numscope as run_command
 
@@ -44,9 +41,10 @@ def beats(folder, run):
 
 
 def test_a_live_job_takes_a_request_and_the_server_notices_its_death(tmp_path, monkeypatch):
-    folder, environment = tmp_path / "numscope-data", {**os.environ, "PYTHONPATH": str(ROOT)}
+    folder, script = tmp_path / "numscope-data", tmp_path / "train.py"
+    script.write_text(TRAINING)
     monkeypatch.chdir(tmp_path)
-    job = subprocess.Popen([sys.executable, "-c", TRAINING], cwd=tmp_path, env=environment)
+    job = fork_script(script, cwd=tmp_path, output=tmp_path / "output")
     try:
         wait_for(lambda: any(beat.step for beat in beats(folder, "live") or ()), 120)
         ask = "trigger", "--steps", "2", "--raw", "--json", "--include"
@@ -59,7 +57,7 @@ def test_a_live_job_takes_a_request_and_the_server_notices_its_death(tmp_path, m
         assert found[0][0] >= first
     finally:
         job.kill()
-        job.wait()
+        job.join()
 
     monkeypatch.setattr(heartbeats, "POLL_SECONDS", 0.1)
     with receiver() as server:

@@ -19,20 +19,30 @@ EXCEPTIONS = {("numscope/kernels/cpu/backend.py", "_C")}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 
 
+def is_vars(node):
+    return isinstance(node, ast.Name) and node.id == "vars"
+
+
 def names_used(tree):
     """As an attribute, in an import, or as the text that getattr or a lookup in vars takes."""
     for node in ast.walk(tree):
         match node:
-            case ast.Attribute(value=owner, attr=name) if ast.unparse(owner) != "self":
+            case ast.Attribute(value=owner, attr=name) if getattr(owner, "id", "") != "self":
                 yield name
             case ast.Import() | ast.ImportFrom():
                 yield from re.findall(r"\w+", ast.unparse(node))
-            case ast.Call(
-                func=ast.Name("getattr" | "hasattr" | "setattr"),
-                args=[_, ast.Constant(str(name)), *_],
+            case (
+                ast.Call(
+                    func=ast.Name("getattr" | "hasattr" | "setattr" | "patched"),
+                    args=[_, ast.Constant(str(name)), *_],
+                )
+                | ast.Call(
+                    func=ast.Attribute(attr="attrgetter" | "methodcaller"),
+                    args=[ast.Constant(str(name)), *_],
+                )
             ):
                 yield name
-            case ast.Compare() | ast.Subscript() | ast.Call() if "vars(" in ast.unparse(node):
+            case ast.Compare() | ast.Subscript() | ast.Call() if any(map(is_vars, ast.walk(node))):
                 yield from re.findall(r"'(\w+)'", ast.unparse(node))
 
 

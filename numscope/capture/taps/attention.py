@@ -10,7 +10,7 @@ from numscope.capture.taps.tap import Gradient, Tap, tap_attention
 from numscope.tracing import gemms, torch_private
 from numscope.tracing.autograd import find_feeders, gradient_edge
 from numscope.tracing.stack import Frame
-from numscope.tracing.tensors import TensorView
+from numscope.tracing.tensors import OperandView
 
 _INPUTS = ("query", "key", "value")
 
@@ -24,14 +24,14 @@ def tap_activations(
         gemms.note_scores(frame, gemms.ScoreProduct(left, right, output, since, output.grad_fn))
     elif pending.call:
         tap, shapes = Tap(recorder, pending.call), (output.shape, left.shape, right.shape)
-        tap.record("probs", left, TensorView(output.dtype))
-        tap.record("value", right, TensorView(output.dtype))
+        tap.record("probs", left, OperandView(output.dtype))
+        tap.record("value", right, OperandView(output.dtype))
         tap.record("output", output)
 
         def record_gradients(*gradients: Gradient) -> None:
             roles = ("grad_output", "grad_probs", "grad_value")
             for role, gradient, shape in zip(roles, gradients, shapes, strict=True):
-                tap.record(role, gradient, TensorView(shape=shape))
+                tap.record(role, gradient, OperandView(shape=shape))
 
         tap.on_product(output.grad_fn, since, record_gradients)
 
@@ -55,15 +55,15 @@ def tap_softmax(recorder: Recorder, innermost: Frame, probs: torch.Tensor) -> No
     frame.scores, frame.softmaxed = [], gemms.Softmaxed(tap.call if tap else None, probs.shape[-2])
     if tap is None:
         return
-    tap.record("query", scores.query, TensorView(scores.result.dtype))
-    tap.record("key", scores.key, TensorView(scores.result.dtype, transposed=True))
+    tap.record("query", scores.query, OperandView(scores.result.dtype))
+    tap.record("key", scores.key, OperandView(scores.result.dtype, transposed=True))
     with torch_private.Isolated():
         shapes = scores.result.shape, scores.query.shape, scores.key.transpose(-2, -1).shape
 
     def record_gradients(of_scores: Gradient, of_query: Gradient, of_key: Gradient) -> None:
-        tap.record("grad_scores", of_scores, TensorView(shape=shapes[0]))
-        tap.record("grad_query", of_query, TensorView(shape=shapes[1]))
-        tap.record("grad_key", of_key, TensorView(transposed=True, shape=shapes[2]))
+        tap.record("grad_scores", of_scores, OperandView(shape=shapes[0]))
+        tap.record("grad_query", of_query, OperandView(shape=shapes[1]))
+        tap.record("grad_key", of_key, OperandView(transposed=True, shape=shapes[2]))
 
     tap.on_product(scores.node, scores.since, record_gradients)
 
@@ -83,7 +83,7 @@ def tap_kernel(
             with torch_private.Isolated():
                 whole = tensor.reshape(*head_shape, -1) if role.endswith("output") else tensor
                 tensor = _heads_first(whole, layout)
-        tap.record(role, tensor, TensorView(dtype))
+        tap.record(role, tensor, OperandView(dtype))
 
     for role, tensor in zip(_INPUTS, inputs, strict=True):
         record(role, tensor)

@@ -13,7 +13,7 @@ from numscope.tracing.adapters import AttentionAdapter, LinearAdapter
 from numscope.tracing.autograd import gradient_edge
 from numscope.tracing.gemms import AttentionKernel
 from numscope.tracing.stack import Frame
-from numscope.tracing.tensors import AS_GIVEN, TensorView
+from numscope.tracing.tensors import AS_GIVEN, OperandView
 
 
 def tap_boundary(
@@ -38,7 +38,7 @@ def _tap_module(recorder: Recorder, frame: Frame, x: torch.Tensor | None) -> Non
         return
     tap = Tap(recorder, call.replace(kind="module"))
     tap.record("input", x)
-    edge, view = (None, AS_GIVEN) if x is None else (gradient_edge(x), TensorView(shape=x.shape))
+    edge, view = (None, AS_GIVEN) if x is None else (gradient_edge(x), OperandView(shape=x.shape))
 
     def leave(output: Any) -> None:
         y = _first_tensor(output)

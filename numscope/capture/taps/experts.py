@@ -10,7 +10,7 @@ from numscope.capture.taps.tap import Gradient, Tap, tap_weight
 from numscope.tracing import torch_private
 from numscope.tracing.gemms import Gathered, Grouped, cut_rows
 from numscope.tracing.stack import Frame
-from numscope.tracing.tensors import TensorView, local
+from numscope.tracing.tensors import OperandView, local
 
 
 def tap_grouped(
@@ -31,7 +31,7 @@ def tap_grouped(
                     one.record("grad_output", _part(of_output, where))
                     one.record("grad_input", _part(of_x, where))
                     one.record(
-                        "grad_weight", _part(of_matrices, expert), TensorView(transposed=True)
+                        "grad_weight", _part(of_matrices, expert), OperandView(transposed=True)
                     )
 
         tap.on_product(output.grad_fn, since, record_gradients)
@@ -57,7 +57,7 @@ def tap_gathered(
                         one.record(role, None if gradient is None else gradient[where].flatten(1))
                     if of_copies is not None:
                         total = of_copies[where].sum(0)
-                        one.record("grad_weight", total, TensorView(transposed=not weight_first))
+                        one.record("grad_weight", total, OperandView(transposed=not weight_first))
 
         tap.on_product(output.grad_fn, since, record_gradients)
 
@@ -72,8 +72,8 @@ def _record_forward(
         for expert, where in enumerate(rows):
             own = local(x)[where]
             one = tap.replace(expert=first + expert, tokens=own.shape[:-1].numel())
-            one.record("input", own, TensorView(output.dtype))
-            one.record("weight", _part(matrices, expert), TensorView(output.dtype, True))
+            one.record("input", own, OperandView(output.dtype))
+            one.record("weight", _part(matrices, expert), OperandView(output.dtype, True))
             one.record("output", _part(output, where))
             taps.append(one)
     return taps

@@ -13,7 +13,7 @@ from numscope.tracing.adapters import ZERO3, LinearAdapter
 from numscope.tracing.autograd import Edge, gradient_edge, nodes_since
 from numscope.tracing.gemms import Linear, Weight
 from numscope.tracing.stack import Frame
-from numscope.tracing.tensors import TensorView, is_wrapper, local
+from numscope.tracing.tensors import OperandView, is_wrapper, local
 
 ALL_ROWS = slice(None)
 
@@ -27,15 +27,15 @@ def tap_linear(
     tap = tap_weight(recorder, frame, found.weight, x_shape[:-1].numel())
     if tap is None:
         return
-    tap.record("input", x, TensorView(output.dtype))
-    tap.record("weight", matrix, TensorView(output.dtype, found.transposed))
+    tap.record("input", x, OperandView(output.dtype))
+    tap.record("weight", matrix, OperandView(output.dtype, found.transposed))
     tap.record("output", output)
 
     def record_gradients(of_output: Gradient, of_x: Gradient, of_matrix: Gradient) -> None:
-        tap.record("grad_output", of_output, TensorView(shape=output_shape))
-        tap.record("grad_input", of_x, TensorView(shape=x_shape))
+        tap.record("grad_output", of_output, OperandView(shape=output_shape))
+        tap.record("grad_input", of_x, OperandView(shape=x_shape))
         # Whatever the op, its node multiplied by input × output features.
-        tap.record("grad_weight", of_matrix, TensorView(transposed=True))
+        tap.record("grad_weight", of_matrix, OperandView(transposed=True))
 
     if is_wrapper(local(matrix)):
         # A quantized weight multiplies in its own way, so the op's inner nodes are not the GEMM's.
@@ -73,14 +73,14 @@ def tap_hidden_product(
         with torch_private.Isolated():
             for tap, where in zip(taps, rows, strict=True):
                 if adapter.input_index is not None:
-                    tap.record("input", _select_rows(x, where), TensorView(y.dtype))
+                    tap.record("input", _select_rows(x, where), OperandView(y.dtype))
                 else:
                     tap.miss("A fused norm hides its GEMM's input.", "input", "grad_input")
                 # FSDP swaps the whole weight in only after this tap has begun.
                 weight = tap.call.parameter if adapter.grouped else own.get("weight")
                 if weight is None:
                     tap.miss("Its weight is kept in several parts.", "weight")
-                tap.record("weight", weight, TensorView(y.dtype))
+                tap.record("weight", weight, OperandView(y.dtype))
                 tap.record("output", _select_rows(y, where))
         if not adapter.nodes:
             _hook_boundary(taps[0], y, frame.since, x_edge, weight, transposed=False)
@@ -96,8 +96,8 @@ def _hook_boundary(
     """Take a product's gradients where they enter and leave the nodes made after `since`."""
     weight_edge = None if weight is None else gradient_edge(weight)
     tap.hook_grad_output(output, since)
-    tap.hook_exit("grad_input", output, since, x_edge, TensorView(output.dtype))
-    tap.hook_exit("grad_weight", output, since, weight_edge, TensorView(output.dtype, transposed))
+    tap.hook_exit("grad_input", output, since, x_edge, OperandView(output.dtype))
+    tap.hook_exit("grad_weight", output, since, weight_edge, OperandView(output.dtype, transposed))
 
 
 def _hook_function(

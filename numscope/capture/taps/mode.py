@@ -15,7 +15,7 @@ from numscope.tracing.stack import Frame, ObservingMode, ThreadState
 
 
 def _tap(recorder: Recorder, frame: Frame, found: gemms.Found, out: Any, since: int) -> None:
-    """`since` is autograd's sequence number before the op."""
+    """Hand a product to its tap. `since` is autograd's sequence number before the op."""
     match found:
         case gemms.Linear():
             tap_linear(recorder, frame, found, out, since)

@@ -11,7 +11,7 @@ from numscope.tracing.calls import LayerCall, MicroBatch
 from numscope.tracing.layers import Layers
 from numscope.tracing.optimizers import parameter_ids
 from numscope.tracing.parameters import ModelParameter, list_parameters, stored_values
-from numscope.tracing.tensors import TensorView
+from numscope.tracing.tensors import OperandView
 
 
 class ParameterTap:
@@ -41,7 +41,7 @@ class ParameterTap:
             parameter = self._selected[key]
             tap = self._tap(parameter, parameter.name)
             tap.record("param", stored_values(parameter.tensor))
-            tap.record("param_grad", parameter.gradient, TensorView(loss_scale=loss_scale))
+            tap.record("param_grad", parameter.gradient, OperandView(loss_scale=loss_scale))
 
     def record_state(self, optimizer: Optimizer) -> None:
         for parameter in self._selected.values():

@@ -86,7 +86,7 @@ class Probabilities:
         heads = torch.arange(group.start, group.stop, device=self._device)
 
         def take(tensor: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
-            """These heads, with broadcasting and grouped-query attention spelt out."""
+            """Return these heads, with broadcasting and grouped-query attention spelt out."""
             tensor = tensor[(None,) * (len(shape) - tensor.dim())]
             tensor = tensor[..., rows, :] if tensor.shape[-2] > 1 else tensor
             index, rest = list[torch.Tensor](), heads

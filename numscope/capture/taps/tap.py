@@ -15,7 +15,7 @@ from numscope.tracing.autograd import Edge, find_feeders, find_producer, nodes_s
 from numscope.tracing.calls import LayerCall
 from numscope.tracing.gemms import Weight
 from numscope.tracing.stack import Frame
-from numscope.tracing.tensors import AS_GIVEN, TensorView
+from numscope.tracing.tensors import AS_GIVEN, OperandView
 
 Gradient = torch.Tensor | None
 
@@ -39,7 +39,7 @@ class Tap:
     def replace(self, **changes: Any) -> "Tap":
         return Tap(self.recorder, self.call.replace(**changes))
 
-    def record(self, role: str, tensor: Any, view: TensorView = AS_GIVEN) -> None:
+    def record(self, role: str, tensor: Any, view: OperandView = AS_GIVEN) -> None:
         call = self._number_gradient(role) if role_named(role).is_backward else self.call
         if tensor is not None and call is not None:
             self.recorder.record(call, role, tensor, view)
@@ -111,11 +111,11 @@ class Tap:
             node.register_hook(self.guarded(functools.partial(hook, slot)))
 
     def hook_grad_output(self, output: torch.Tensor, since: int) -> None:
-        view = TensorView(shape=output.shape)
+        view = OperandView(shape=output.shape)
         self.on_output(output, since, functools.partial(self.record, "grad_output", view=view))
 
     def hook_exit(
-        self, role: str, output: torch.Tensor, since: int, edge: Edge | None, view: TensorView
+        self, role: str, output: torch.Tensor, since: int, edge: Edge | None, view: OperandView
     ) -> None:
         """Record the gradient that the call's nodes hand to `edge`."""
         slots = find_feeders(output, since, edge)

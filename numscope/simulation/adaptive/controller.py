@@ -278,7 +278,7 @@ def _listed(value: Any) -> Sequence[Any]:
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:
-    """Accelerate's and Lightning's wrappers are optimizers with no state of their own."""
+    """Return the optimizer inside Accelerate's or Lightning's wrapper, which has no state."""
     if not isinstance(optimizer, Optimizer) or hasattr(optimizer, "consolidate_state_dict"):
         raise InputError(
             f"Cannot roll a {type(optimizer).__name__} back. adaptive takes a torch.optim "
