@@ -143,11 +143,8 @@ class WeightUses:
             if key in self._hidden and not is_vector:
                 yield layer, name, self._hidden[key]
             elif (always and ran) or (used and not is_vector and key not in self._harmless):
-                yield (
-                    layer,
-                    name,
-                    "an op that capture does not know, or outside the model's modules",
-                )
+                what = "an op that capture does not know, or outside the model's modules"
+                yield layer, name, what
 
     def _weights(self) -> Iterator[tuple[Layer, str, Any]]:
         for layer in self._layers:

@@ -18,6 +18,8 @@ from numscope.tracing.calls import LayerCall, MicroBatch
 from numscope.tracing.layers import Layer
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack
 
+_HAVE_FUSED_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
 
 class CapturedPasses(ModuleListener):
     def __init__(
@@ -100,9 +102,7 @@ class CapturedPasses(ModuleListener):
 def _may_run_fused(module: nn.Module) -> bool:
     """Return whether a mode would take the module off its fused path, and change its results."""
     return (
-        isinstance(
-            module, nn.TransformerEncoder | nn.TransformerEncoderLayer | nn.MultiheadAttention
-        )
+        isinstance(module, _HAVE_FUSED_PATH)
         and not module.training
         and torch.backends.mha.get_fastpath_enabled()
         and not (torch.is_grad_enabled() and all(p.requires_grad for p in module.parameters()))

@@ -135,10 +135,8 @@ class Recorder:
             if transfer is None:
                 return TensorRecord(site, summary, errors)
             found = dict(zip(extras, transfer.fetch(*extras.values()), strict=True))
-            scale, words = (
-                found.pop("loss_scale", None),
-                found.pop("raw", found.pop("packed", None)),
-            )
+            scale = found.pop("loss_scale", None)
+            words = found.pop("raw", found.pop("packed", None))
             return TensorRecord(
                 site if scale is None else dataclasses.replace(site, loss_scale=scale.item()),
                 summary,

@@ -151,13 +151,11 @@ class Schedule(StepListener):
         """Record the parameters that no optimizer took, and store which weights were missed."""
         if self._parameters and step_is_over:
             self._parameters.record(None, self._recorder.loss_scale)
-        uses = self._recorder.uses
-        missed = (
-            [m for m in uses.missed() if m[0].records_passes(self._clock.step.number)]
-            if uses
-            else []
-        )
-        for name, message in self.other_models.items() if uses else ():
+        uses, step = self._recorder.uses, self._clock.step.number
+        if uses is None:
+            return
+        missed = [miss for miss in uses.missed() if miss[0].records_passes(step)]
+        for name, message in self.other_models.items():
             self._errors.miss("unsupported", message, name)
         # The user has been told of a fused kernel, and has asked for an included module's edges.
         news = [layer for layer, _, where in missed if where != FUSED and not layer.boundaries]

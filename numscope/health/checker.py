@@ -41,12 +41,8 @@ class StepChecker:
     ) -> None:
         self.attempt = attempt
         self._settings, self._rules, self._identity = settings, settings.alerts, identity
-        self._output, self._alerter, self._triggers, self._places = (
-            output,
-            alerter,
-            triggers,
-            places,
-        )
+        self._output, self._alerter = output, alerter
+        self._triggers, self._places = triggers, places
         self._holds_whole_model = holds_whole_model
         self._losses = {logged: SpikeDetector(self._rules.loss_spike) for logged in (False, True)}
         self._norms, self._peaks = SpikeDetector(self._rules.gradient_blowup - 1), PeakTracker()

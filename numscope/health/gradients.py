@@ -64,10 +64,8 @@ class GradientNorms:
         for measured in self._among(chosen):
             gradient = measured.parameter.gradient
             if gradient is not None and not measured.fresh:
-                measured.fresh, measured.scaled = (
-                    True,
-                    id(measured.parameter.tensor) not in unscaled,
-                )
+                measured.fresh = True
+                measured.scaled = id(measured.parameter.tensor) not in unscaled
                 if hasattr(gradient, "device_mesh"):
                     # It may be a partial sum, where its parameter is not.
                     measured.sharding = find_sharding(gradient, self._rank, self._world_size)

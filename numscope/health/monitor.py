@@ -274,11 +274,8 @@ class Monitor(StepListener, ModuleListener):
         if report.captured:
             self._counted = self.work
         hidden = any(map(self._output.errors.has_noticed, _HIDDEN_PRODUCTS))
-        if (
-            self._sees_products
-            and not hidden
-            and (flops := self._counted.estimate_flops(self.work))
-        ):
+        flops = self._counted.estimate_flops(self.work)
+        if flops and self._sees_products and not hidden:
             report.scalars["tflops"] = flops / seconds / 1e12
 
     def _check_arrived(self, wait: bool) -> None:

@@ -303,11 +303,8 @@ class ModuleWatch:
 
     def _forward(self, x: torch.Tensor, place: int, batch: MicroBatch, marks: int) -> _Seen:
         # What a checkpoint recomputes was read the first time.
-        entry = (
-            None
-            if torch_private.in_backward()
-            else self.log.add(x, place, batch.number or 0, marks)
-        )
+        is_recomputed = torch_private.in_backward()
+        entry = None if is_recomputed else self.log.add(x, place, batch.number or 0, marks)
         seen = self._seen[id(x)] = _Seen(weakref.ref(x), torch_private.tensor_version(x), entry)
         return seen
 

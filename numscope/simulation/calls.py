@@ -83,11 +83,8 @@ class SimulatedCall:
             history = self._scales[key]
         if recipe.rounding == "stochastic":
             # A recipe that ignores the axis makes one rounded tensor, which both GEMMs use.
-            what = (
-                self._state_key(operand, recipe, expert),
-                self.turn,
-                recipe.depends_on_axis and dim,
-            )
+            axis = recipe.depends_on_axis and dim
+            what = self._state_key(operand, recipe, expert), self.turn, axis
             seed = int.from_bytes(hashlib.blake2s(repr(what).encode(), digest_size=4).digest())
 
         def change(piece: Tensor) -> Tensor:

@@ -174,11 +174,8 @@ def check_op(frame: Frame, choices: SchemeChoices, op: Any, arguments: Sequence[
         if choices.touches(weight.layer):
             why = f"its weight goes into {op_name(op).strip('_')}, in a form that is not known"
             raise refusal(weight.layer.name, why, "Write it with F.linear")
-    if (
-        not any(weights)
-        and sum(x.dim() > 2 for x in operands) > 1
-        and choices.rounds_attention(frame.layer)
-    ):
+    has_activations = not any(weights) and sum(x.dim() > 2 for x in operands) > 1
+    if has_activations and choices.rounds_attention(frame.layer):
         why = f"it multiplies two activations with {op_name(op)}"
         raise refusal(frame.layer.name, why, "Write attention with matmul")
 

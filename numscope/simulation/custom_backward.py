@@ -62,11 +62,8 @@ def find_custom_backward(
     """Recognize a Function by its `name`. `wanted` says which of its arguments need a gradient."""
     if len(calls) != 1 or not calls[0].is_active:
         return None
-    adapter, weight, is_megatron = (
-        frame and frame.layer.adapter,
-        None,
-        name.startswith(MEGATRON.nodes),
-    )
+    adapter, weight = frame and frame.layer.adapter, None
+    is_megatron = name.startswith(MEGATRON.nodes)
     if is_megatron or name.startswith(ZERO3.nodes):
         # Megatron computes dgrad whether or not it is wanted.
         due = is_megatron or wanted[0], wanted[1]

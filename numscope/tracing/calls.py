@@ -72,7 +72,7 @@ class LayerCall:
 
     def wants(self, role: str) -> bool:
         roles = self.layer.policy.roles
-        return (self.forward or role_named(role).is_backward) and (roles is None or role in roles)
+        return (roles is None or role in roles) and (self.forward or role_named(role).is_backward)
 
 
 class CheckpointedCalls:

@@ -76,7 +76,7 @@ class Layer:
         multiplies = not isinstance(self.module, _NO_PRODUCT)
         return self.is_linear or (multiplies and any(map(is_matrix, self.parameters.values())))
 
-    @property
+    @functools.cached_property
     def is_parametrization(self) -> bool:
         """Whether its products only compute a weight, and are none of the model's GEMMs."""
         return "parametrizations" in self.name.split(".")

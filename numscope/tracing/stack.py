@@ -205,11 +205,9 @@ class ModuleStack(StepListener):
                 # A listener may have rebuilt the layers as the step started.
                 layer = self.layers.by_module.get(id(layer.module), layer)
         parent = thread.frame
-        identify, in_function = (
-            parent.identify if parent else None,
-            torch_private.in_function_forward(),
-        )
-        frame = thread.frame = Frame(layer, self.layers, parent, identify, in_function=in_function)
+        identify = parent.identify if parent else None
+        frame = thread.frame = Frame(layer, self.layers, parent, identify)
+        frame.in_function = torch_private.in_function_forward()
         for listener in self.listeners:
             listener.module_entered(frame, args, kwargs)
 

@@ -50,12 +50,8 @@ class GraphReplay:
         self._gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
         self._rng = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
         kind = "cuda" if self._gpus else "cpu"
-        self._autocast = (
-            kind,
-            torch.get_autocast_dtype(kind),
-            torch.is_autocast_enabled(kind),
-            False,
-        )
+        dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._autocast = kind, dtype, enabled, False
         placeholders = graph.find_nodes(op="placeholder")
         # Copies of all that the graph may change. Batch norm changes its buffers without saying so.
         self._shared = [
