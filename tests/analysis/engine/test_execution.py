@@ -25,6 +25,7 @@ from tests.analysis.stores import OPTIONS, write_run
 from tests.processes import ROOT, free_port, python, started, wait_until
 from tests.store import command_line
 
+CLUSTER = "numscope.analysis.engine.tasks.cluster"
 QUIET = {"stderr": subprocess.DEVNULL}
 NO_PAGES = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 WITHOUT_NUMSCOPE = [
@@ -206,9 +207,7 @@ def test_a_part_that_is_lost_everywhere_is_still_called_missing(tmp_path, forget
 
 def test_a_worker_of_another_version_is_refused(tmp_path, forget, cluster, monkeypatch):
     write_run(tmp_path, range(1))
-    monkeypatch.setattr(
-        "numscope.analysis.engine.tasks.cluster.code_digest", lambda: "a later version"
-    )
+    monkeypatch.setattr(f"{CLUSTER}.code_digest", lambda: "a later version")
     with pytest.raises(ClusterError, match="another version"), execution.running(cluster[0]):
         analysis.drift(numscope.open(tmp_path))
 
@@ -238,7 +237,7 @@ def test_workers_that_are_all_paused_are_an_error_that_says_so(
     tmp_path, forget, cluster, resumed_afterwards, monkeypatch
 ):
     address, client, _ = cluster
-    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.STALL_SECONDS", 2)
+    monkeypatch.setattr(f"{CLUSTER}.STALL_SECONDS", 2)
     write_run(tmp_path, range(1))
     client.run(pause)
     wait_until(lambda: states(client) == ["paused"] * 2)
@@ -311,38 +310,39 @@ def test_a_worker_without_numscope_is_refused_and_stays_up(tmp_path, forget, bar
         assert worker.poll() is None
 
 
+def failing_midway(folder, address, harm, words):
+    """Harms the scheduler while an analysis waits for it."""
+    write_run(folder, [0])
+    polls, failing = iter(range(1000)), pytest.raises(ClusterError, match=words)
+    with failing, execution.running(address, lambda *_: next(polls) == 5 and harm()):
+        analysis.drift(numscope.open(folder))
+
+
 def test_a_scheduler_that_freezes_is_an_error_that_says_so(
     tmp_path, forget, bare_scheduler, monkeypatch
 ):
-    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 2)
-    write_run(tmp_path, [0])
     address, scheduler = bare_scheduler
-    polls = iter(range(1000))
 
-    def freeze(done, total):
-        if next(polls) == 5:
-            scheduler.send_signal(signal.SIGSTOP)
-            monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.STALL_SECONDS", 0.5)
+    def freeze():
+        scheduler.send_signal(signal.SIGSTOP)
+        monkeypatch.setattr(f"{CLUSTER}.STALL_SECONDS", 0.5)
 
-    failing = pytest.raises(ClusterError, match="scheduler has not answered")
-    with failing, execution.running(address, freeze):
-        analysis.drift(numscope.open(tmp_path))
-    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 0.2)
-    with pytest.raises(ClusterError, match="No Dask scheduler answers"):
-        connected(address).__enter__()
-    scheduler.send_signal(signal.SIGCONT)
+    monkeypatch.setattr(f"{CLUSTER}.CONNECT_SECONDS", 2)
+    try:
+        failing_midway(tmp_path, address, freeze, "scheduler has not answered")
+        monkeypatch.setattr(f"{CLUSTER}.CONNECT_SECONDS", 0.2)
+        with pytest.raises(ClusterError, match="No Dask scheduler answers"):
+            connected(address).__enter__()
+    finally:
+        scheduler.send_signal(signal.SIGCONT)
 
 
 def test_a_scheduler_killed_midway_is_an_error_that_says_so(
     tmp_path, forget, bare_scheduler, monkeypatch
 ):
-    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 2)
-    write_run(tmp_path, [0])
     address, scheduler = bare_scheduler
-    polls = iter(range(1000))
-    failing = pytest.raises(ClusterError, match="scheduler was lost")
-    with failing, execution.running(address, lambda *_: next(polls) == 5 and scheduler.kill()):
-        analysis.drift(numscope.open(tmp_path))
+    monkeypatch.setattr(f"{CLUSTER}.CONNECT_SECONDS", 2)
+    failing_midway(tmp_path, address, scheduler.kill, "scheduler was lost")
 
 
 def test_a_scheduler_without_numscope_is_refused(tmp_path, forget):
@@ -355,7 +355,7 @@ def test_a_scheduler_without_numscope_is_refused(tmp_path, forget):
 
 
 def test_a_scheduler_that_is_not_there_is_named(monkeypatch):
-    monkeypatch.setattr("numscope.analysis.engine.tasks.cluster.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(f"{CLUSTER}.CONNECT_SECONDS", 0.2)
     with pytest.raises(ClusterError, match="No Dask scheduler answers"):
         connected(f"tcp://127.0.0.1:{free_port()}").__enter__()
     for address in ("", "127.0.0.1", "ftp://127.0.0.1:1", "tcp://127.0.0.1:x", "inproc://a/1/1"):
