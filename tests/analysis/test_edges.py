@@ -13,8 +13,6 @@ from numscope.errors import InputError
 from numscope.store.maintenance.background import repeating
 from tests.records import record_of, writer_for
 
-pytestmark = pytest.mark.quick
-
 X = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
 NAN = torch.full_like(X, math.nan)
 

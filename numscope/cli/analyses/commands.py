@@ -39,7 +39,8 @@ def program() -> typer.Typer:
         analyze.command(name, help=about)(add_flags(_command(analysis), analysis.options))
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **_PLAIN)
     app.add_typer(analyze, name="analyze")
-    app.command("check")(add_flags(check, _CHECK.options))
+    with_limit = add_flags(check, {"fail_on": _CHECK.options["fail_on"]}, typed=True)
+    app.command("check")(add_flags(with_limit, _VERDICT.options))
     app.command("report")(add_flags(report, _VERDICT.options))
     return app
 

@@ -11,8 +11,6 @@ from numscope.analysis import Filter
 from tests.analysis.oracles import decibels
 from tests.records import record_of, writer_for
 
-pytestmark = pytest.mark.quick
-
 SHAPES = {"input": (8, 16), "weight": (4, 16), "grad_output": (8, 4)}
 PRODUCTS = {
     "fprop": ("input", "weight", "tk,nk->tn"),
