@@ -56,13 +56,13 @@ def kernels() -> None:
     # A copy's bandwidth counts its reading and its writing.
     share = 100 * copy / 2 / fingerprint
     report("fingerprint / copy bandwidth", share, "%", at_least=60, detail=ms(fingerprint, copy))
-    survey = backend.survey(x)
+    stats = backend.read_stats(x)
     for recipe in map(parse_recipe, DEFAULT_RECIPES):
         for axis in (-1, 0) if recipe.depends_on_axis else (-1,):
             cast = lower(recipe, axis, Encoding.BF16)
             errors, rounded = timed(
-                functools.partial(backend.errors, x, survey, (cast,), survey.moments),
-                functools.partial(backend.quantize, x, cast, survey.moments),
+                functools.partial(backend.errors, x, stats, (cast,), stats.moments),
+                functools.partial(backend.quantize, x, cast, stats.moments),
             )
             detail = f"{ms(errors)}; quantize {ms(rounded)}"
             report(f"errors of {recipe.name}, axis {axis} / copy", errors / copy, detail=detail)

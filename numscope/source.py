@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 # All that an analysis's answer depends on.
-_PACKAGES = ("formats", "schema", "kernels", "store", "analysis")
+_PACKAGES = ("formats", "schema", "config", "kernels", "store", "analysis")
 _ROOT = Path(__file__).absolute().parent
 
 

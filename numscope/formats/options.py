@@ -13,7 +13,7 @@ MAX_SQUARE = 128
 
 
 @dataclass(frozen=True)
-class Option:
+class RecipeKey:
     key: str
     meaning: str
     scalings: tuple[Scaling, ...]
@@ -59,29 +59,29 @@ _WHOLE = _words("row", "tensor")
 _RULES = {**_words("floor", "ceil", "even", "rceil", "max_minus_1"), "max": "floor"}
 
 OPTIONS = (
-    Option("algo", "Take the history's largest amax, or its newest", (_DELAYED,),
+    RecipeKey("algo", "Take the history's largest amax, or its newest", (_DELAYED,),
            _words("max", "most_recent")),
-    Option("block", "Values that share a scale", (_AMAX, _MX), _WHOLE, _SIZES),
-    Option("block", "Values that share a scale", (_NVFP4,), numbers=_SIZES),
-    Option("compute", "Round every step to float32, or to the tensor's dtype as DeepSpeed does",
+    RecipeKey("block", "Values that share a scale", (_AMAX, _MX), _WHOLE, _SIZES),
+    RecipeKey("block", "Values that share a scale", (_NVFP4,), numbers=_SIZES),
+    RecipeKey("compute", "Round every step to float32, or to the tensor's dtype as DeepSpeed does",
            (_INTEGER,), _words("fp32", "dtype")),
-    Option("element", "The element format", (_AMAX, _DELAYED, _MX), FLOAT_FORMATS),
-    Option("group", "Values that share a scale", (_INTEGER,), _WHOLE, _SIZES, renames="block"),
-    Option("hadamard", "Rotate each run of 16 values first", (_MX, _NVFP4), _SWITCH),
-    Option("history", "Maxima remembered", (_DELAYED,), numbers=range(1, 65537)),
-    Option("margin", "Binades of headroom", (_DELAYED,), numbers=range(33)),
-    Option("pow2", "Round the scale down to a power of two", (_AMAX,), _SWITCH),
-    Option("rounding", "To nearest with the format's own ties, with ties away from zero, or at "
+    RecipeKey("element", "The element format", (_AMAX, _DELAYED, _MX), FLOAT_FORMATS),
+    RecipeKey("group", "Values that share a scale", (_INTEGER,), _WHOLE, _SIZES, renames="block"),
+    RecipeKey("hadamard", "Rotate each run of 16 values first", (_MX, _NVFP4), _SWITCH),
+    RecipeKey("history", "Maxima remembered", (_DELAYED,), numbers=range(1, 65537)),
+    RecipeKey("margin", "Binades of headroom", (_DELAYED,), numbers=range(33)),
+    RecipeKey("pow2", "Round the scale down to a power of two", (_AMAX,), _SWITCH),
+    RecipeKey("rounding", "To nearest with the format's own ties, with ties away from zero, or at "
            "random", _FLOATS, _words("nearest", "away", "stochastic")),
-    Option("rule", "How a block's maximum gives its exponent", (_MX,), _RULES),
-    Option("seed", "Seed of stochastic rounding", _FLOATS, numbers=range(2**32)),
-    Option("shift", "Multiply scaled values by 2^shift; below 0 leaves headroom",
+    RecipeKey("rule", "How a block's maximum gives its exponent", (_MX,), _RULES),
+    RecipeKey("seed", "Seed of stochastic rounding", _FLOATS, numbers=range(2**32)),
+    RecipeKey("shift", "Multiply scaled values by 2^shift; below 0 leaves headroom",
            (_NONE, _AMAX, _MX), numbers=range(-48, 49)),
-    Option("square", "Share a scale over block × block tiles", (_AMAX, _MX, _NVFP4), _SWITCH),
-    Option("symmetric", "Scale by the largest magnitude, with no offset", (_INTEGER,), _SWITCH),
-    Option("variant", "Whose arithmetic", (_AMAX,), _words("te", "torchao", "deepseek")),
-    Option("variant", "Whose arithmetic", (_MX,), _words("ocp", "te")),
-    Option("variant", "Whose arithmetic", (_NVFP4,), _words("te", "torchao")),
+    RecipeKey("square", "Share a scale over block × block tiles", (_AMAX, _MX, _NVFP4), _SWITCH),
+    RecipeKey("symmetric", "Scale by the largest magnitude, with no offset", (_INTEGER,), _SWITCH),
+    RecipeKey("variant", "Whose arithmetic", (_AMAX,), _words("te", "torchao", "deepseek")),
+    RecipeKey("variant", "Whose arithmetic", (_MX,), _words("ocp", "te")),
+    RecipeKey("variant", "Whose arithmetic", (_NVFP4,), _words("te", "torchao")),
 )  # fmt: skip
 
 
@@ -101,7 +101,7 @@ def with_options(base: Recipe, typed: Mapping[str, str]) -> Recipe:
         # Power-of-two scales are the habit of the base recipe's library, not of the others.
         defaults = replace(base, pow2=False)
     recipe = replace(defaults, **changes)
-    check(recipe)
+    _check_together(recipe)
     spelt = [
         f"{key}={option.spell(getattr(recipe, option.attribute))}"
         for key, option in sorted(options.items())
@@ -110,7 +110,7 @@ def with_options(base: Recipe, typed: Mapping[str, str]) -> Recipe:
     return replace(recipe, name=":".join([base.name, *spelt]))
 
 
-def check(recipe: Recipe) -> None:
+def _check_together(recipe: Recipe) -> None:
     """Refuse settings that are valid alone but not together."""
     block = recipe.block
     if recipe.square and (isinstance(block, str) or block > MAX_SQUARE):

@@ -22,7 +22,7 @@ class Scaling(StrEnum):
 
 @dataclass(frozen=True)
 class Recipe:
-    """`options.py` says what each field after `scaling` means and which scalings have it."""
+    """An element format and its scaling. `options.py` says what each later field means."""
 
     name: str
     element: ElementFormat
@@ -57,7 +57,7 @@ class Recipe:
 
     @property
     def is_layer_dtype(self) -> bool:
-        """A 16-bit cast holds a GEMM's results as well as its operands."""
+        """Whether it is a 16-bit cast, which holds a GEMM's results as well as its operands."""
         return self.scaling is Scaling.NONE and self.element.bits >= 16
 
     @property
@@ -67,7 +67,7 @@ class Recipe:
 
     @property
     def bits_per_value(self) -> float:
-        """Block scales included. One scale a row or a tensor counts as nothing."""
+        """The bits of a value and its share of a block's scale. A row's or a tensor's is free."""
         if isinstance(self.block, str):
             return self.element.bits
         if self.scaling is Scaling.INTEGER:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
-from numscope.kernels.casts import Cast
+from numscope.kernels.casts import Cast, Casts
 from numscope.schema.fingerprint import Encoding
 
 ENCODINGS = {
@@ -18,44 +19,37 @@ ENCODINGS = {
 
 @dataclass(frozen=True)
 class TensorStats:
-    """The first read of a tensor."""
+    """The moments and the fingerprint of a matrix, which its first read gives."""
 
-    moments: torch.Tensor
+    moments: Tensor
     # The fingerprint, as rising count * 2^16 + pattern. A device pads it with zeros to 65,536.
-    entries: torch.Tensor
+    entries: Tensor
 
 
 class Backend(Protocol):
-    """Matrices are 2-D, contiguous, not empty, and of a dtype in ENCODINGS.
+    """The four operations of a back end.
 
-    An `extent` is the moments that scales of the whole tensor come from: the matrix's own, those
-    of the tensor that it is a piece of, or those of an amax history.
+    Matrices are 2-D, contiguous, not empty, and of a dtype in ENCODINGS. An `extent` is the moments
+    that scales of the whole tensor come from: the matrix's own, those of the tensor that it is a
+    piece of, or those of an amax history.
     """
 
     @property
     def name(self) -> str: ...
 
-    def survey(self, matrix: torch.Tensor) -> TensorStats: ...
+    def read_stats(self, matrix: Tensor) -> TensorStats: ...
 
-    def errors(
-        self,
-        matrix: torch.Tensor,
-        survey: TensorStats,
-        casts: tuple[Cast, ...],
-        extent: torch.Tensor,
-    ) -> torch.Tensor:
+    def errors(self, matrix: Tensor, stats: TensorStats, casts: Casts, extent: Tensor) -> Tensor:
         """One row of error totals for each cast."""
 
-    def quantize(
-        self, matrix: torch.Tensor, cast: Cast, extent: torch.Tensor | None
-    ) -> torch.Tensor:
+    def quantize(self, matrix: Tensor, cast: Cast, extent: Tensor | None) -> Tensor:
         """The rounded values, as float32."""
 
-    def hadamard(self, matrix: torch.Tensor, axis: int, inverse: bool) -> torch.Tensor:
+    def hadamard(self, matrix: Tensor, axis: int, inverse: bool) -> Tensor:
         """Rotate runs of 16 along `axis` into bfloat16, or back into float32."""
 
 
-def merge_totals(rows: torch.Tensor, sums: int) -> torch.Tensor:
+def merge_totals(rows: Tensor, sums: int) -> Tensor:
     """Merge vectors of totals along the second-last axis."""
     return torch.cat([rows[..., :sums].sum(-2), rows[..., sums:].amax(-2)], -1)
 

@@ -1,4 +1,4 @@
-"""A recipe lowered to the plain numbers that every back end reads."""
+"""A recipe lowered to plain numbers, and the constants, that every back end reads."""
 
 import functools
 import math
@@ -18,6 +18,15 @@ EVEN, AWAY, STOCHASTIC = range(3)
 WHOLE = 0
 NO_TAPER = 1000
 
+# TransformerEngine's fixed signs for the Hadamard transform. Bit i set: value i is negated.
+HADAMARD_SIGNS = sum(1 << i for i, sign in enumerate("+++-+------+-+--") if sign == "-")
+
+# The two multipliers of MurmurHash3's finalizer, which turns a position into noise.
+NOISE_MIX = (0x85EBCA6B, 0xC2B2AE35)
+
+TORCHAO_MIN_AMAX = 1e-12
+DEEPSEEK_MIN_AMAX = 1e-4
+
 _FORMULAS = {
     (Scaling.AMAX, "te"): TE,
     (Scaling.AMAX, "torchao"): TORCHAO,
@@ -29,7 +38,10 @@ _FORMULAS = {
 
 @dataclass(frozen=True, eq=False)
 class Cast:
-    """Compared by identity, as casts key several caches on every tensor. `lower` caches them."""
+    """A recipe along one axis, as the numbers that a kernel needs.
+
+    Casts are compared by identity, as they key several caches on every tensor. `lower` caches them.
+    """
 
     formula: int
     tile_rows: int
@@ -92,7 +104,7 @@ class Cast:
 
     @functools.cached_property
     def unseeded(self) -> "Cast":
-        """All that a compiled kernel depends on: a new seed is only a new argument."""
+        """The cast without its seed, which is an argument and needs no new compiled kernel."""
         cast = replace(self, noise_start=0)
         return _UNSEEDED.setdefault(repr(cast), cast)
 
@@ -119,6 +131,7 @@ class Cast:
         return -(-rows // height) * -(-cols // width)
 
 
+Casts = tuple[Cast, ...]
 _UNSEEDED: dict[str, Cast] = {}
 
 
@@ -175,7 +188,7 @@ def _formula(recipe: Recipe) -> int:
 
 
 def _bump_at(recipe: Recipe) -> int:
-    """Every MX rule is `floor`, plus one if the maximum's 23 mantissa bits reach this."""
+    """The 23-bit mantissa from which an MX rule gives one more than the `floor` rule does."""
     element = recipe.element
     # MXINT8's step is 2^-6 over its top binade, which is six mantissa bits.
     top_bits = element.bits - 2 if element.integer else element.mantissa_bits

@@ -20,7 +20,7 @@ class AmaxHistory:
         self._amax: torch.Tensor | None = None
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """Its tensors are never changed in place, so they need no copy."""
+        """The history's tensors. They are never changed in place, so they need no copy."""
         if self._maxima is None or self._amax is None:
             return {}
         return {"maxima": self._maxima, "amax": self._amax}

@@ -34,7 +34,7 @@ def _diagnose(device: torch.device) -> Diagnosis:
     x = torch.randn(16384 if on_gpu else 4096, 4096, device=device).bfloat16()
     backend, copy = backend_for(x.device), torch.empty_like(x)
     checked = backend if isinstance(backend, SelfChecking) else SelfChecking(backend)
-    uses = casts_for_role("input", tuple(map(parse_scheme, DEFAULT_RECIPES)))
+    operand_casts = casts_for_role("input", tuple(map(parse_scheme, DEFAULT_RECIPES)))
 
     def speed(work: Callable[[], object]) -> float:
         seconds = []
@@ -49,7 +49,7 @@ def _diagnose(device: torch.device) -> Diagnosis:
     speeds = (
         speed(lambda: copy.copy_(x)),
         speed(lambda: Reduction(x, backend=checked)),
-        speed(lambda: Reduction(x, uses, backend=checked)),
+        speed(lambda: Reduction(x, operand_casts, backend=checked)),
     )
     name = torch.cuda.get_device_name() if on_gpu else f"cpu, {torch.get_num_threads()} threads"
     return Diagnosis(name, backend.name, tuple(checked.fallbacks), *speeds)

@@ -43,14 +43,19 @@ def measure(
     typed: dict[str, OperandCast] = {}
     for text in [recipes] if isinstance(recipes, str | Recipe) else recipes:
         recipe = parse_recipe(text)
-        use = OperandCast(recipe.name, recipe, axis if recipe.depends_on_axis else None)
-        if typed.setdefault(text if isinstance(text, str) else recipe.name, use) != use:
+        operand_cast = OperandCast(recipe.name, recipe, axis if recipe.depends_on_axis else None)
+        if (
+            typed.setdefault(text if isinstance(text, str) else recipe.name, operand_cast)
+            != operand_cast
+        ):
             raise InputError(f"Two different recipes are named {recipe.name!r}. Rename one.")
-    uses = tuple(dict.fromkeys(typed.values()))
-    _check_history(history, [use.recipe for use in uses])
-    histories = dict.fromkeys(uses, history) if history else None
-    errors = dict(zip(uses, Reduction(x, uses, histories).result()[1], strict=True))
-    return {text: errors[use] for text, use in typed.items()}
+    operand_casts = tuple(dict.fromkeys(typed.values()))
+    _check_history(history, [operand_cast.recipe for operand_cast in operand_casts])
+    histories = dict.fromkeys(operand_casts, history) if history else None
+    errors = dict(
+        zip(operand_casts, Reduction(x, operand_casts, histories).result()[1], strict=True)
+    )
+    return {text: errors[operand_cast] for text, operand_cast in typed.items()}
 
 
 def _check_history(history: AmaxHistory | None, recipes: list[Recipe]) -> None:

@@ -55,66 +55,84 @@ class _Combined:
 
 def reduce_heads(
     x: torch.Tensor,
-    uses: tuple[OperandCast, ...],
+    operand_casts: tuple[OperandCast, ...],
     histories: Histories,
     extent: torch.Tensor | None = None,
 ) -> Pending:
-    """The last two dimensions are one head's matrix."""
-    crossing = [use for use in uses if x.dim() > 2 and x.numel() and _cut_by(use, x.shape[-2])]
-    plain = tuple(use for use in uses if use not in crossing)
+    """Reduce a stack of heads, each of which is a matrix in the last two dimensions."""
+    crossing = [
+        operand_cast
+        for operand_cast in operand_casts
+        if x.dim() > 2 and x.numel() and _cut_by(operand_cast, x.shape[-2])
+    ]
+    plain = tuple(operand_cast for operand_cast in operand_casts if operand_cast not in crossing)
     groups, parts = [plain], [Reduction(x, plain, histories, extent=extent)]
-    if columns := tuple(use for use in crossing if not use.recipe.square):
+    if columns := tuple(
+        operand_cast for operand_cast in crossing if not operand_cast.recipe.square
+    ):
         # Transposed, each head's columns are rows, and blocks never cross a row's end.
-        along_rows = tuple(dataclasses.replace(use, axis=-1) for use in columns)
+        along_rows = tuple(dataclasses.replace(operand_cast, axis=-1) for operand_cast in columns)
         groups.append(columns)
         parts.append(Reduction(x.transpose(-2, -1).contiguous(), along_rows, extent=extent))
-    for use in crossing:
-        if use.recipe.square:
-            padded = functional.pad(x, (0, 0, 0, -x.shape[-2] % int(use.recipe.block)))
-            groups.append((use,))
-            parts.append(Reduction(padded, (use,), extent=extent))
+    for operand_cast in crossing:
+        if operand_cast.recipe.square:
+            padded = functional.pad(x, (0, 0, 0, -x.shape[-2] % int(operand_cast.recipe.block)))
+            groups.append((operand_cast,))
+            parts.append(Reduction(padded, (operand_cast,), extent=extent))
 
     def combine(results: list[Result]) -> Result:
         summary, found = results[0][0], {}
         for group, (_, errors) in zip(groups, results, strict=True):
-            for use, error in zip(group, errors, strict=True):
-                numel = error.numel if use.recipe.hadamard else summary.numel
-                found[use] = dataclasses.replace(error, axis=use.axis, numel=numel)
-        return summary, tuple(found[use] for use in uses)
+            for operand_cast, error in zip(group, errors, strict=True):
+                numel = error.numel if operand_cast.recipe.hadamard else summary.numel
+                found[operand_cast] = dataclasses.replace(
+                    error, axis=operand_cast.axis, numel=numel
+                )
+        return summary, tuple(found[operand_cast] for operand_cast in operand_casts)
 
     return _Combined([*parts], combine) if crossing else parts[0]
 
 
-def reduce_pieces(pieces: Pieces, uses: tuple[OperandCast, ...], histories: Histories) -> Pending:
-    """It makes the pieces twice: scales of the whole tensor need its extremes first."""
+def reduce_pieces(
+    pieces: Pieces, operand_casts: tuple[OperandCast, ...], histories: Histories
+) -> Pending:
+    """Reduce a stack piece by piece. Each is made twice, as scales need all the extremes first."""
     moments, heights = [], set()
     for piece in pieces.make():
         data = as_matrix(piece).data
-        moments.append(backend_for(data.device).survey(data).moments)
+        moments.append(backend_for(data.device).read_stats(data).moments)
         heights.add(piece.shape[-2])
     extent = merge_totals(torch.stack(moments), totals.MOMENT_SUMS)
-    frozen = {use: FrozenHistory(history, extent, use.recipe) for use, history in histories.items()}
+    frozen = {
+        operand_cast: FrozenHistory(history, extent, operand_cast.recipe)
+        for operand_cast, history in histories.items()
+    }
     # Two cases are near, not exact: a block that a cut splits, and a rotated tensor's maximum.
     cut = heights != {pieces.shape[-2]}
-    near = [use.recipe.hadamard or (cut and _cut_by(use, PIECE_ROWS)) for use in uses]
+    near = [
+        operand_cast.recipe.hadamard or (cut and _cut_by(operand_cast, PIECE_ROWS))
+        for operand_cast in operand_casts
+    ]
     shape = pieces.shape
 
     def combine(results: list[Result]) -> Result:
         summary = functools.reduce(merge_summaries, (summary for summary, _ in results))
-        by_use = zip(*(errors for _, errors in results), strict=True)
-        merged = (functools.reduce(merge_errors, errors) for errors in by_use)
+        by_cast = zip(*(errors for _, errors in results), strict=True)
+        merged = (functools.reduce(merge_errors, errors) for errors in by_cast)
         return dataclasses.replace(summary, shape=shape), tuple(
             dataclasses.replace(error, exact=error.exact and not inexact)
             for error, inexact in zip(merged, near, strict=True)
         )
 
-    return _Combined([reduce_heads(p, uses, frozen, extent) for p in pieces.make()], combine)
+    return _Combined(
+        [reduce_heads(p, operand_casts, frozen, extent) for p in pieces.make()], combine
+    )
 
 
-def _cut_by(use: OperandCast, rows: int) -> bool:
-    """Whether an edge every so many rows falls inside the use's blocks."""
-    recipe = use.recipe
-    if recipe.block == "tensor" or not (use.axis == 0 or recipe.square):
+def _cut_by(operand_cast: OperandCast, rows: int) -> bool:
+    """Whether an edge every so many rows falls inside the cast's blocks."""
+    recipe = operand_cast.recipe
+    if recipe.block == "tensor" or not (operand_cast.axis == 0 or recipe.square):
         return False
     if isinstance(recipe.block, str):
         return True

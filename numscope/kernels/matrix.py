@@ -15,7 +15,7 @@ _WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
 
 @dataclass(frozen=True)
 class Matrix:
-    """The last dimension is the columns; all others together are the rows."""
+    """A tensor as a matrix: its last dimension is the columns, and all others are the rows."""
 
     data: torch.Tensor
     # Whether `data` is the transpose: a column-major tensor is read where it lies.

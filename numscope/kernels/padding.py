@@ -13,9 +13,10 @@ _NAN = {Encoding.BF16: 0x7FC0, Encoding.FP16: 0x7E00, Encoding.FP32_TOP16: 0x7FC
 
 
 class Unpadded:
-    """Padding becomes NaN, which statistics skip; the host then takes it out of the counts.
+    """A reduction whose statistics leave padding tokens out.
 
-    Recipe errors stay those of the whole tensor, as the GEMM saw it.
+    Padding becomes NaN, which statistics skip, and the host then takes it out of the counts. Recipe
+    errors stay those of the whole tensor, as the GEMM saw it.
     """
 
     def __init__(self, whole: Pending, x: torch.Tensor, real: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ _PACK_FROM = 4096
 
 
 class Readings:
-    """Numbers go in as 0-d tensors, and come out as float64, in the same order."""
+    """Collects 0-d tensors, and gives them back as float64 in the same order."""
 
     def __init__(self) -> None:
         self._loose: list[torch.Tensor] = []
@@ -21,7 +21,7 @@ class Readings:
         self._lock = threading.Lock()
 
     def add(self, *numbers: torch.Tensor) -> int:
-        """The index of the first."""
+        """Add numbers, and return the index of the first."""
         with self._lock:
             self._loose += numbers
             self._count += len(numbers)
@@ -55,7 +55,7 @@ class Readings:
         return all(event.query() for event in self._arrivals)
 
     def values(self) -> np.ndarray:
-        """It waits for the device, unless they have been sent and have `arrived`."""
+        """Every number. This waits for the device, unless all were sent and have `arrived`."""
         self.send()
         for event in self._arrivals:
             if not event.query():

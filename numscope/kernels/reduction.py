@@ -15,7 +15,7 @@ from numscope.kernels.backend import Backend, TensorStats
 from numscope.kernels.casts import Cast, lower
 from numscope.kernels.delayed import AmaxHistory
 from numscope.kernels.matrix import Matrix, as_matrix
-from numscope.kernels.reference.backend import moments_of
+from numscope.kernels.reference.backend import compute_moments
 from numscope.kernels.rotation import Rotated
 from numscope.kernels.selection import backend_for
 from numscope.kernels.transfer import Transfer
@@ -43,26 +43,27 @@ class _Step:
 
     casts: tuple[Cast, ...]
     # Set for a cast that needs more than the matrix: a history or a rotation.
-    use: OperandCast | None = None
+    operand_cast: OperandCast | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class _Plan:
     steps: tuple[_Step, ...]
-    # For each use, its step and its row in that step's result.
+    # For each operand cast, its step and its row in that step's result.
     places: tuple[tuple[int, int], ...]
 
 
 class Reduction:
-    """Reads the tensor at once and keeps no reference to it. `result` may run on any thread.
+    """One tensor's summary and errors, queued on its device.
 
-    If the tensor is a piece of a larger one, `extent` is the moments of the whole.
+    The tensor is read at once, and no reference to it is kept. `result` may run on any thread. If
+    the tensor is a piece of a larger one, `extent` is the moments of the whole.
     """
 
     def __init__(
         self,
         tensor: torch.Tensor,
-        uses: tuple[OperandCast, ...] = (),
+        operand_casts: tuple[OperandCast, ...] = (),
         histories: Mapping[OperandCast, AmaxHistory] | None = None,
         backend: Backend | None = None,
         extent: torch.Tensor | None = None,
@@ -71,20 +72,20 @@ class Reduction:
         data, device = matrix.data, matrix.data.device
         self._dtype, self._shape = tensor.dtype, tensor.shape
         self._encoding, self._exact, self._size = matrix.encoding, matrix.exact, tuple(data.shape)
-        self._uses = uses
-        self._plan = _plan(uses, matrix.encoding, matrix.flipped)
+        self._uses = operand_casts
+        self._plan = _plan(operand_casts, matrix.encoding, matrix.flipped)
         # For each step: its errors, and the moments of the values that it rounded.
         self._measured: list[torch.Tensor] = []
         if not data.numel():
             self._measure_nothing()
             return
         backend = backend or backend_for(device)
-        survey = backend.survey(data)
-        self._entries = survey.entries
-        self._moments = survey.moments if matrix.exact else moments_of(tensor.to(device))
-        extent = survey.moments if extent is None else extent
+        stats = backend.read_stats(data)
+        self._entries = stats.entries
+        self._moments = stats.moments if matrix.exact else compute_moments(tensor.to(device))
+        extent = stats.moments if extent is None else extent
         for step in self._plan.steps:
-            self._measured += _measure(backend, matrix, survey, extent, step, histories or {})
+            self._measured += _measure(backend, matrix, stats, extent, step, histories or {})
         self._transfer = Transfer(device)
 
     @property
@@ -101,11 +102,13 @@ class Reduction:
         packed = entries.numpy()
         fingerprint = totals.unpack_fingerprint(self._encoding, packed[: np.count_nonzero(packed)])
         dtype, shape = str(self._dtype).removeprefix("torch."), tuple(self._shape)
-        summary = totals.summary_from(moments.tolist(), dtype, shape, fingerprint)
+        summary = totals.to_summary(moments.tolist(), dtype, shape, fingerprint)
         values = [part.tolist() for part in measured]
         errors = [
-            totals.error_from(values[2 * step][row], values[2 * step + 1], use, blocks, self._exact)
-            for use, (step, row), blocks in zip(
+            totals.to_quantization_stats(
+                values[2 * step][row], values[2 * step + 1], operand_cast, blocks, self._exact
+            )
+            for operand_cast, (step, row), blocks in zip(
                 self._uses, self._plan.places, _block_counts(self._plan, self._size), strict=True
             )
         ]
@@ -138,51 +141,53 @@ def rounded(
     if recipe.hadamard:
         values = Rotated(backend, data, _data_axis(axis, matrix), cast).quantize()
     else:
-        extent = _extent_of(data, backend) if cast.needs_extent else None
+        extent = _find_extent(data, backend) if cast.needs_extent else None
         if extent is not None and recipe.scaling is Scaling.DELAYED:
             extent = (history or AmaxHistory()).advance(extent, recipe)
         values = backend.quantize(data, cast, extent)
     return (values.t() if matrix.flipped else values).reshape(tensor.shape).to(tensor.device)
 
 
-def _extent_of(data: torch.Tensor, backend: Backend) -> torch.Tensor:
-    """Scales need only the extremes. On a CPU those take a tenth of a survey's time."""
+def _find_extent(data: torch.Tensor, backend: Backend) -> torch.Tensor:
+    """Find the extremes that scales need. On a CPU that is ten times as fast as `read_stats`."""
     if data.is_cpu:
         low, high = (end.item() for end in data.aminmax())
         if math.isfinite(high - low):
             extent = list(totals.NO_MOMENTS)
             extent[totals.MAX], extent[totals.NEG_MIN] = high, -low
             return torch.tensor(extent, dtype=torch.float64, device="cpu")
-    return backend.survey(data).moments
+    return backend.read_stats(data).moments
 
 
 def _measure(
     backend: Backend,
     matrix: Matrix,
-    survey: TensorStats,
+    stats: TensorStats,
     extent: torch.Tensor,
     step: _Step,
     histories: Mapping[OperandCast, AmaxHistory],
 ) -> list[torch.Tensor]:
-    use = step.use
-    if use and use.recipe.hadamard:
-        rotated = Rotated(backend, matrix.data, _data_axis(use.axis, matrix), step.casts[0])
+    operand_cast = step.operand_cast
+    if operand_cast and operand_cast.recipe.hadamard:
+        rotated = Rotated(
+            backend, matrix.data, _data_axis(operand_cast.axis, matrix), step.casts[0]
+        )
         return [rotated.errors()[None], rotated.moments]
-    if use:
-        extent = (histories.get(use) or AmaxHistory()).advance(extent, use.recipe)
-    return [backend.errors(matrix.data, survey, step.casts, extent), survey.moments]
+    if operand_cast:
+        extent = (histories.get(operand_cast) or AmaxHistory()).advance(extent, operand_cast.recipe)
+    return [backend.errors(matrix.data, stats, step.casts, extent), stats.moments]
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(uses: tuple[OperandCast, ...], encoding: Encoding, flipped: bool) -> _Plan:
+def _plan(operand_casts: tuple[OperandCast, ...], encoding: Encoding, flipped: bool) -> _Plan:
     shared: dict[Cast, int] = {}
     alone: list[_Step] = []
     places = []
-    for use in uses:
-        cast = _cast(use.recipe, use.axis, encoding, flipped)
-        if use.recipe.hadamard or use.recipe.scaling is Scaling.DELAYED:
+    for operand_cast in operand_casts:
+        cast = _cast(operand_cast.recipe, operand_cast.axis, encoding, flipped)
+        if operand_cast.recipe.hadamard or operand_cast.recipe.scaling is Scaling.DELAYED:
             places.append((len(alone), 0))
-            alone.append(_Step((cast,), use))
+            alone.append(_Step((cast,), operand_cast))
         else:
             places.append((-1, shared.setdefault(cast, len(shared))))
     steps = [*alone, _Step(tuple(shared))] if shared else alone

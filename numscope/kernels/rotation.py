@@ -27,13 +27,13 @@ class Rotated:
         # Scales need the extremes of every piece first. Only a lone piece is worth keeping.
         if len(self._where) == 1:
             self._kept = list(self._pieces())
-        every = torch.stack([survey.moments for _, _, survey in self._pieces()])
+        every = torch.stack([stats.moments for _, _, stats in self._pieces()])
         self.moments = merge_totals(every, totals.MOMENT_SUMS)
 
     def errors(self) -> torch.Tensor:
         rows = [
-            self._backend.errors(piece, survey, (self._cast_at(where),), self.moments)[0]
-            for where, piece, survey in self._pieces()
+            self._backend.errors(piece, stats, (self._cast_at(where),), self.moments)[0]
+            for where, piece, stats in self._pieces()
         ]
         return merge_totals(torch.stack(rows), totals.ERROR_SUMS)
 
@@ -61,4 +61,4 @@ class Rotated:
             if missing:
                 piece = functional.pad(piece, (0, missing) if self._axis else (0, 0, 0, missing))
             rotated = self._backend.hadamard(piece.contiguous(), self._axis, inverse=False)
-            yield where, rotated, self._backend.survey(rotated)
+            yield where, rotated, self._backend.read_stats(rotated)

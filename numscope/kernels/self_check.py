@@ -5,21 +5,23 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from numscope.kernels.backend import Backend, TensorStats
-from numscope.kernels.casts import Cast
+from numscope.kernels.casts import Cast, Casts
 from numscope.kernels.reference.backend import ReferenceBackend
 from numscope.kernels.totals import INFS, NANS
 
 log = logging.getLogger("numscope")
 Result = TypeVar("Result")
-Probe = Callable[[Backend, torch.Tensor], list[torch.Tensor]]
+Probe = Callable[[Backend, Tensor], list[Tensor]]
 
 
 class SelfChecking:
-    """Checks each kernel on first use, which is the one time that it waits for the device.
+    """Checks each kernel of a fast back end against the reference, on first use.
 
-    A kernel that differs, or fails to build then or later, is replaced by the torch reference.
+    That is the one time that it waits for the device. A kernel that differs, or fails to build then
+    or later, is replaced by the reference.
     """
 
     def __init__(self, fast: Backend) -> None:
@@ -28,43 +30,35 @@ class SelfChecking:
         self._fast, self._reference = fast, ReferenceBackend()
         self._trusted: dict[Hashable, bool] = {}
 
-    def survey(self, matrix: torch.Tensor) -> TensorStats:
-        def probe(backend: Backend, x: torch.Tensor) -> list[torch.Tensor]:
-            survey = backend.survey(x)
-            return [survey.moments, survey.entries[survey.entries != 0]]
+    def read_stats(self, matrix: Tensor) -> TensorStats:
+        def probe(backend: Backend, x: Tensor) -> list[Tensor]:
+            stats = backend.read_stats(x)
+            return [stats.moments, stats.entries[stats.entries != 0]]
 
         return self._run(
-            matrix, [(("fingerprint",), probe)], lambda backend: backend.survey(matrix)
+            matrix, [(("fingerprint",), probe)], lambda backend: backend.read_stats(matrix)
         )
 
-    def errors(
-        self,
-        matrix: torch.Tensor,
-        survey: TensorStats,
-        casts: tuple[Cast, ...],
-        extent: torch.Tensor,
-    ) -> torch.Tensor:
-        def probe_of(cast: Cast) -> Probe:
-            def probe(backend: Backend, x: torch.Tensor) -> list[torch.Tensor]:
-                found = self._reference.survey(x)
+    def errors(self, matrix: Tensor, stats: TensorStats, casts: Casts, extent: Tensor) -> Tensor:
+        def make_probe(cast: Cast) -> Probe:
+            def probe(backend: Backend, x: Tensor) -> list[Tensor]:
+                found = self._reference.read_stats(x)
                 return [backend.errors(x, found, (cast,), _finite(found.moments))]
 
             return probe
 
-        probes = [(("errors", cast.unseeded), probe_of(cast)) for cast in casts]
-        return self._run(matrix, probes, lambda b: b.errors(matrix, survey, casts, extent))
+        probes = [(("errors", cast.unseeded), make_probe(cast)) for cast in casts]
+        return self._run(matrix, probes, lambda b: b.errors(matrix, stats, casts, extent))
 
-    def quantize(
-        self, matrix: torch.Tensor, cast: Cast, extent: torch.Tensor | None
-    ) -> torch.Tensor:
-        def probe(backend: Backend, x: torch.Tensor) -> list[torch.Tensor]:
-            return [backend.quantize(x, cast, _finite(self._reference.survey(x).moments))]
+    def quantize(self, matrix: Tensor, cast: Cast, extent: Tensor | None) -> Tensor:
+        def probe(backend: Backend, x: Tensor) -> list[Tensor]:
+            return [backend.quantize(x, cast, _finite(self._reference.read_stats(x).moments))]
 
         probes = [(("quantize", cast.unseeded), probe)]
         return self._run(matrix, probes, lambda backend: backend.quantize(matrix, cast, extent))
 
-    def hadamard(self, matrix: torch.Tensor, axis: int, inverse: bool) -> torch.Tensor:
-        def probe(backend: Backend, x: torch.Tensor) -> list[torch.Tensor]:
+    def hadamard(self, matrix: Tensor, axis: int, inverse: bool) -> Tensor:
+        def probe(backend: Backend, x: Tensor) -> list[Tensor]:
             return [backend.hadamard(x, axis, inverse).float()]
 
         probes = [(("hadamard", axis, inverse), probe)]
@@ -72,7 +66,7 @@ class SelfChecking:
 
     def _run(
         self,
-        matrix: torch.Tensor,
+        matrix: Tensor,
         probes: Sequence[tuple[tuple[Hashable, ...], Probe]],
         call: Callable[[Backend], Result],
     ) -> Result:
@@ -102,7 +96,7 @@ class SelfChecking:
         return call(self._reference)
 
 
-def _probe_tensor(ragged: tuple[bool, bool], dtype: torch.dtype) -> torch.Tensor:
+def _probe_tensor(ragged: tuple[bool, bool], dtype: torch.dtype) -> Tensor:
     """Heavy tails, with a zero row, subnormals, a NaN and an inf. The global RNG is untouched."""
     generator = torch.Generator("cpu").manual_seed(0)
     shape = (144 + 3 * ragged[0], 384 + 5 * ragged[1])
@@ -114,14 +108,14 @@ def _probe_tensor(ragged: tuple[bool, bool], dtype: torch.dtype) -> torch.Tensor
     return x.to(dtype)
 
 
-def _finite(moments: torch.Tensor) -> torch.Tensor:
+def _finite(moments: Tensor) -> Tensor:
     """The extent of the finite values, as a NaN or an inf would make most scales trivial."""
     extent = moments.clone()
     extent[NANS : INFS + 1] = 0
     return extent
 
 
-def _agree(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+def _agree(got: Tensor, wanted: Tensor) -> bool:
     # Only float64 sums may differ, by their order.
     tolerance = 1e-7 if wanted.dtype == torch.float64 else 0.0
     if not wanted.is_floating_point():

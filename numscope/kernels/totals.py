@@ -32,11 +32,11 @@ NO_ERRORS = (0.0,) * ERROR_SUMS + (-math.inf,) * (ERROR_SLOTS - ERROR_SUMS)
 
 
 def unpack_fingerprint(encoding: Encoding, entries: NDArray[np.int64]) -> Fingerprint:
-    """Kernels pack each entry as count * 2^16 + pattern."""
+    """Unpack the entries that kernels write as count * 2^16 + pattern."""
     return Fingerprint(encoding, entries.astype(np.uint16), entries >> 16)
 
 
-def summary_from(
+def to_summary(
     moments: Sequence[float], dtype: str, shape: tuple[int, ...], fingerprint: Fingerprint
 ) -> Summary:
     count = moments[FINITE]
@@ -66,20 +66,20 @@ def summary_from(
     )
 
 
-def error_from(
+def to_quantization_stats(
     errors: Sequence[float],
     moments: Sequence[float],
-    use: OperandCast,
+    operand_cast: OperandCast,
     blocks: int | None,
     exact: bool,
 ) -> QuantizationStats:
     figures = {name: kind(errors[slot]) for slot, (name, kind) in enumerate(KERNEL_FIGURES.items())}
-    scaled = use.recipe.scaling is not Scaling.NONE and math.isfinite(errors[SCALE_MAX])
+    scaled = operand_cast.recipe.scaling is not Scaling.NONE and math.isfinite(errors[SCALE_MAX])
     return QuantizationStats(
-        recipe=use.scheme,
-        operand_recipe=use.recipe.name,
-        axis=use.axis,
-        gemm=use.gemm and use.gemm.value,
+        recipe=operand_cast.scheme,
+        operand_recipe=operand_cast.recipe.name,
+        axis=operand_cast.axis,
+        gemm=operand_cast.gemm and operand_cast.gemm.value,
         numel=int(moments[FINITE] + moments[NANS] + moments[INFS]),
         nonzero=int(moments[FINITE] - moments[ZEROS]),
         signal_energy=moments[SQUARES],

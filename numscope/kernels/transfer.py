@@ -11,15 +11,16 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def parked(tensor: torch.Tensor) -> torch.Tensor:
-    """On the host, and not to be read there: it is for `to(device)` on the same stream."""
+    """Move a tensor to the host with no wait. Only `to(device)` on this stream may read it."""
     # torch copies a tensor with gaps through memory that is not pinned, and so waits for it.
     return tensor if tensor.is_cpu else tensor.contiguous().to("cpu", non_blocking=True)
 
 
 class Transfer:
-    """Made on the training thread, once the work that fills some tensors is queued.
+    """Brings results to the host, without making the training thread wait.
 
-    That records an event and nothing more. `fetch` runs on another thread, and does the waiting.
+    Make it on the training thread once the work that fills the tensors is queued, which records
+    an event. `fetch` runs on another thread, and does the waiting.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -55,8 +55,8 @@ def matrix(dtype, shape=(4096, 4096)):
 backend = TritonBackend(launch=build)
 dtypes = list(ENCODINGS)
 for dtype in dtypes:
-    case = f"survey {dtype}"
-    backend.survey(matrix(dtype))
+    case = f"stats {dtype}"
+    backend.read_stats(matrix(dtype))
     case = f"atomics {dtype}"
     TritonBackend(launch=build, shared_histogram=False).fingerprint(matrix(dtype))
 for axis, inverse in ((-1, False), (0, False), (-1, True), (0, True)):
@@ -81,8 +81,12 @@ cases += [("mxfp8", torch.bfloat16, axis, (4096, 4096)) for axis in (-1, 0)]
 for name, dtype, axis, shape in cases:
     case = f"{name} {dtype} {axis} {shape}"
     x = matrix(dtype, shape)
-    survey = backend.survey(x) if shape in edges else TritonBackend(lambda *_, **__: None).survey(x)
+    stats = (
+        backend.read_stats(x)
+        if shape in edges
+        else TritonBackend(lambda *_, **__: None).read_stats(x)
+    )
     cast = lower(parse_recipe(name), axis, ENCODINGS[dtype])
-    backend.errors(x, survey, (cast,), survey.moments)
-    backend.quantize(x, cast, survey.moments)
+    backend.errors(x, stats, (cast,), stats.moments)
+    backend.quantize(x, cast, stats.moments)
 print(json.dumps(built))

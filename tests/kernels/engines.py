@@ -26,10 +26,10 @@ class Engine:
         return rounded(x.to(self.device), parse_recipe(recipe), axis, history, self.backend).cpu()
 
     def measure_all(self, x, recipes, axis=-1):
-        uses = tuple(
+        operand_casts = tuple(
             OperandCast(recipe.name, recipe, axis) for recipe in map(parse_recipe, recipes)
         )
-        return Reduction(x.to(self.device), uses, backend=self.backend).result()[1]
+        return Reduction(x.to(self.device), operand_casts, backend=self.backend).result()[1]
 
     def measure(self, x, recipe, axis=-1):
         return self.measure_all(x, [recipe], axis)[0]

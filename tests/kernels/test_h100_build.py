@@ -41,7 +41,7 @@ def test_large_tensors_are_read_sixteen_bytes_at_a_time(built):
     wide = [
         entry
         for entry in built
-        if entry["kernel"] == "count_patterns" and entry["case"].startswith("survey")
+        if entry["kernel"] == "count_patterns" and entry["case"].startswith("stats")
     ]
     wide += [
         e for e in built if e["case"].startswith("mxfp8 torch.bfloat16") and "4096" in e["case"]
@@ -55,7 +55,7 @@ def test_the_fingerprint_counts_in_shared_memory_where_triton_can(built):
     from numscope.kernels.gpu.backend import SHARED_HISTOGRAM
 
     [entry] = [
-        e for e in built if (e["kernel"], e["case"]) == ("count_patterns", "survey torch.bfloat16")
+        e for e in built if (e["kernel"], e["case"]) == ("count_patterns", "stats torch.bfloat16")
     ]
     shared = any(op.startswith(("atom", "red")) and ".shared" in op for op in entry["opcodes"])
     assert shared == SHARED_HISTOGRAM

@@ -48,7 +48,7 @@ def test_sound_kernels_pass_their_check(fast, caplog):
 @pytest.mark.parametrize(
     ("operation", "spoil"),
     [
-        ("survey", lambda found: dataclasses.replace(found, entries=found.entries + 2**16)),
+        ("read_stats", lambda found: dataclasses.replace(found, entries=found.entries + 2**16)),
         ("errors", lambda found: found * 1.0001),
         ("quantize", lambda found: torch.where(found.abs() < 1e-30, 1e-30, found)),
         ("hadamard", lambda found: found.flip(0)),

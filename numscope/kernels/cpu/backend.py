@@ -2,16 +2,18 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from numscope.kernels import totals
 from numscope.kernels.backend import ENCODINGS, TensorStats
-from numscope.kernels.casts import Cast
+from numscope.kernels.casts import Cast, Casts
 from numscope.kernels.cpu import hadamard, matrices
 from numscope.kernels.cpu.strips import DTYPE_CODES, own_scratch
-from numscope.kernels.cpu.survey import survey
-from numscope.kernels.cpu.threads import borrow_openmp_of, run_shards, shard_count
+from numscope.kernels.cpu.tensor_stats import read_stats
+from numscope.kernels.cpu.threads import run_shards, shard_count, share_openmp_runtime
+from numscope.schema.fingerprint import Encoding
 
-borrow_openmp_of(torch._C.__file__)
+share_openmp_runtime(torch._C.__file__)
 
 _WORD = np.dtype(np.uint16).str
 _NO_EXTENT = np.array(totals.NO_MOMENTS)
@@ -20,45 +22,27 @@ _NO_EXTENT = np.array(totals.NO_MOMENTS)
 class NumbaBackend:
     name = "numba"
 
-    def survey(self, matrix: torch.Tensor) -> TensorStats:
-        moments, entries = survey(_words(matrix), ENCODINGS[matrix.dtype], torch.get_num_threads())
+    def read_stats(self, matrix: Tensor) -> TensorStats:
+        words, encoding, _ = _arguments(matrix)
+        moments, entries = read_stats(words, encoding, torch.get_num_threads())
         return TensorStats(torch.from_numpy(moments), torch.from_numpy(entries))
 
-    def errors(
-        self,
-        matrix: torch.Tensor,
-        survey: TensorStats,
-        casts: tuple[Cast, ...],
-        extent: torch.Tensor,
-    ) -> torch.Tensor:
-        rows, cols = matrix.shape
-        errors = matrices.errors_of(
-            _words(matrix),
-            ENCODINGS[matrix.dtype],
-            (rows, cols),
-            survey.entries.numpy(),
-            casts,
-            extent.numpy(),
-            torch.get_num_threads(),
+    def errors(self, matrix: Tensor, stats: TensorStats, casts: Casts, extent: Tensor) -> Tensor:
+        entries, threads = stats.entries.numpy(), torch.get_num_threads()
+        errors = matrices.measure_errors(
+            *_arguments(matrix), entries, casts, extent.numpy(), threads
         )
         return torch.from_numpy(errors)
 
-    def quantize(
-        self, matrix: torch.Tensor, cast: Cast, extent: torch.Tensor | None
-    ) -> torch.Tensor:
-        rows, cols = matrix.shape
+    def quantize(self, matrix: Tensor, cast: Cast, extent: Tensor | None) -> Tensor:
+        moments = _NO_EXTENT if extent is None else extent.numpy()
         values = matrices.rounded_values(
-            _words(matrix),
-            ENCODINGS[matrix.dtype],
-            (rows, cols),
-            cast,
-            _NO_EXTENT if extent is None else extent.numpy(),
-            torch.get_num_threads(),
+            *_arguments(matrix), cast, moments, torch.get_num_threads()
         )
         return torch.from_numpy(values)
 
-    def hadamard(self, matrix: torch.Tensor, axis: int, inverse: bool) -> torch.Tensor:
-        words, dtype, (rows, cols) = _words(matrix), ENCODINGS[matrix.dtype], matrix.shape
+    def hadamard(self, matrix: Tensor, axis: int, inverse: bool) -> Tensor:
+        words, dtype, (rows, cols) = _arguments(matrix)
         rotated = np.empty(0 if inverse else rows * cols, np.uint16)
         restored = np.empty(rows * cols if inverse else 0, np.float32)
         shards = shard_count(rows * cols)
@@ -77,9 +61,12 @@ class NumbaBackend:
 
 
 class _Memory:
-    """`.numpy()` would forbid resizing the storage for good, which is how FSDP frees weights."""
+    """Shows a tensor's memory to NumPy.
 
-    def __init__(self, matrix: torch.Tensor) -> None:
+    `.numpy()` would forbid resizing the storage for good, which is how FSDP frees weights.
+    """
+
+    def __init__(self, matrix: Tensor) -> None:
         self._owner = matrix
         self.__array_interface__ = {
             "version": 3,
@@ -89,5 +76,7 @@ class _Memory:
         }
 
 
-def _words(matrix: torch.Tensor) -> np.ndarray:
-    return np.asarray(_Memory(matrix))
+def _arguments(matrix: Tensor) -> tuple[np.ndarray, Encoding, tuple[int, int]]:
+    """The matrix as kernels take it: its 16-bit words, their encoding, and its shape."""
+    rows, cols = matrix.shape
+    return np.asarray(_Memory(matrix)), ENCODINGS[matrix.dtype], (rows, cols)

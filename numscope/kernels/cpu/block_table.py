@@ -9,7 +9,7 @@ few thousand cells instead of the tensor.
 import numpy as np
 
 from numscope.kernels import casts, totals
-from numscope.kernels.casts import Cast
+from numscope.kernels.casts import Cast, Casts
 from numscope.kernels.cpu import strips as layout
 from numscope.kernels.cpu.jit import Array, bits_of, f32, f64, from_bits, i32, kernel, u32
 from numscope.kernels.cpu.lowering import as_array
@@ -40,7 +40,7 @@ def fits(cast: Cast) -> bool:
 
 
 def errors_by_table(
-    words: Array, shape: tuple[int, int], group: tuple[Cast, ...], threads: int
+    words: Array, shape: tuple[int, int], group: Casts, threads: int
 ) -> Array | None:
     """Error totals of casts that share a tile shape, or None if a block is out of the range."""
     # Maxima whose mantissas every rule treats alike share a class.
@@ -102,7 +102,7 @@ def _fill(
     table: Array,
     seen: Array,
 ) -> bool:
-    """`seen` gets the zero blocks, and the largest and smallest maximum of the others."""
+    """Fill the table, and `seen`: the zero blocks, and the extreme maxima of the others."""
     amax, cells = strips[layout.AMAX], strips[layout.KEYS].view(np.uint32)
     anchors = strips[layout.TILE_UP]
     span = STRIP // width * width

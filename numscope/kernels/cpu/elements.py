@@ -25,7 +25,7 @@ from numscope.kernels.cpu.rounding import (
     round_magnitude_by_adding,
     round_on_bits,
     round_step,
-    steps_of,
+    step_format,
     tapered_bits,
 )
 from numscope.kernels.cpu.strips import ELEMENTS, MAGNITUDE_BITS, OUTPUT
@@ -38,7 +38,7 @@ def round_strip(
     """Fill ELEMENTS (scaled and rounded, not saturated) and OUTPUT (the values that come back)."""
     up, down, offset = factors
     count, elements, y = len(x), strips[ELEMENTS], strips[OUTPUT]
-    low, high, steps, formula = cast.min_value, cast.max_value, steps_of(cast), cast.formula
+    low, high, steps, formula = cast.min_value, cast.max_value, step_format(cast), cast.formula
     divides = formula in (casts.DEEPSEEK, casts.SYMMETRIC)
     if is_plain(cast):
         adder = adder_for(cast.mantissa_bits, cast.min_exponent, high)
@@ -75,7 +75,7 @@ def round_strip(
 
 @helper
 def is_plain(cast: CastRow) -> bool:
-    """Multiply, round to even, multiply: what most recipes do."""
+    """Whether the cast just multiplies, rounds to even and multiplies, as most recipes do."""
     divides = cast.formula in (casts.DEEPSEEK, casts.SYMMETRIC, casts.TORCHAO, casts.AFFINE)
     return not divides and _rounds_by_adding(cast)
 

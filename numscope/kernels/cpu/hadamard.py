@@ -1,7 +1,6 @@
 """The Hadamard transform of runs of 16 values."""
 
-from numscope.kernels.casts import EVEN
-from numscope.kernels.constants import HADAMARD_SIGNS
+from numscope.kernels.casts import EVEN, HADAMARD_SIGNS
 from numscope.kernels.cpu.jit import Array, bits_of, f32, helper, i32, kernel
 from numscope.kernels.cpu.rounding import round_on_bits
 from numscope.kernels.cpu.strips import decode

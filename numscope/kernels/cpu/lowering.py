@@ -6,7 +6,7 @@ import operator
 
 import numpy as np
 
-from numscope.kernels.casts import Cast
+from numscope.kernels.casts import Cast, Casts
 
 _NUMPY_TYPES: dict[object, type] = {int: np.int32, float: np.float32, bool: np.bool_}
 _CAST = np.dtype(
@@ -21,5 +21,5 @@ _values_of = operator.attrgetter(*_CAST.names or ())
 
 
 @functools.lru_cache(maxsize=1024)
-def as_array(casts: tuple[Cast, ...]) -> np.ndarray:
+def as_array(casts: Casts) -> np.ndarray:
     return np.array([_values_of(cast) for cast in casts], _CAST)

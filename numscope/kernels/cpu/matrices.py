@@ -6,13 +6,13 @@ import functools
 import numpy as np
 
 from numscope.kernels import totals
-from numscope.kernels.casts import STOCHASTIC, WHOLE, Cast
+from numscope.kernels.casts import STOCHASTIC, WHOLE, Cast, Casts
 from numscope.kernels.cpu import block_table
 from numscope.kernels.cpu.jit import Array
 from numscope.kernels.cpu.lowering import as_array
 from numscope.kernels.cpu.strips import DTYPE_CODES, ONES, STRIP, own_scratch
-from numscope.kernels.cpu.survey import distinct_values
 from numscope.kernels.cpu.sweep import sweep, tally_weighted
+from numscope.kernels.cpu.tensor_stats import distinct_values
 from numscope.kernels.cpu.threads import run_shards, shard_count
 from numscope.schema.fingerprint import Encoding
 
@@ -23,12 +23,12 @@ _NO_ERRORS = np.array(totals.NO_ERRORS)
 _NO_OUTPUT = np.empty(0, np.float32)
 
 
-def errors_of(
+def measure_errors(
     words: Array,
     encoding: Encoding,
     shape: Shape,
     entries: Array,
-    casts: tuple[Cast, ...],
+    casts: Casts,
     extent: Array,
     threads: int,
 ) -> Array:
@@ -37,7 +37,7 @@ def errors_of(
     for way, indices, group in _plan(casts, encoding, large):
         found = None
         if way == BY_FINGERPRINT:
-            found = errors_of_values(*distinct_values(entries, encoding), group, extent)
+            found = measure_distinct_values(*distinct_values(entries, encoding), group, extent)
         elif way == BY_TABLE:
             found = block_table.errors_by_table(words, _reshaped(shape, group), group, threads)
         if found is None:
@@ -48,8 +48,8 @@ def errors_of(
     return errors
 
 
-def errors_of_values(values: Array, counts: Array, casts: tuple[Cast, ...], extent: Array) -> Array:
-    """For order-free casts, from distinct values and their counts."""
+def measure_distinct_values(values: Array, counts: Array, casts: Casts, extent: Array) -> Array:
+    """Measure order-free casts from a tensor's distinct values and their counts."""
     errors = _blank(len(casts))
     tally_weighted(values, counts, counts, as_array(casts), extent, own_scratch().strips, errors)
     return errors
@@ -65,9 +65,7 @@ def rounded_values(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
-    casts: tuple[Cast, ...], encoding: Encoding, large: bool
-) -> list[tuple[int, Array, tuple[Cast, ...]]]:
+def _plan(casts: Casts, encoding: Encoding, large: bool) -> list[tuple[int, Array, Casts]]:
     tabled = collections.defaultdict(list)
     counted, swept = [], []
     for index, cast in enumerate(casts):
@@ -91,7 +89,7 @@ def _sweep(
     words: Array,
     encoding: Encoding,
     shape: Shape,
-    casts: tuple[Cast, ...],
+    casts: Casts,
     extent: Array,
     threads: int,
     output: Array,
@@ -115,7 +113,7 @@ def _sweep(
 
 
 @functools.lru_cache(maxsize=1024)
-def _reshaped(shape: Shape, casts: tuple[Cast, ...]) -> Shape:
+def _reshaped(shape: Shape, casts: Casts) -> Shape:
     """Join short rows into full strips, where no cast can tell."""
     rows, cols = shape
     if 2 * cols > STRIP or not all(_ignores_row_ends(cast, cols) for cast in casts):

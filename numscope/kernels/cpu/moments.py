@@ -30,7 +30,7 @@ def merge_into_first(rows: Array) -> None:
     merged = rows[0]
     for index in range(1, len(rows)):
         row = rows[index]
-        _absorb((row[FINITE], row[SUM], row[M2], row[M3], row[M4]), merged)
+        _merge_moments((row[FINITE], row[SUM], row[M2], row[M3], row[M4]), merged)
         for slot in (totals.ZEROS, totals.NANS, totals.INFS, totals.L1, totals.SQUARES):
             merged[slot] += row[slot]
         for slot in range(totals.MOMENT_SUMS, totals.MOMENT_SLOTS):
@@ -38,8 +38,8 @@ def merge_into_first(rows: Array) -> None:
 
 
 @helper
-def _absorb(spread: Spread, moments: Array) -> None:
-    """Both move to their common mean. Powers about zero would cancel when the mean is large."""
+def _merge_moments(spread: Spread, moments: Array) -> None:
+    """Merge two sets of moments about their common mean. Powers about zero could cancel."""
     count, total = spread[0] + moments[FINITE], spread[1] + moments[SUM]
     earlier = moments[FINITE], moments[SUM], moments[M2], moments[M3], moments[M4]
     moments[FINITE], moments[SUM] = count, total
@@ -88,7 +88,7 @@ def _add_finite(x: Array, moments: Array) -> None:
     moments[totals.ZEROS] += zeros
     moments[totals.L1] += l1
     moments[totals.SQUARES] += m2 + total * mean
-    _absorb((count, total, m2, m3, m4), moments)
+    _merge_moments((count, total, m2, m3, m4), moments)
 
 
 @helper
@@ -116,4 +116,4 @@ def _add_any(x: Array, counts: Array, moments: Array) -> None:
     moments[totals.INFS] += everything - finites - nans
     moments[totals.L1] += l1
     moments[totals.SQUARES] += squares
-    _absorb((finites, total, m2, m3, m4), moments)
+    _merge_moments((finites, total, m2, m3, m4), moments)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from numscope.kernels import casts
-from numscope.kernels.constants import NOISE_MIX
+from numscope.kernels.casts import NOISE_MIX
 from numscope.kernels.cpu.jit import bits_of, f32, from_bits, i32, inlined, u32
 from numscope.kernels.cpu.strips import INF_BITS, MAGNITUDE_BITS
 
@@ -17,13 +17,13 @@ FLOAT32_MAX = f32(casts.FLOAT32_MAX)
 
 
 @inlined
-def with_sign_of(magnitude: float, value: float) -> float:
+def copy_sign(magnitude: float, value: float) -> float:
     return from_bits(i32(bits_of(magnitude) | (bits_of(value) & ~MAGNITUDE_BITS)))
 
 
 @inlined
 def clamp(value: float, low: float, high: float) -> float:
-    """NaN stays NaN."""
+    """Clamp a value, and leave NaN as it is."""
     value = high if value > high else value
     return low if value < low else value
 
@@ -46,14 +46,14 @@ def round_magnitude_by_adding(magnitude: float, adder: tuple[int, int, int]) -> 
 
 @inlined
 def round_by_adding(value: float, adder: tuple[int, int, int]) -> float:
-    return with_sign_of(round_magnitude_by_adding(abs(value), adder), value)
+    return copy_sign(round_magnitude_by_adding(abs(value), adder), value)
 
 
 @inlined
 def round_on_bits(
     value: float, mantissa_bits: int, min_exponent: int, rounding: int, noise: int
 ) -> float:
-    """Any rounding and any range, at about twice the cost. `noise` has 24 bits."""
+    """Round in any mode and range, at about twice the cost of adding. `noise` has 24 bits."""
     magnitude = i32(bits_of(value) & MAGNITUDE_BITS)
     exponent = i32(max(i32(magnitude >> 23), i32(1)) - 127)
     dropped = i32(23 - mantissa_bits + max(i32(min_exponent - exponent), i32(0)))
@@ -73,7 +73,7 @@ def round_on_bits(
     rounded = from_bits(i32((magnitude + nudge) & ~mask))
     if dropped > 23:
         rounded = step if reaches_step and magnitude > 0 else f32(0)
-    return value if magnitude >= INF_BITS else with_sign_of(rounded, value)
+    return value if magnitude >= INF_BITS else copy_sign(rounded, value)
 
 
 @inlined
@@ -95,7 +95,7 @@ def noise_at(position: int) -> int:
 
 
 @inlined
-def steps_of(cast: CastRow) -> tuple[int, int, float]:
+def step_format(cast: CastRow) -> tuple[int, int, float]:
     return cast.step_mantissa_bits, cast.step_min_exponent, cast.step_max
 
 
@@ -106,7 +106,7 @@ def round_step(value: float, steps: tuple[int, int, float]) -> float:
     if mantissa_bits == 23:
         return value
     rounded = round_on_bits(value, mantissa_bits, min_exponent, casts.EVEN, 0)
-    return with_sign_of(INF, value) if abs(rounded) > largest else rounded
+    return copy_sign(INF, value) if abs(rounded) > largest else rounded
 
 
 @inlined

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from numscope.kernels import casts, totals
-from numscope.kernels.constants import DEEPSEEK_MIN_AMAX, TORCHAO_MIN_AMAX
+from numscope.kernels.casts import DEEPSEEK_MIN_AMAX, TORCHAO_MIN_AMAX
 from numscope.kernels.cpu.jit import Array, bits_of, f32, f64, from_bits, helper, i32, inlined
 from numscope.kernels.cpu.rounding import (
     FLOAT32_MAX,
@@ -15,7 +15,7 @@ from numscope.kernels.cpu.rounding import (
     clamp,
     round_step,
     round_to_e4m3,
-    steps_of,
+    step_format,
 )
 from numscope.kernels.cpu.strips import AMAX, HIGH, INF_BITS, LOW, TILE_DOWN, TILE_UP
 
@@ -40,7 +40,7 @@ def scale_whole_tensor(extent: Array, cast: CastRow, strips: Array) -> None:
 def scale_tiles(tiles: int, cast: CastRow, whole_amax: float, strips: Array) -> None:
     """Fill TILE_UP (value to element) and TILE_DOWN (element to value) from AMAX, HIGH and LOW."""
     amax, up, down = strips[AMAX], strips[TILE_UP], strips[TILE_DOWN]
-    target, pow2, steps, one = cast.target, cast.pow2, steps_of(cast), f32(1)
+    target, pow2, steps, one = cast.target, cast.pow2, step_format(cast), f32(1)
     if cast.formula == casts.FIXED:
         up[0], down[0] = target, one / target
     elif cast.formula == casts.MX:

@@ -36,7 +36,7 @@ ONES = np.ones(STRIP)
 
 
 class Scratch:
-    """About 1.1 MB for each thread that has run a kernel."""
+    """A thread's working memory, of about 1.1 MB."""
 
     def __init__(self) -> None:
         # The padding lets a fill run past its tile, and keeps rows out of each other's cache sets.
@@ -52,7 +52,7 @@ _scratch: dict[int, Scratch] = {}
 
 
 def own_scratch() -> Scratch:
-    """Not a threading.local, which an OpenMP thread would lose after each call into Python."""
+    """This thread's scratch. An OpenMP thread would lose a threading.local after each call."""
     thread = threading.get_ident()
     return _scratch.get(thread) or _scratch.setdefault(thread, Scratch())
 

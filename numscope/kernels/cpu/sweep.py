@@ -63,14 +63,14 @@ def sweep(
 
 @helper
 def region_rows(rows: int, cols: int, shards: int) -> int:
-    """Lower regions for a small matrix, so that every shard gets some."""
+    """The height of a region: less for a small matrix, so that every shard gets some."""
     enough = -(-rows // REGION_ROWS) * -(-cols // STRIP) >= 4 * shards
     return REGION_ROWS if enough or shards == 1 else REGION_ROWS // 4
 
 
 @helper
 def owned(start: int, stop: int, tile: int, size: int) -> tuple[int, int]:
-    """A region owns the tiles that begin in it, so any tile size fits any region."""
+    """The span of the tiles that begin in a region. So any tile size fits any region."""
     return min(-(-start // tile) * tile, size), min(-(-stop // tile) * tile, size)
 
 

@@ -17,24 +17,24 @@ MIN_SHARD = 2**16
 # Each shard counts patterns in 32 bits.
 MAX_SHARD = 2**31
 
-_Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _pool: ThreadPoolExecutor
 _on_openmp: Any = None
 
 
-def borrow_openmp_of(library: str) -> None:
-    """GNU's, LLVM's and Intel's runtimes all have this entry point."""
+def share_openmp_runtime(library: str) -> None:
+    """Run shards on the library's OpenMP threads. GNU, LLVM and Intel all have GOMP_parallel."""
     global _on_openmp
     try:
         _on_openmp = ctypes.CDLL(library).GOMP_parallel
     except (OSError, AttributeError):
         return
-    _on_openmp.argtypes = [_Work, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    _on_openmp.argtypes = [_Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     _on_openmp.restype = None
 
 
 def _new_pool() -> None:
-    """A forked child has none of its parent's threads, OpenMP's included."""
+    """Start new threads. A forked child has none of its parent's, OpenMP's included."""
     global _pool, _on_openmp
     _on_openmp = None
     _pool = ThreadPoolExecutor(MAX_SHARDS - 1, thread_name_prefix="numscope-kernel")
@@ -46,7 +46,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def shard_count(work: int, least: int = 2**20) -> int:
-    """It depends on size alone, so sums come out the same with any number of threads."""
+    """Choose a number of shards by size alone, so that sums do not depend on the threads."""
     if work < 2 * MIN_SHARD:
         return 1
     count = max(2, min(work // least, MAX_SHARDS), -(-work // MAX_SHARD))
@@ -70,7 +70,7 @@ def run_shards(task: Callable[[int], object], shards: int, threads: int) -> None
 
     if _on_openmp:
         # As many as torch uses, or OpenMP would end and restart the others.
-        _on_openmp(_Work(work), None, threads, 0)
+        _on_openmp(_Task(work), None, threads, 0)
     else:
         _run_on_pool(work, min(threads, shards, MAX_SHARDS))
     if failures:

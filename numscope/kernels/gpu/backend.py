@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 import triton
+from torch import Tensor
 
 from numscope.kernels import totals
 from numscope.kernels.backend import TensorStats, merge_totals
-from numscope.kernels.casts import STOCHASTIC, Cast
-from numscope.kernels.gpu import hadamard, survey, sweep
+from numscope.kernels.casts import STOCHASTIC, Cast, Casts
+from numscope.kernels.gpu import hadamard, sweep, tensor_stats
 from numscope.schema.fingerprint import PATTERNS
 
 _DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
@@ -40,7 +41,7 @@ class TritonBackend:
     chunk: int = CHUNK
     name: str = "triton"
 
-    def fingerprint(self, matrix: torch.Tensor) -> torch.Tensor:
+    def fingerprint(self, matrix: Tensor) -> Tensor:
         size = matrix.numel()
         # Clearing and reading the window's 4,096 counters must be small beside a block.
         window, block, warps = (2048, 16384, 16) if self.shared_histogram else (0, 4096, 8)
@@ -49,14 +50,14 @@ class TritonBackend:
         count = max(TABLES, triton.next_power_of_2(triton.cdiv(size, 2**30)))
         tables = matrix.new_zeros((min(count, programs), PATTERNS), dtype=torch.int32)
         self.launch(
-            survey.count_patterns, programs, _stored(matrix), tables, size,
+            tensor_stats.count_patterns, programs, _stored(matrix), tables, size,
             DTYPE=_DTYPES[matrix.dtype], TABLES=count, WINDOW=window, BLOCK=block, num_warps=warps,
         )  # fmt: skip
         entries = matrix.new_zeros(PATTERNS, dtype=torch.int64)
-        self.launch(survey.compact, 1, tables.sum(0), entries, BLOCK=8192, num_warps=16)
+        self.launch(tensor_stats.compact, 1, tables.sum(0), entries, BLOCK=8192, num_warps=16)
         return entries
 
-    def survey(self, matrix: torch.Tensor) -> TensorStats:
+    def read_stats(self, matrix: Tensor) -> TensorStats:
         entries = self.fingerprint(matrix)
         packed = matrix.dtype != torch.float32
         source = entries if packed else matrix
@@ -64,38 +65,32 @@ class TritonBackend:
         programs = min(PROGRAMS, triton.cdiv(size, block))
         partials = matrix.new_empty((programs, totals.MOMENT_SLOTS), dtype=torch.float64)
         constants = {"DTYPE": _DTYPES[matrix.dtype], "PACKED": packed, "BLOCK": block}
-        self.launch(survey.add_moments, programs, source, partials, size, **constants, num_warps=8)
         self.launch(
-            survey.add_central_moments, programs, source, partials, size,
+            tensor_stats.add_moments, programs, source, partials, size, **constants, num_warps=8
+        )
+        self.launch(
+            tensor_stats.add_central_moments, programs, source, partials, size,
             **constants, PROGRAMS=triton.next_power_of_2(PROGRAMS), num_warps=8,
         )  # fmt: skip
         return TensorStats(merge_totals(partials, totals.MOMENT_SUMS), entries)
 
-    def errors(
-        self,
-        matrix: torch.Tensor,
-        survey: TensorStats,
-        casts: tuple[Cast, ...],
-        extent: torch.Tensor,
-    ) -> torch.Tensor:
+    def errors(self, matrix: Tensor, stats: TensorStats, casts: Casts, extent: Tensor) -> Tensor:
         partials = matrix.new_zeros((len(casts), PROGRAMS, totals.ERROR_SLOTS), dtype=torch.float64)
         partials[..., totals.ERROR_SUMS :].fill_(-torch.inf)
         for cast, rows in zip(casts, partials.unbind(), strict=True):
             packed = cast.order_free and matrix.dtype != torch.float32
-            source = survey.entries[None] if packed else _stored(matrix)
+            source = stats.entries[None] if packed else _stored(matrix)
             self._sweep(source, matrix.dtype, cast, extent, rows, packed=packed, measure=True)
         return merge_totals(partials, totals.ERROR_SUMS)
 
-    def quantize(
-        self, matrix: torch.Tensor, cast: Cast, extent: torch.Tensor | None
-    ) -> torch.Tensor:
+    def quantize(self, matrix: Tensor, cast: Cast, extent: Tensor | None) -> Tensor:
         result = torch.empty_like(matrix, dtype=torch.float32)
         self._sweep(
             _stored(matrix), matrix.dtype, cast, extent, result, packed=False, measure=False
         )
         return result
 
-    def hadamard(self, matrix: torch.Tensor, axis: int, inverse: bool) -> torch.Tensor:
+    def hadamard(self, matrix: Tensor, axis: int, inverse: bool) -> Tensor:
         result = torch.empty_like(matrix, dtype=torch.float32 if inverse else torch.bfloat16)
         runs, each = matrix.numel() // 16, self.chunk // 16
         self.launch(
@@ -107,11 +102,11 @@ class TritonBackend:
 
     def _sweep(
         self,
-        source: torch.Tensor,
+        source: Tensor,
         dtype: torch.dtype,
         cast: Cast,
-        extent: torch.Tensor | None,
-        result: torch.Tensor,
+        extent: Tensor | None,
+        result: Tensor,
         *,
         packed: bool,
         measure: bool,
@@ -135,7 +130,7 @@ class TritonBackend:
         )  # fmt: skip
 
 
-def _stored(matrix: torch.Tensor) -> torch.Tensor:
+def _stored(matrix: Tensor) -> Tensor:
     return matrix if matrix.dtype == torch.float32 else matrix.view(torch.int16)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from numscope.kernels.constants import HADAMARD_SIGNS
+from numscope.kernels.casts import HADAMARD_SIGNS
 from numscope.kernels.gpu.values import bits_of, load_values, round_to_bfloat
 
 _SIGNS = tl.constexpr(HADAMARD_SIGNS)
@@ -16,7 +16,7 @@ def rotate(
     DTYPE: tl.constexpr, INVERSE: tl.constexpr, RUNS: tl.constexpr,
 ) -> None:
     # fmt: on
-    """The values of a run lie `stride` apart: 1 along rows, the row's length along columns."""
+    """Rotate runs of 16 values that lie `stride` apart: 1 along rows, a row along columns."""
     run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
     place = tl.arange(0, 16)[None, :]
     offsets = (run // stride * 16 + place) * stride + run % stride

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from numscope.kernels import casts, totals
-from numscope.kernels.constants import DEEPSEEK_MIN_AMAX, TORCHAO_MIN_AMAX
+from numscope.kernels.casts import DEEPSEEK_MIN_AMAX, TORCHAO_MIN_AMAX
 from numscope.kernels.gpu.values import (
     INF,
     INF_BITS,
@@ -48,7 +48,7 @@ def tensor_extremes(
 
 
 @triton.jit
-def scales_of(
+def tile_scales(
     amax: tl.tensor, low: tl.tensor, high: tl.tensor, whole_amax: tl.tensor, CAST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The factors from value to element, and from element to value."""

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from numscope.kernels import totals
-from numscope.kernels.gpu.scales import AFFINE, fake_quantize, scales_of, tensor_extremes
+from numscope.kernels.gpu.scales import AFFINE, fake_quantize, tensor_extremes, tile_scales
 from numscope.kernels.gpu.values import (
     INF,
     INF_BITS,
@@ -15,6 +15,7 @@ from numscope.kernels.gpu.values import (
     load_values,
 )
 
+_SUMS = tl.constexpr(totals.ERROR_SUMS)
 _SLOTS = tl.constexpr(totals.ERROR_SLOTS)
 
 
@@ -59,12 +60,12 @@ def sweep(
                 source, cols, top, bottom, left, right,
                 CAST, DTYPE, OVER_ROWS, OVER_COLS, ROWS, COLS,
             )  # fmt: skip
-            up, down = scales_of(amax, low, high, whole_amax, CAST)
+            up, down = tile_scales(amax, low, high, whole_amax, CAST)
             zero_tiles += (seen == 0).to(tl.int32)
             counted = (seen > 0) & (seen < INF_BITS) & (down < INF)
         else:
             low = whole_low
-            up, down = scales_of(whole_amax, low, whole_high, whole_amax, CAST)
+            up, down = tile_scales(whole_amax, low, whole_high, whole_amax, CAST)
             counted = down < INF
         scale_max = tl.where(counted & (down > scale_max), down, scale_max)
         scale_min = tl.where(counted & (down < scale_min), down, scale_min)
@@ -111,10 +112,10 @@ def sweep(
         slots = result + tl.program_id(0) * _SLOTS
         sums = (underflows, overflows, subnormals, poisoned,
                 underflow_energy, overflow_energy, rounding_energy, zero_tiles)  # fmt: skip
-        for slot in tl.static_range(8):
+        for slot in tl.static_range(_SUMS):
             tl.store(slots + slot, tl.sum(sums[slot].to(tl.float64)))
-        tl.store(slots + 8, tl.max(scale_max).to(tl.float64))
-        tl.store(slots + 9, tl.min(scale_min).to(tl.float64) * -1.0)
+        tl.store(slots + _SUMS, tl.max(scale_max).to(tl.float64))
+        tl.store(slots + _SUMS + 1, tl.min(scale_min).to(tl.float64) * -1.0)
 
 
 # fmt: off

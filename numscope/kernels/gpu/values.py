@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from numscope.kernels import casts
-from numscope.kernels.constants import NOISE_MIX
+from numscope.kernels.casts import NOISE_MIX
 
 # How values are stored. The host passes 16-bit floats as int16.
 BF16, FP16, FP32 = (tl.constexpr(code) for code in range(3))
@@ -55,7 +55,7 @@ def filled(like: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def divide(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
-    """Triton's `/` is approximate."""
+    """Divide exactly, which Triton's `/` does not."""
     top, bottom = tl.broadcast(top, bottom)
     return tl.math.div_rn(top, bottom)
 
@@ -67,7 +67,7 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def clamp(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
-    """NaN stays NaN."""
+    """Clamp values, and leave NaN as it is."""
     x = tl.where(x > filled(x, HIGH), filled(x, HIGH), x)
     return tl.where(x < filled(x, LOW), filled(x, LOW), x)
 
@@ -78,7 +78,7 @@ def nan_unless(valid: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _with_sign_of(magnitude: tl.tensor, x: tl.tensor) -> tl.tensor:
+def _copy_sign(magnitude: tl.tensor, x: tl.tensor) -> tl.tensor:
     return from_bits(bits_of(magnitude) | ((bits_of(x) >> 31) << 31))
 
 
@@ -89,7 +89,7 @@ def _round_by_adding(
     """Ties to even, by the hardware. Values past 2^102 stay there, which is all they need to."""
     exponent = tl.maximum(bits_of(x) & INF_BITS, (MIN_EXPONENT + 127) << 23)
     big = from_bits(tl.minimum(exponent, (102 + 127) << 23) + ((23 - MANTISSA_BITS) << 23))
-    return _with_sign_of((tl.abs(x) + big) - big, x)
+    return _copy_sign((tl.abs(x) + big) - big, x)
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def round_on_bits(
         reaches_step = tl.abs(x) >= step * (((1 << 24) - noise).to(tl.float32) * (1 / 2**24))
     below_step = tl.where(reaches_step & (magnitude > 0), bits_of(step), 0)
     rounded = tl.where(dropped > 23, below_step, (magnitude + nudge) & ~mask)
-    return _with_sign_of(from_bits(tl.where(magnitude >= INF_BITS, magnitude, rounded)), x)
+    return _copy_sign(from_bits(tl.where(magnitude >= INF_BITS, magnitude, rounded)), x)
 
 
 @triton.jit

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from numscope.kernels import totals
 from numscope.kernels.backend import TensorStats, merge_totals, pieces
-from numscope.kernels.casts import Cast
-from numscope.kernels.constants import HADAMARD_SIGNS
+from numscope.kernels.casts import HADAMARD_SIGNS, Cast, Casts
 from numscope.kernels.reference.scaling import Quantized, fake_quantize
 from numscope.schema.fingerprint import PATTERNS
 
@@ -18,22 +18,16 @@ PIECE = 2**21
 class ReferenceBackend:
     name = "torch"
 
-    def survey(self, matrix: torch.Tensor) -> TensorStats:
+    def read_stats(self, matrix: Tensor) -> TensorStats:
         table = torch.zeros(PATTERNS, dtype=torch.int64, device=matrix.device)
         for piece in matrix.reshape(-1).split(PIECE):
             patterns = _patterns(piece)
             table.index_add_(0, patterns, torch.ones_like(patterns))
         order = torch.argsort((table == 0).byte(), stable=True)
         entries = torch.where(table[order] > 0, (table[order] << 16) + order, 0)
-        return TensorStats(moments_of(matrix), entries)
+        return TensorStats(compute_moments(matrix), entries)
 
-    def errors(
-        self,
-        matrix: torch.Tensor,
-        survey: TensorStats,
-        casts: tuple[Cast, ...],
-        extent: torch.Tensor,
-    ) -> torch.Tensor:
+    def errors(self, matrix: Tensor, stats: TensorStats, casts: Casts, extent: Tensor) -> Tensor:
         rows = []
         for cast in casts:
             parts = [
@@ -43,15 +37,13 @@ class ReferenceBackend:
             rows.append(merge_totals(torch.stack(parts), totals.ERROR_SUMS))
         return torch.stack(rows)
 
-    def quantize(
-        self, matrix: torch.Tensor, cast: Cast, extent: torch.Tensor | None
-    ) -> torch.Tensor:
+    def quantize(self, matrix: Tensor, cast: Cast, extent: Tensor | None) -> Tensor:
         result = torch.empty_like(matrix, dtype=torch.float32)
         for where, quantized in _quantize_pieces(matrix, cast, extent):
             result[where] = quantized.values
         return result
 
-    def hadamard(self, matrix: torch.Tensor, axis: int, inverse: bool) -> torch.Tensor:
+    def hadamard(self, matrix: Tensor, axis: int, inverse: bool) -> Tensor:
         lines = matrix.float().movedim(axis, -1)
         signs = 1 - 2 * ((HADAMARD_SIGNS >> torch.arange(16, device=matrix.device)) & 1)
         runs = lines.reshape(-1, 16) * 0.25
@@ -65,8 +57,8 @@ class ReferenceBackend:
         return runs.reshape(lines.shape).movedim(-1, axis).contiguous()
 
 
-def moments_of(tensor: torch.Tensor) -> torch.Tensor:
-    """For any real dtype, in float64."""
+def compute_moments(tensor: Tensor) -> Tensor:
+    """The moments of a tensor of any real dtype, in float64."""
     parts = tensor.reshape(-1).split(PIECE)
     moments = merge_totals(torch.stack([_plain_moments(p) for p in parts]), totals.MOMENT_SUMS)
     mean = moments[totals.SUM] / moments[totals.FINITE].clamp(min=1)
@@ -77,7 +69,7 @@ def moments_of(tensor: torch.Tensor) -> torch.Tensor:
     return moments
 
 
-def _plain_moments(part: torch.Tensor) -> torch.Tensor:
+def _plain_moments(part: Tensor) -> Tensor:
     x = part.double()
     finite = x.isfinite()
     kept = torch.where(finite, x, 0)
@@ -90,7 +82,7 @@ def _plain_moments(part: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _patterns(values: torch.Tensor) -> torch.Tensor:
+def _patterns(values: Tensor) -> Tensor:
     if values.dtype != torch.float32:
         return values.view(torch.int16).long() & 0xFFFF
     bits = values.view(torch.int32).long()
@@ -98,7 +90,7 @@ def _patterns(values: torch.Tensor) -> torch.Tensor:
 
 
 def _quantize_pieces(
-    matrix: torch.Tensor, cast: Cast, extent: torch.Tensor | None
+    matrix: Tensor, cast: Cast, extent: Tensor | None
 ) -> Iterator[tuple[tuple[slice, slice], Quantized]]:
     tile = (1, 1) if cast.per_tensor else cast.tile(*matrix.shape)
     for rows, cols in pieces(matrix.shape, tile, PIECE):
@@ -106,7 +98,7 @@ def _quantize_pieces(
         yield (rows, cols), fake_quantize(matrix[rows, cols], placed, extent)
 
 
-def _tally(matrix: torch.Tensor, quantized: Quantized, cast: Cast) -> torch.Tensor:
+def _tally(matrix: Tensor, quantized: Quantized, cast: Cast) -> Tensor:
     x, y, elements = matrix.double(), quantized.values.double(), quantized.elements
     poisoned = x.isfinite() & ~y.isfinite()
     kept = x.isfinite() & y.isfinite()
@@ -126,5 +118,5 @@ def _tally(matrix: torch.Tensor, quantized: Quantized, cast: Cast) -> torch.Tens
     )
 
 
-def _max_where(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+def _max_where(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, values, -math.inf).max()

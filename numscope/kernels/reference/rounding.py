@@ -3,8 +3,7 @@
 import torch
 
 from numscope.kernels import casts
-from numscope.kernels.casts import Cast
-from numscope.kernels.constants import NOISE_MIX
+from numscope.kernels.casts import NOISE_MIX, Cast
 
 
 def floor_log2(x: torch.Tensor) -> torch.Tensor:
@@ -12,7 +11,7 @@ def floor_log2(x: torch.Tensor) -> torch.Tensor:
 
 
 def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
-    """As float64. `exp2` and `pow` are not promised to be exact on every device."""
+    """An exact power of two as float64, which `exp2` and `pow` do not promise on every device."""
     return ((exponent.long() + 1023) << 52).view(torch.float64)
 
 
@@ -42,7 +41,7 @@ def round_to_e4m3(x: torch.Tensor) -> torch.Tensor:
 
 
 def _noise(x: torch.Tensor, cast: Cast) -> torch.Tensor:
-    """Uniform in [0, 1), with 24 bits, from each value's position."""
+    """Uniform noise in [0, 1), with 24 bits, from each value's position."""
     rows, cols = (torch.arange(size, device=x.device) for size in x.shape)
     word = 2**32 - 1
     state = (cast.noise_start + rows[:, None] * cast.noise_row + cols * cast.noise_col) & word

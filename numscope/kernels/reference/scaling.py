@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as functional
 
 from numscope.kernels import casts, totals
-from numscope.kernels.casts import FLOAT32_MAX, Cast
-from numscope.kernels.constants import DEEPSEEK_MIN_AMAX, TORCHAO_MIN_AMAX
+from numscope.kernels.casts import DEEPSEEK_MIN_AMAX, FLOAT32_MAX, TORCHAO_MIN_AMAX, Cast
 from numscope.kernels.reference.rounding import (
     floor_log2,
     power_of_two,

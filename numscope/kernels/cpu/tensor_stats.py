@@ -26,7 +26,7 @@ TWO_TABLES_FROM = 2**16
 _NO_MOMENTS = np.array(totals.NO_MOMENTS)
 
 
-def survey(words: Array, encoding: Encoding, threads: int) -> tuple[Array, Array]:
+def read_stats(words: Array, encoding: Encoding, threads: int) -> tuple[Array, Array]:
     """The moments, and the fingerprint's packed entries."""
     dtype = DTYPE_CODES[encoding]
     size = len(words) // 2 if dtype == FP32 else len(words)
