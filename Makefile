@@ -6,13 +6,16 @@ INSTALL := $(PIP)
 TE_VERSION := 2.18.0
 TE := .venv/transformer-engine/transformer_engine-$(TE_VERSION).dist-info
 
-.PHONY: demo test test-all lint benchmarks gpu
+.PHONY: demo quick test test-all lint benchmarks gpu
 
 demo: .venv/installed
 	$(BIN)/numscope demo $(ARGS)
 
 # Three workers on two cores, as many tests wait for a server or a browser.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
+
+quick: .venv/installed-for-tests
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m quick $(ARGS)
 
 test: .venv/installed-for-tests $(TE)
 	$(PYTEST) -m "not thorough" $(ARGS)

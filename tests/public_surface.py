@@ -1,4 +1,4 @@
-"""Everything that users may rely on, from its declarations. Run it to write the listing.
+"""What users may rely on: all that the code offers and the manual documents. Run it to list that.
 
 A line is a subject and its items. What a caller must give is part of the subject, so that a new
 required argument counts as a change, and a new optional one as an addition.
@@ -27,6 +27,7 @@ from numscope.simulation.adaptive.options import Options
 from numscope.store.layout import FORMAT_VERSION
 from numscope.store.read.store import create_store
 from tests.cli.tree import command_tree
+from tests.docs.pages import PAGES, text_of
 
 LISTING = Path(__file__).with_suffix(".txt")
 COMMAND = "python -m tests.public_surface"
@@ -190,6 +191,25 @@ def surface():
     return found
 
 
+def documented(found):
+    """Without the fields of results that the manual never names, and all that lies below them."""
+    pages = (text_of(page) for page in PAGES if page != "architecture.md")
+    code = re.findall(r"```.*?```|`[^`]+`", "\n".join(pages), re.DOTALL)
+    words = set(re.findall(r"\w+", " ".join(code)))
+    kept = {}
+    for subject, items in found.items():
+        if subject.startswith("route GET /api/views/") and " answers " in subject:
+            continue  # The dashboard alone reads these.
+        if subject.startswith("python ") and not words >= set(re.findall(r"\.(\w+)", subject)):
+            continue
+        if re.search(r" has$| answers \d+$", subject):
+            if items := [item for item in items if item in words]:
+                kept[subject] = items
+        else:
+            kept[subject] = items
+    return kept
+
+
 def listed():
     lines = [line for line in LISTING.read_text("utf-8").splitlines() if not line.startswith("#")]
     return {subject: items.split() for subject, _, items in (x.partition(":") for x in lines)}
@@ -205,5 +225,5 @@ def lacking(first, second):
 
 if __name__ == "__main__":
     lines = [f"# What users may rely on. Written by `{COMMAND}`."]
-    lines += [" ".join([f"{subject}:", *items]) for subject, items in surface().items()]
+    lines += [" ".join([f"{subject}:", *items]) for subject, items in documented(surface()).items()]
     LISTING.write_text("\n".join(lines) + "\n", "utf-8")

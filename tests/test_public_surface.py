@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.public_surface import COMMAND, call, lacking, listed, surface
+from tests.public_surface import COMMAND, call, documented, lacking, listed, surface
 
 
 @pytest.fixture(scope="module")
@@ -20,13 +20,16 @@ def test_nothing_public_is_removed_or_changed(today):
         )
 
 
-def test_whatever_is_public_is_listed(today):
-    if new := lacking(today, listed()):
+def test_whatever_the_manual_documents_is_listed(today):
+    if new := lacking(documented(today), listed()):
         pytest.fail(
-            f"These are new, and must be kept once released. Make them private, or run `{COMMAND}`"
-            ":\n" + "\n".join(new),
+            f"These are new, and must be kept once released. Run `{COMMAND}`:\n" + "\n".join(new),
             pytrace=False,
         )
+
+
+def test_only_what_the_manual_documents_is_listed(today):
+    assert lacking(listed(), documented(today)) == []
 
 
 @pytest.mark.parametrize(

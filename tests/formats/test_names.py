@@ -3,6 +3,8 @@ import pytest
 import numscope
 from numscope.errors import InputError
 from numscope.formats import PRESETS, RECIPES, casts_for_role, parse_recipe, parse_scheme
+
+pytestmark = pytest.mark.quick
 from numscope.formats.options import OPTIONS
 
 
@@ -81,8 +83,8 @@ def test_bits_per_value_include_scales(name, bits):
 
 
 def described(role, *names):
-    uses = casts_for_role(role, tuple(map(parse_scheme, names)))
-    return [(use.recipe.name, use.axis, use.gemm) for use in uses]
+    casts = casts_for_role(role, tuple(map(parse_scheme, names)))
+    return [(cast.recipe.name, cast.axis, cast.gemm) for cast in casts]
 
 
 def test_operands_are_blocked_along_each_gemms_summed_axis():
