@@ -195,7 +195,8 @@ def documented(found):
     """Without the fields of results that the manual never names, and all that lies below them."""
     pages = (text_of(page) for page in PAGES if page != "architecture.md")
     code = re.findall(r"```.*?```|`[^`]+`", "\n".join(pages), re.DOTALL)
-    words = set(re.findall(r"\w+", " ".join(code)))
+    # An analysis is named as the command spells it.
+    words = set(re.findall(r"\w+", " ".join(code + [text.replace("-", "_") for text in code])))
     kept = {}
     for subject, items in found.items():
         if subject.startswith("route GET /api/views/") and " answers " in subject:
