@@ -18,7 +18,7 @@ from numscope import analysis, capture
 from numscope.analysis.planning import baselines, files
 from numscope.analysis.planning.scores import read_scores
 from numscope.cli.demo import comparison, training
-from numscope.simulation.trials import kl_between
+from numscope.simulation.validation import kl_between
 from numscope.store.read.store import open_run
 
 HIGH, LOW, SHARE = "mxfp8", "mxfp4", 0.5

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import numscope
 from numscope import analysis, capture
-from numscope.analysis.cost import cards, job
+from numscope.analysis.cost import job
 from numscope.api.app import create_app
-from numscope.config import plan_file, weight_rules
-from numscope.config.settings import AlertRules, Section, Settings, Webhook
+from numscope.config import cards, plan_file
+from numscope.config.settings import AlertRules, Section, Settings
+from numscope.config.webhooks import Webhook
 from numscope.formats import PRESETS, RECIPES, Recipe, Scheme
 from numscope.formats.options import OPTIONS
 from numscope.formats.recipes import ALIASES
@@ -171,10 +172,10 @@ def keys():
             [k if v is dataclasses.MISSING else f"{k}={spelt(v)}" for k, v in defaults],
         )
     yield "keys of plan", plan_file.KEYS
-    yield "keys of plan layers", plan_file.RULE_KEYS
-    yield "keys of plan weights", weight_rules.KEYS
-    yield "keys of card", cards.KEYS
-    yield "keys of cost options", next(call("", job.job_of))[1]
+    yield "keys of plan layers", plan_file.RULE.specs
+    yield "keys of plan weights", plan_file.WEIGHT_RULE.specs
+    yield "keys of card", cards.CARD_FILE.specs
+    yield "keys of cost options", next(call("", job.build_job))[1]
     yield "cards", cards.CARDS
     yield "recipes", [*RECIPES, *ALIASES]
     yield "recipe options", [option.key for option in OPTIONS]

@@ -106,4 +106,4 @@ class Capture:
 
 def session_behind(capture: Capture) -> Session | None:
     """Give an integration the session of a handle. There is none if capture is disabled."""
-    return capture._session
+    return capture._session  # noqa: SLF001  (users do not see it)

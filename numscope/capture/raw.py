@@ -8,8 +8,7 @@ from numscope.config.settings import Settings
 from numscope.errors import InputError
 from numscope.formats import Recipe, Scaling
 from numscope.kernels import casts
-from numscope.kernels.backend import pieces
-from numscope.kernels.matrix import as_matrix
+from numscope.kernels.backend import as_matrix, pieces
 from numscope.kernels.reference.backend import PIECE
 from numscope.kernels.reference.rounding import round_to_grid
 from numscope.kernels.reference.scaling import fake_quantize
@@ -50,7 +49,7 @@ def pack(tensor: torch.Tensor, recipe: Recipe) -> torch.Tensor:
     data, cast = matrix.data, casts.lower(recipe, -1, matrix.encoding)
     rows, cols = data.shape
     block, bits = min(cast.tile_cols or cols, cols), recipe.element.bits
-    extent = backend_for(data.device).survey(data).moments if cast.needs_extent else None
+    extent = backend_for(data.device).read_stats(data).moments if cast.needs_extent else None
     head, table = _head(recipe, block, data.device)
     codes = data.new_zeros(rows * cols + rows * cols % 2, dtype=torch.uint8)
     scales = data.new_empty((rows, -(-cols // block)), dtype=torch.float32)

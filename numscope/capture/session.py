@@ -33,7 +33,7 @@ from numscope.config.settings import Settings, stored_config
 from numscope.errors import InputError
 from numscope.health.monitor import Monitor
 from numscope.health.rules import TrendDetector, watched_recipes
-from numscope.kernels.matrix import check_tensor
+from numscope.kernels.backend import check_tensor
 from numscope.schema.jobs import Admission
 from numscope.schema.naming import ModulePlace
 from numscope.schema.records import Run
@@ -186,14 +186,14 @@ class Session:
             return
         with contextlib.ExitStack() as last, self.clock.lock, contextlib.ExitStack() as closing:
             last.callback(termination.leave, self._saver.saved)
-            closing.callback(self._release_store)
+            closing.callback(self.release_store)
             closing.callback(self._queue.close, self.monitor.alerter.close)
             closing.callback(self.monitor.heartbeat.close, failed=isinstance(error, Exception))
             self._finalizer.cancel()
             try:
                 self._errors.guarded(self.schedule.finish_records)(self.clock.between_steps)
             finally:
-                self._detach()
+                self.detach()
             if self.has_run:
                 self._run_last_checks(error)
             elif error is None:
@@ -212,7 +212,7 @@ class Session:
             self.clock.go_to(admission.start_step)
             if hasattr(sink, "register"):
                 sink.register(admission, self._requester.details)
-                self.monitor.go_live(sink.board())
+                self.monitor.go_live(sink.live_status())
             if settings.tensorboard and self.records_here:
                 from numscope.capture.output.tensorboard import TensorBoard
 
@@ -246,11 +246,11 @@ class Session:
                 "gradients on a step of the schedule. For evaluation, pass evaluation=True.",
             )
 
-    def _release_store(self) -> None:
+    def release_store(self) -> None:
         if hasattr(self._sink, "release"):
             self._sink.release()
 
-    def _detach(self) -> None:
+    def detach(self) -> None:
         _open.remove(self)
         atexit.unregister(self.close)
         self.clock.close()
@@ -280,8 +280,8 @@ def _warn_if_captured(layers: Layers, run: str) -> None:
 def _detach_in_child() -> None:
     """Remove the hooks in a forked data loader, which has no writer thread."""
     for session in list(_open):
-        session._detach()
-        session._release_store()
+        session.detach()
+        session.release_store()
 
 
 if hasattr(os, "register_at_fork"):

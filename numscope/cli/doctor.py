@@ -18,11 +18,11 @@ def doctor(store: StoreOption = None, json: JsonOption = False) -> None:
 
     Example: numscope doctor
     """
-    from numscope.kernels.diagnosis import diagnose
+    from numscope.kernels.doctor import check_devices
 
     versions = {"numscope": numscope.__version__, "python": platform.python_version()}
     versions |= {name: _version(name) for name in ("torch", "numba", "triton", "zarr", "duckdb")}
-    devices, state = diagnose(), _store_state(store)
+    devices, state = check_devices(), _store_state(store)
     if json:
         print_json({"versions": versions, "devices": devices, "store": state})
     else:

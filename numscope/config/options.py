@@ -91,7 +91,6 @@ class Option:
 def setting(default: Any, meaning: str, read: "Spec | None" = None, **bounds: int) -> Any:
     """Declare a dataclass's field as an option. A number may have `ge`, `gt`, `le` and `lt`."""
     metadata = {"option": Option(meaning, read=read), "bounds": bounds}
-    metadata |= {"description": meaning}  # TRANSITIONAL
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -178,4 +177,3 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
 
 RunName = Annotated[str | None, Option("The run. Default: the latest", metavar="NAME")]
-options_of = declared_options  # TRANSITIONAL

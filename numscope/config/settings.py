@@ -1,7 +1,5 @@
 """The settings of capture: the keywords of `attach`, and the keys of its YAML file."""
 
-# ruff: noqa: RUF009  # TRANSITIONAL: until pyproject.toml names config.options.setting.
-
 import contextlib
 import dataclasses
 import os

@@ -23,8 +23,8 @@ from numscope.exchange.readers.tensor_files import TensorFile, open_tensor_file
 from numscope.exchange.sites.scanning import scan_files
 from numscope.formats import DEFAULT_RECIPES, Scheme, casts_for_role, parse_scheme
 from numscope.formats.roles import RoleKind, role_named
+from numscope.kernels.backend import check_tensor
 from numscope.kernels.heads import reduce_heads
-from numscope.kernels.matrix import check_tensor
 from numscope.kernels.reduction import Reduction
 from numscope.schema.records import Run
 from numscope.store import layout

@@ -83,7 +83,7 @@ def _with_values(store: Store, ids: list[int]) -> list[_StoredTensor]:
     files, chosen = store.files, []
     for run in catalog.run_folders(files):
         kept = set(layout.raw_arrays(files, run.folder))
-        for part in layout.parts_of(files, run.folder, "tensors"):
+        for part in layout.list_parts(files, run.folder, "tensors"):
             start, stop = (bisect.bisect_left(ids, part.first_id + n) for n in (0, part.rows))
             if start < stop:
                 segment = Segment(files, run.folder, part)

@@ -49,11 +49,11 @@ class Role:
     rounded_like: str = "input"
     result_of: Gemm | None = None
 
-    @property
+    @functools.cached_property
     def is_backward(self) -> bool:
         return self.name.startswith(_GRADIENT_PREFIX)
 
-    @property
+    @functools.cached_property
     def direction(self) -> str | None:
         return self.phase and ("backward" if self.is_backward else "forward")
 

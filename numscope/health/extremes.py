@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from numscope.kernels.readings import Readings
+from numscope.kernels.transfer import Readings
 from numscope.tracing.tensors import is_wrapper, local
 
 # Masks that are not -inf add -10,000 or less to a score.

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.linalg import vector_norm
 
-from numscope.kernels.readings import Readings
+from numscope.kernels.transfer import Readings
 from numscope.schema.records import GradientPiece
 from numscope.tracing.layers import Layer, Layers
 from numscope.tracing.parameters import ModelParameter, list_parameters

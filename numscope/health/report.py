@@ -6,7 +6,7 @@ import numpy as np
 
 from numscope.health.extremes import ExtremesLog
 from numscope.health.gradients import GradientNorms
-from numscope.kernels.readings import Readings
+from numscope.kernels.transfer import Readings
 
 
 @dataclass

@@ -6,8 +6,8 @@ import torch
 
 from numscope.errors import InputError
 from numscope.formats import OperandCast, Recipe, Scaling, parse_recipe
+from numscope.kernels.backend import check_axis, check_tensor
 from numscope.kernels.delayed import AmaxHistory
-from numscope.kernels.matrix import check_axis, check_tensor
 from numscope.kernels.reduction import Reduction, rounded
 from numscope.schema.records import QuantizationStats, Summary
 

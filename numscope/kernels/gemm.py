@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as functional
 from torch import Tensor
 
-from numscope.formats import Gemm, Recipe
+from numscope.formats import Gemm, Recipe, Scaling
 from numscope.formats.recipes import HADAMARD_SIZE
 from numscope.formats.roles import ROLES
 from numscope.kernels.delayed import AmaxHistory, WarmHistory
@@ -68,7 +68,9 @@ def round_along(
     No block crosses from one matrix of a stack to the next, but a scale of the whole tensor covers
     them all. Without a `history`, delayed scaling takes earlier values to have been like this one.
     """
-    history, axis = history or WarmHistory(), 0 if dim == -2 else -1
+    axis = 0 if dim == -2 else -1
+    if history is None and recipe.scaling is Scaling.DELAYED:
+        history = WarmHistory()
     if x.dim() <= 2:
         return rounded(x, recipe, axis, history, seed=seed)
     if x.stride(-2) == 1 and x.stride(-1) != 1:

@@ -12,9 +12,8 @@ import torch.nn.functional as functional
 from numscope.formats import OperandCast
 from numscope.formats.recipes import HADAMARD_SIZE
 from numscope.kernels import totals
-from numscope.kernels.backend import merge_totals
+from numscope.kernels.backend import as_matrix, merge_totals
 from numscope.kernels.delayed import AmaxHistory, FrozenHistory
-from numscope.kernels.matrix import as_matrix
 from numscope.kernels.reduction import Pending, Reduction, Result
 from numscope.kernels.selection import backend_for
 from numscope.schema.merging import merge_errors, merge_summaries

@@ -11,10 +11,9 @@ import torch
 
 from numscope.formats import OperandCast, Recipe, Scaling
 from numscope.kernels import totals
-from numscope.kernels.backend import Backend, TensorStats
+from numscope.kernels.backend import Backend, Matrix, TensorStats, as_matrix
 from numscope.kernels.casts import Cast, lower
 from numscope.kernels.delayed import AmaxHistory
-from numscope.kernels.matrix import Matrix, as_matrix
 from numscope.kernels.reference.backend import compute_moments
 from numscope.kernels.rotation import Rotated
 from numscope.kernels.selection import backend_for

@@ -44,7 +44,7 @@ def column(meaning: str, merge: Merge | None = None, slot: bool = False, **defau
 
 
 @functools.cache
-def columns_of(record: type) -> tuple[Column, ...]:
+def declared_columns(record: type) -> tuple[Column, ...]:
     hints = typing.get_type_hints(record)
     return tuple(
         Column(field.name, _without_none(hints[field.name]), **field.metadata)
@@ -55,7 +55,7 @@ def columns_of(record: type) -> tuple[Column, ...]:
 
 def merge_figures(a: Any, b: Any) -> dict[str, Any]:
     """Merge each column of two records that declares how."""
-    columns = columns_of(type(a))  # type: ignore[arg-type]
+    columns = declared_columns(type(a))  # type: ignore[arg-type]
     return {c.name: c.merge(getattr(a, c.name), getattr(b, c.name)) for c in columns if c.merge}
 
 
@@ -63,7 +63,7 @@ def merge_figures_sql(record: type, table: str) -> str:
     """`merge_figures` as a list of SQL aggregates over `table`."""
     return ", ".join(
         f'{c.merge.aggregate}({table}."{c.name}"){"::BIGINT" * (c.type is int)} AS "{c.name}"'
-        for c in columns_of(record)
+        for c in declared_columns(record)
         if c.merge
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numscope.schema.columns import ALL, MAX, MIN, SUM, column, columns_of
+from numscope.schema.columns import ALL, MAX, MIN, SUM, column, declared_columns
 from numscope.schema.fingerprint import Fingerprint
 
 
@@ -86,7 +86,7 @@ class QuantizationStats:
 
 # In the order of their slots in the kernels' totals.
 KERNEL_FIGURES = {
-    column.name: column.type for column in columns_of(QuantizationStats) if column.slot
+    column.name: column.type for column in declared_columns(QuantizationStats) if column.slot
 }
 
 

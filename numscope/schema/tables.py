@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from numscope.schema.columns import Column, columns_of
+from numscope.schema.columns import Column, declared_columns
 from numscope.schema.records import (
     Event,
     GradientPiece,
@@ -36,7 +36,7 @@ STATISTIC_COLUMNS = (
 )
 
 PLACE = ("attempt", "step", "micro_batch", "rank", "module", "role")
-_SITE_PLACE = tuple(column for column in columns_of(Site) if column.name in PLACE)
+_SITE_PLACE = tuple(column for column in declared_columns(Site) if column.name in PLACE)
 
 
 def _percent(name: str, count: str) -> Column:
@@ -59,8 +59,8 @@ ERROR_RATIOS = (
 _TENSOR_COLUMNS = (
     TENSOR_ID,
     RUN,
-    *columns_of(Site),
-    *columns_of(Summary),
+    *declared_columns(Site),
+    *declared_columns(Summary),
     Column("has_raw", bool, "Whether the store holds the tensor's values now"),
     RAW_RECIPE,
     SOURCE,
@@ -72,7 +72,7 @@ _MERGED_PLACE = (
     RUN,
     *(
         column
-        for column in columns_of(Site)
+        for column in declared_columns(Site)
         if column.name in {"attempt", "layer", "component", *_MERGED_KEY.split(", ")} - {"rank"}
     ),
     Column("rank", int, "NULL, except for terms of a sum (`partial`), which stay apart by rank"),
@@ -81,11 +81,11 @@ _MERGED_PLACE = (
 
 
 def _of_gradients(*names: str) -> tuple[Column, ...]:
-    return tuple(column for column in columns_of(GradientPiece) if column.name in names)
+    return tuple(column for column in declared_columns(GradientPiece) if column.name in names)
 
 
 _TABLES = (
-    Table("runs", "One row for each run", "run", columns_of(Run)),
+    Table("runs", "One row for each run", "run", declared_columns(Run)),
     Table(
         "tensors",
         "One row for each captured tensor",
@@ -96,7 +96,7 @@ _TABLES = (
         "format_errors",
         "What each recipe does to each tensor",
         "tensor_id, recipe, axis",
-        (TENSOR_ID, RUN, *_SITE_PLACE, *columns_of(QuantizationStats), *ERROR_RATIOS),
+        (TENSOR_ID, RUN, *_SITE_PLACE, *declared_columns(QuantizationStats), *ERROR_RATIOS),
     ),
     Table(
         "statistics",
@@ -108,32 +108,32 @@ _TABLES = (
         "scalars",
         "Values given to `log`, and the learning rate, step time and the like",
         "run, attempt, step, rank, name, if each name is logged once a step",
-        (RUN, *columns_of(Scalar)),
+        (RUN, *declared_columns(Scalar)),
     ),
-    Table("events", "Things that happened during capture", "none", (RUN, *columns_of(Event))),
+    Table("events", "Things that happened during capture", "none", (RUN, *declared_columns(Event))),
     Table(
         "missed",
         "What capture was asked to record and did not",
         "none",
-        (RUN, *columns_of(Missed)),
+        (RUN, *declared_columns(Missed)),
     ),
     Table(
         "watched",
         "The flight recorder: watched tensors' extremes on the steps that led to an alert",
         "run, attempt, step, rank, execution_order",
-        (RUN, *columns_of(Watched)),
+        (RUN, *declared_columns(Watched)),
     ),
     Table(
         "gradients",
         "Each rank's pieces of the gradients, with `watch`",
         "run, attempt, step, rank, level, name",
-        (RUN, *columns_of(GradientPiece)),
+        (RUN, *declared_columns(GradientPiece)),
     ),
     Table(
         "sensitivity",
         "What each recipe would cost in each GEMM, with `sensitivity`",
         "run, attempt, step, micro_batch, rank, module, name, call, expert, product, gemm, recipe",
-        (RUN, *columns_of(Sensitivity)),
+        (RUN, *declared_columns(Sensitivity)),
     ),
     Table(
         "distinct_tensors",
@@ -148,15 +148,15 @@ _TABLES = (
         _MERGED_KEY,
         (
             *_MERGED_PLACE,
-            *(column for column in columns_of(Site) if column.name == "loss_scale"),
-            *(column for column in columns_of(Summary) if column.name != "shape"),
+            *(column for column in declared_columns(Site) if column.name == "loss_scale"),
+            *(column for column in declared_columns(Summary) if column.name != "shape"),
         ),
     ),
     Table(
         "merged_format_errors",
         "The errors of `distinct_tensors`, merged over ranks and micro-batches",
         f"{_MERGED_KEY}, recipe, axis",
-        (*_MERGED_PLACE, *columns_of(QuantizationStats), *ERROR_RATIOS),
+        (*_MERGED_PLACE, *declared_columns(QuantizationStats), *ERROR_RATIOS),
     ),
     Table(
         "merged_gradients",
@@ -192,7 +192,7 @@ _TABLES = (
         "first_nonfinite",
         "Of the `first_nonfinite` events of all ranks, the earliest",
         "run, attempt",
-        (RUN, *columns_of(Event)),
+        (RUN, *declared_columns(Event)),
     ),
 )
 

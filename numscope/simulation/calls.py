@@ -14,9 +14,9 @@ from torch import Tensor
 from numscope.config.plan import Product, WeightRule
 from numscope.errors import InputError
 from numscope.formats import Gemm, Recipe, Scaling, Scheme
+from numscope.kernels.backend import check_tensor
 from numscope.kernels.delayed import AmaxHistory, SingleStepHistory
 from numscope.kernels.gemm import round_along
-from numscope.kernels.matrix import check_tensor
 from numscope.tracing import torch_private
 from numscope.tracing.tensors import local
 

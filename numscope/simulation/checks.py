@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from numscope.config.plan import PRODUCT_NAMES, Product, WeightRule
 from numscope.errors import InputError
 from numscope.formats import Gemm
-from numscope.kernels.matrix import check_tensor
+from numscope.kernels.backend import check_tensor
 from numscope.simulation.choices import SchemeChoices, has_weight, matching_weight_rules
 from numscope.simulation.coverage import Coverage, list_some
 from numscope.tracing.adapters import AttentionAdapter, LinearAdapter

@@ -23,7 +23,7 @@ class Repeat(NamedTuple):
     last_step: int
 
 
-def repeats_of(files: Files, folder: str, listed: Collection[str] = ()) -> tuple[Repeat, ...]:
+def find_repeats(files: Files, folder: str, listed: Collection[str] = ()) -> tuple[Repeat, ...]:
     """Find the steps that later attempts ran again. `listed` are the parts about to be read."""
     # An event marks where each later attempt began, and its scalars show how far it came.
     names = [*listed, *layout.committed(files, folder, "events")]

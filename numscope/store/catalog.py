@@ -29,7 +29,7 @@ class RunFolder:
     repeats: tuple[Repeat, ...] | None = None
 
     @classmethod
-    def of(cls, run: Run) -> "RunFolder":
+    def for_run(cls, run: Run) -> "RunFolder":
         return cls(run.run, layout.run_folder(run.run), run)
 
 
@@ -113,7 +113,7 @@ def _read(files: Files, folder: str) -> RunFolder | None:
 
 def _first_name_in_rows(files: Files, folder: str) -> str | None:
     for table in parts.SCHEMAS:
-        for part in layout.parts_of(files, folder, table)[:1]:
+        for part in layout.list_parts(files, folder, table)[:1]:
             with contextlib.suppress(OSError, ValueError):
                 [path] = parts.local_paths(files, folder, table, [part])
                 return parts.read(path, table, ["run"])["run"][0].as_py()

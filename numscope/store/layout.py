@@ -123,7 +123,7 @@ def parse_parts(names: Iterable[str]) -> list[PartName]:
     return [part for part in map(PartName.parse, sorted(names)) if part]
 
 
-def parts_of(files: Files, folder: str, table: str) -> list[PartName]:
+def list_parts(files: Files, folder: str, table: str) -> list[PartName]:
     return parse_parts(committed(files, folder, table))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from numscope.schema.columns import Column, columns_of
+from numscope.schema.columns import Column, declared_columns
 from numscope.schema.records import (
     Event,
     GradientPiece,
@@ -81,21 +81,21 @@ def arrow_fields(columns: Iterable[Column]) -> list[pa.Field]:
     return [pa.field(column.name, _ARROW_TYPES[column.type]) for column in columns]
 
 
-_ERROR = pa.struct(arrow_fields(columns_of(QuantizationStats)))
+_ERROR = pa.struct(arrow_fields(declared_columns(QuantizationStats)))
 _STATISTIC = pa.struct(arrow_fields(STATISTIC_COLUMNS))
 
 # Errors nest in their tensor's row, so that one file commits both.
 SCHEMAS = {
     "tensors": pa.schema(
         [
-            *arrow_fields([TENSOR_ID, RUN, *columns_of(Site), *columns_of(Summary)]),
+            *arrow_fields([TENSOR_ID, RUN, *declared_columns(Site), *declared_columns(Summary)]),
             *arrow_fields([RAW_RECIPE, *ORIGIN, *LOCATORS]),
             pa.field("errors", pa.list_(_ERROR)),
             pa.field("statistics", pa.list_(_STATISTIC)),
         ]
     ),
     **{
-        table: pa.schema(arrow_fields([RUN, *columns_of(record)]))
+        table: pa.schema(arrow_fields([RUN, *declared_columns(record)]))
         for table, record in PLAIN_TABLES.items()
     },
 }
@@ -111,7 +111,7 @@ COLUMN_TAGS = {table: column_tag(schema) for table, schema in SCHEMAS.items()}
 
 def list_all(files: Files, folder: str) -> list[layout.PartName]:
     """List a run's parts of every table."""
-    return [part for table in SCHEMAS for part in layout.parts_of(files, folder, table)]
+    return [part for table in SCHEMAS for part in layout.list_parts(files, folder, table)]
 
 
 def local_paths(
@@ -143,7 +143,7 @@ def by_column(rows: Sequence[object], record: type) -> dict[str, list[Any]]:
     # No Python loop over rows: the writer shares the GIL with training.
     return {
         column.name: list(map(operator.attrgetter(column.name), rows))
-        for column in columns_of(record)
+        for column in declared_columns(record)
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from numscope.errors import InputError
-from numscope.kernels.matrix import check_tensor
+from numscope.kernels.backend import check_tensor
 from numscope.tracing import torch_private
 
 

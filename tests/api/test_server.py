@@ -8,10 +8,10 @@ import torch
 
 import numscope
 from numscope import capture
+from tests import command_line
 from tests.capture.loops import mlp, tiny, train, train_mlp
 from tests.processes import serving
 from tests.records import rows
-from tests.store import command_line
 
 HOSTILE = '<img src=x onerror="document.title=1">'
 

@@ -9,10 +9,10 @@ from numscope import analysis
 from numscope.analysis.registry import ANALYSES
 from numscope.cli.report import print_report
 from numscope.schema import json_text
+from tests import command_line
 from tests.analysis.stores import OPTIONS, write_run
 from tests.processes import free_port
 from tests.records import record_of, writer_for
-from tests.store import command_line
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ import torch
 
 import numscope
 from numscope.formats import DEFAULT_RECIPES, RECIPES
+from tests.command_line import numscope as command
 from tests.pretrained import DISTILGPT2
 from tests.processes import python
 from tests.records import record_of, rows, writer_for
-from tests.store.command_line import numscope as command
 
 
 @pytest.fixture(autouse=True)

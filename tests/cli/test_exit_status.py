@@ -12,8 +12,8 @@ import torch
 
 from numscope.analysis.engine.tasks import map_reduce as tree
 from tests.analysis.stores import write_run
+from tests.command_line import numscope
 from tests.processes import python, started
-from tests.store.command_line import numscope
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from typer.main import get_command
 
 from numscope.cli.analyses import commands
 from numscope.cli.app import app
-from tests.store.command_line import numscope
+from tests.command_line import numscope
 
 
 def command_tree():

@@ -14,9 +14,9 @@ from numscope.config.settings import load_settings
 from numscope.config.yaml_file import YamlFile
 from numscope.errors import InputError
 from tests.analysis.cost.configs import LLAMA_1B
+from tests.command_line import numscope
 from tests.processes import python
 from tests.records import record_of, writer_for
-from tests.store.command_line import numscope
 
 KINDS = {
     "numscope.yaml": (lambda path: load_settings(path, {}), "run: café\nevery: 10\n"),

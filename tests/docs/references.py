@@ -1,12 +1,12 @@
 """The manual's reference tables. `python -m tests.docs.references` writes them into the pages."""
 
-import dataclasses
 import re
 from collections import defaultdict
 
 import duckdb
 import pyarrow as pa
 
+from numscope.config.options import declared_options, options_with_defaults
 from numscope.config.settings import AlertRules, Settings
 from numscope.formats import PRESETS, RECIPES
 from numscope.formats.options import OPTIONS
@@ -33,13 +33,13 @@ def keys(record):
             return f"`{value}`"
         return f"{value:g}" if isinstance(value, int | float) else ""
 
-    fields = dataclasses.fields(record)
-    rows = [(f"`{f.name}`", default(f.default), f.metadata["description"]) for f in fields]
+    options = options_with_defaults([record]).items()
+    rows = [(f"`{name}`", default(value), option.meaning) for name, (option, value) in options]
     return table(["Key", "Default", "Meaning"], rows)
 
 
 def settings():
-    rows = [(f"`{f.name}`", f.metadata["description"]) for f in dataclasses.fields(Settings)]
+    rows = [(f"`{name}`", option.meaning) for name, option in declared_options(Settings).items()]
     return table(["Key", "Meaning"], rows)
 
 
@@ -127,6 +127,14 @@ def commands():
     return table(["Command", "Does", "Options"], rows)
 
 
+def flags(command):
+    own = (p for p in pages.commands()[command].params if p.opts[0].startswith("-"))
+    shown = (p for p in own if p.opts[0] not in ("--store", "--run", "--json"))
+    return table(
+        ["Option", "Meaning"], [(f"`{p.opts[0]}`", p.help.removesuffix(".")) for p in shown]
+    )
+
+
 REFERENCES = {
     "settings": settings,
     "alerts": lambda: keys(AlertRules),
@@ -138,6 +146,8 @@ REFERENCES = {
     "columns": columns,
     "stored columns": stored_columns,
     "commands": commands,
+    "cost options": lambda: flags("cost"),
+    "plan options": lambda: flags("plan"),
 }
 
 

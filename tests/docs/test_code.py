@@ -25,11 +25,11 @@ from fastapi.testclient import TestClient
 
 import numscope
 from numscope import capture
-from numscope.analysis.cost.cards import load_card
 from numscope.api.app import create_app
 from numscope.cli import main
+from numscope.config.cards import load_card
 from numscope.config.plan_file import load_plan
-from numscope.config.settings_file import load_settings
+from numscope.config.settings import load_settings
 from numscope.errors import InputError
 from tests.docs import pages, workspace
 from tests.processes import ROOT

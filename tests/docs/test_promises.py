@@ -2,14 +2,11 @@
 
 import pytest
 import torch
-from torch import nn
 
 import numscope
 from numscope.analysis.registry import Analysis
-from numscope.capture import adapters
 from numscope.formats import RECIPES
 from numscope.store.maintenance.compaction import compact
-from tests.capture.loops import LINEAR_ROLES, captured, inputs, value
 from tests.docs.pages import blocks_of
 from tests.kernels.engines import heavy_tailed
 from tests.records import record_of, rows, writer_for
@@ -56,35 +53,3 @@ def test_the_added_analysis_takes_its_options(store):
     added = Analysis("sparsity", names_from("architecture.md")["sparsity"])
     result = added.function(store, **added.arguments({"modules": "l*", "by": "module"}))
     assert [(row.module, row.zero_pct) for row in result.rows] == [("last", 60)]
-
-
-def test_the_added_adapter_shows_a_hidden_product(monkeypatch):
-    class FastMatmul(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, weight):
-            ctx.save_for_backward(x, weight)
-            return torch.from_numpy(x.detach().numpy() @ weight.detach().numpy().T)
-
-        @staticmethod
-        def backward(ctx, gradient):
-            x, weight = ctx.saved_tensors
-            return gradient @ weight, gradient.T @ x
-
-    class FastLinear(nn.Module):
-        __module__ = "mylib.layers"
-
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(inputs(1, (3, 8)))
-
-        def forward(self, x):
-            return FastMatmul.apply(x, self.weight)
-
-    added = names_from("architecture.md")["FAST_LINEAR"]
-    monkeypatch.setitem(adapters._ADAPTERS, ("mylib", "FastLinear"), added)
-    model, x = FastLinear(), inputs(0)
-    with captured(model, raw=True) as sink:
-        (y := model(x)).square().sum().backward()
-    expected = x, model.weight, y, 2 * y, x.grad, model.weight.grad
-    for role, tensor in zip(LINEAR_ROLES, expected, strict=True):
-        assert torch.equal(value(sink, "", role), tensor), role

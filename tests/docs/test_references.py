@@ -7,7 +7,7 @@ import pytest
 
 from numscope.analysis import Filter
 from numscope.analysis.registry import ANALYSES
-from numscope.config.options import options_of
+from numscope.config.options import declared_options
 from numscope.config.plan_file import KEYS
 from numscope.formats.recipes import ALIASES
 from tests.docs import pages, references
@@ -29,7 +29,7 @@ def test_generated_tables_are_up_to_date():
 
 
 def test_analyses_are_listed_with_their_options():
-    page, shared = text_of("analysis.md"), ["run", *options_of(Filter)]
+    page, shared = text_of("analysis.md"), ["run", *declared_options(Filter)]
     assert unnamed(shared, section_of("analysis.md", "Choosing tensors")) == []
     rows = re.findall(r"^\| \[`([\w-]+)`\].*\|(.*)\|$", page, re.MULTILINE)
     assert {name: listed.replace("`", "").split() for name, listed in rows} == {
@@ -74,7 +74,7 @@ def test_the_variables_are_those_that_the_code_reads():
 
 
 def test_every_kind_of_event_is_explained():
-    tellers = ("notice", "event", "on_error", "roll_back", "note")
+    tellers = ("notice", "event", "record_event", "on_error", "roll_back", "note")
 
     def kinds(node):
         called = getattr(getattr(node, "func", None), "attr", "").strip("_")

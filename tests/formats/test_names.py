@@ -3,9 +3,9 @@ import pytest
 import numscope
 from numscope.errors import InputError
 from numscope.formats import PRESETS, RECIPES, casts_for_role, parse_recipe, parse_scheme
+from numscope.formats.options import OPTIONS
 
 pytestmark = pytest.mark.quick
-from numscope.formats.options import OPTIONS
 
 
 @pytest.mark.parametrize(

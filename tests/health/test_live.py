@@ -19,9 +19,9 @@ from numscope.schema.live import Request
 from numscope.store.live_status import LiveStatus
 from tests.alerts.receiver import receiver, wait_for
 from tests.capture.loops import mlp, train_mlp
+from tests.command_line import numscope as run_command
 from tests.ranks import fork_script
 from tests.records import rows
-from tests.store.command_line import numscope as run_command
 
 TRAINING = """
 import time

@@ -8,8 +8,8 @@ import torch
 from markdown_it import MarkdownIt
 from PIL import Image
 
+from tests import command_line
 from tests.records import record_of, writer_for
-from tests.store import command_line
 
 NAME = '<b>$x^$</b> | *a* _b_ [c](d) `e` &amp; "f"\n# g'
 

@@ -11,7 +11,7 @@ import typer
 from numscope import analysis as analyses
 from numscope.analysis.precision.check import CheckResult
 from numscope.analysis.registry import ANALYSES, Analysis
-from numscope.cli.analyses.signatures import working
+from numscope.cli.analyses.running import working
 from numscope.cli.analyses.tables import print_result
 from numscope.cli.options import JsonOption, SchedulerOption, StoreOption, add_flags
 from numscope.cli.printing import print_json, print_table, print_text, visible

@@ -13,7 +13,7 @@ from numscope.kernels.cpu.tensor_stats import read_stats
 from numscope.kernels.cpu.threads import run_shards, shard_count, share_openmp_runtime
 from numscope.schema.fingerprint import Encoding
 
-share_openmp_runtime(torch._C.__file__)
+share_openmp_runtime(torch._C.__file__)  # noqa: SLF001  (the library that has torch's OpenMP)
 
 _WORD = np.dtype(np.uint16).str
 _NO_EXTENT = np.array(totals.NO_MOMENTS)

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from numscope.config.options import read_keywords
-from numscope.config.settings import setting
+from numscope.config.options import read_keywords, setting
 from numscope.errors import InputError
 
 

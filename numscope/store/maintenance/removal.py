@@ -45,7 +45,7 @@ def prune_raw(store: Store, run: str, before_step: int | None = None) -> int:
     folder = catalog.find_run(files, run).folder
     old = {
         part.first_id
-        for part in layout.parts_of(files, folder, "tensors")
+        for part in layout.list_parts(files, folder, "tensors")
         if before_step is None or part.last_step < before_step
     }
     sizes: Counter[str] = Counter()
@@ -77,7 +77,7 @@ def prune_leftovers(store: Store, run: str) -> int:
 def list_leftovers(files: Files, folder: str) -> dict[str, FileInfo]:
     """List the files that no commit points to: a killed writer's, or an unfinished write's."""
     entries = files.walk(folder)
-    commits = {None, *(part.first_id for part in layout.parts_of(files, folder, "tensors"))}
+    commits = {None, *(part.first_id for part in layout.list_parts(files, folder, "tensors"))}
     return {
         path: entry
         for path, entry in entries.items()
@@ -130,7 +130,7 @@ def _size(files: Files, found: catalog.RunFolder) -> RunSize:
         attempts=1 + max((part.attempt for part in every), default=-1),
         first_step=min((part.first_step for part in every), default=None),
         last_step=max((part.last_step for part in every), default=None),
-        tensors=sum(part.rows for part in layout.parts_of(files, found.folder, "tensors")),
+        tensors=sum(part.rows for part in layout.list_parts(files, found.folder, "tensors")),
         files=len(entries),
         bytes=sizes.total(),
         fingerprint_bytes=sizes["fingerprints"],

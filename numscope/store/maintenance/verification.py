@@ -48,7 +48,7 @@ def _problems(files: Files, found: catalog.RunFolder) -> Iterator[_Problem]:
         yield found.read_error, functools.partial(_rebuild_description, files, found)
     pruned = {f"raw/{name}" for name in files.names(f"{folder}/pruned")}
     for table in parts.SCHEMAS:
-        for part in layout.parts_of(files, folder, table):
+        for part in layout.list_parts(files, folder, table):
             try:
                 parts.local_paths(files, folder, table, [part], again=True)
                 if table == "tensors":

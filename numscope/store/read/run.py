@@ -13,7 +13,7 @@ import pyarrow as pa
 from numscope.errors import StoreError
 from numscope.schema.records import Run
 from numscope.store import catalog, layout, parts
-from numscope.store.attempts import Repeat, repeats_of
+from numscope.store.attempts import Repeat, find_repeats
 from numscope.store.catalog import RunFolder
 from numscope.store.filesystem.files import Files
 from numscope.store.live_status import LiveStatus
@@ -59,7 +59,7 @@ class RunReader:
 
     def sql(self, query: str, parameters: Sequence[Any] | None = None) -> pa.Table:
         """Run SQL on tables that hold this run alone."""
-        return query_runs(self.files, [self._folder], query, parameters)
+        return query_runs(self.files, [self.run_folder], query, parameters)
 
     def rows(self, query: str, parameters: Sequence[Any] | None = None) -> list[dict[str, Any]]:
         return self.sql(query, parameters).to_pylist()
@@ -72,31 +72,31 @@ class RunReader:
     ) -> pa.Table:
         """Run SQL on just these segments and repeats, whatever has been committed since."""
         names = frozenset(str(segment.name) for segment in segments)
-        folder = replace(self._folder, only=names, repeats=tuple(repeats))
+        folder = replace(self.run_folder, only=names, repeats=tuple(repeats))
         return query_runs(self.files, [folder], query)
 
     def sql_across(self, runs: Sequence["RunReader"], query: str) -> pa.Table:
         """Run SQL on tables that hold several runs of this run's store."""
-        return query_runs(self.files, [run._folder for run in runs], query)
+        return query_runs(self.files, [run.run_folder for run in runs], query)
 
     def part_names(self, table: str) -> list[str]:
         """The names of a table's committed parts. Its rows change only if they do."""
-        return sorted(layout.committed(self.files, self._folder.folder, table))
+        return sorted(layout.committed(self.files, self.run_folder.folder, table))
 
     def parts(self, table: str) -> list[layout.PartName]:
         """The committed parts of a table."""
-        return layout.parts_of(self.files, self._folder.folder, table)
+        return layout.list_parts(self.files, self.run_folder.folder, table)
 
     def segments(self) -> list[Segment]:
-        return [Segment(self.files, self._folder.folder, part) for part in self.parts("tensors")]
+        return [Segment(self.files, self.run_folder.folder, part) for part in self.parts("tensors")]
 
     def raw_arrays(self) -> list[str]:
         """The arrays of raw tensors that have not been pruned."""
-        return layout.raw_arrays(self.files, self._folder.folder)
+        return layout.raw_arrays(self.files, self.run_folder.folder)
 
     def repeats(self, segments: Sequence[Segment] = ()) -> tuple[Repeat, ...]:
         """The steps that later attempts ran again. `segments` are those about to be read."""
-        return repeats_of(self.files, self._folder.folder, [str(own.name) for own in segments])
+        return find_repeats(self.files, self.run_folder.folder, [str(own.name) for own in segments])
 
     def processes(self) -> Processes:
         return Processes(self.files, self.name)
@@ -118,9 +118,9 @@ class RunReader:
             found.append([(beat.rank, beat.step) for beat in self.live_status().heartbeats()])
         if "tensors" not in ignored:
             folders = ("raw", "pruned", "pruned/fingerprints")
-            found += [self.files.names(f"{self._folder.folder}/{name}") for name in folders]
+            found += [self.files.names(f"{self.run_folder.folder}/{name}") for name in folders]
         return hashlib.blake2b(ascii(found).encode(), digest_size=20).hexdigest()
 
     @functools.cached_property
-    def _folder(self) -> RunFolder:
-        return RunFolder.of(self.info)
+    def run_folder(self) -> RunFolder:
+        return RunFolder.for_run(self.info)

@@ -7,12 +7,10 @@ import pyarrow as pa
 
 from numscope.errors import NotFoundError, StoreError
 from numscope.schema.fingerprint import Fingerprint
-from numscope.schema.records import Run
 from numscope.store import catalog, layout
-from numscope.store.catalog import RunFolder
 from numscope.store.filesystem import Location, open_files
 from numscope.store.read.run import RunReader
-from numscope.store.read.segments import Segment, find_tensor
+from numscope.store.read.segments import find_tensor
 from numscope.store.sql.query import query_runs
 
 if TYPE_CHECKING:
@@ -39,7 +37,7 @@ class Store:
     """A store that is open to read. Every call sees what has been committed by then."""
 
     def __init__(self, location: Location) -> None:
-        self.files = self._files = open_files(location)
+        self.files = open_files(location)
         if not self.files.exists(layout.MARKER) and not self.files.names("writers"):
             raise NotFoundError(
                 f"There is no store at {self.files.locate()}. Name the folder that "
@@ -59,26 +57,6 @@ class Store:
     def fingerprint(self, tensor_id: int) -> Fingerprint:
         segment, row = find_tensor(self.files, tensor_id)
         return segment.fingerprints([row])[0]
-
-    # TRANSITIONAL: to be deleted once every caller uses RunReader.
-
-    def _runs(self) -> list[Run]:
-        return [run.info for run in list_runs(self)]
-
-    def _run(self, name: str | None) -> Run:
-        return open_run(self, name).info
-
-    def _sql(self, query: str, parameters: Sequence[Any] | None, runs: list[Run]) -> pa.Table:
-        return query_runs(self.files, list(map(RunFolder.of, runs)), query, parameters)
-
-    def _query(self, query: str, parameters: Any, runs: list[RunFolder]) -> pa.Table:
-        return query_runs(self.files, runs, query, parameters)
-
-    def _segments(self, run: Run) -> list[Segment]:
-        return RunReader(self.files, run).segments()
-
-    def _find(self, tensor_id: int) -> tuple[Segment, dict[str, Any]]:
-        return find_tensor(self.files, tensor_id)
 
 
 def open_run(store: Store, name: str | None = None) -> RunReader:

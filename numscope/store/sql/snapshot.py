@@ -12,7 +12,7 @@ from numscope.errors import StoreError
 from numscope.schema.records import Run
 from numscope.schema.tables import TABLES
 from numscope.store import layout, packs, parts
-from numscope.store.attempts import Repeat, repeats_of
+from numscope.store.attempts import Repeat, find_repeats
 from numscope.store.catalog import RunFolder
 from numscope.store.filesystem.files import Files
 from numscope.store.layout import raw_arrays
@@ -83,7 +83,7 @@ def take_snapshot(files: Files, runs: Sequence[RunFolder], tables: list[str]) ->
     # Listed after the parts, which are written last.
     raw = [name for run in runs if "tensors" in tables for name in raw_arrays(files, run.folder)]
     repeats = {
-        run.name: repeats_of(files, run.folder, names) if run.repeats is None else run.repeats
+        run.name: find_repeats(files, run.folder, names) if run.repeats is None else run.repeats
         for run in runs
         if (names := listed[run.name])
     }

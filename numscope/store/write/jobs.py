@@ -111,7 +111,7 @@ def _optimizer_counts(files: Files, run: str, processes: Processes) -> Iterator[
     """Yield the first rank's optimizer count after each step, by part, the latest part first."""
     folder, rank = layout.run_folder(run), min((p.rank for p in processes.all), default=0)
     writers = {process.writer for process in processes.all if process.rank == rank}
-    stored = layout.parts_of(files, folder, "scalars")
+    stored = layout.list_parts(files, folder, "scalars")
     for part in sorted(stored, key=lambda part: (part.attempt, part.last_step), reverse=True):
         if part.writer in writers:
             [path] = files.local([f"{folder}/scalars/{part}"])

@@ -5,13 +5,13 @@ import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from numscope.schema.columns import SUM, columns_of
+from numscope.schema.columns import SUM, declared_columns
 from numscope.schema.fingerprint import Fingerprint
 from numscope.schema.merging import merge_errors, merge_summaries
 from numscope.schema.records import Site, TensorRecord
 
 _VARYING = ("micro_batch", "execution_order", "tokens")
-_site_key = operator.attrgetter(*(c.name for c in columns_of(Site) if c.name not in _VARYING))
+_site_key = operator.attrgetter(*(c.name for c in declared_columns(Site) if c.name not in _VARYING))
 _cast_key = operator.attrgetter("recipe", "operand_recipe", "axis", "gemm")
 
 

@@ -88,7 +88,7 @@ class RunWriter:
                 "with store= or NUMSCOPE_STORE."
             ) from error
 
-    def board(self) -> LiveStatus:
+    def live_status(self) -> LiveStatus:
         return LiveStatus(self._files, self._run.run)
 
     def write(self, records: Sequence[Record]) -> None:

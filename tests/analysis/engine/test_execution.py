@@ -21,9 +21,9 @@ from numscope.analysis.registry import ANALYSES
 from numscope.errors import InputError, StoreError
 from numscope.schema import json_text
 from numscope.store.maintenance.compaction import compact
+from tests import command_line
 from tests.analysis.stores import OPTIONS, write_run
 from tests.processes import ROOT, free_port, python, started, wait_until
-from tests.store import command_line
 
 CLUSTER = "numscope.analysis.engine.tasks.cluster"
 QUIET = {"stderr": subprocess.DEVNULL}

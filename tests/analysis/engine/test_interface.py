@@ -14,8 +14,8 @@ from numscope.analysis.registry import ANALYSES, Analysis
 from numscope.api.app import create_app
 from numscope.config.options import Count, Option
 from numscope.errors import InputError
+from tests import command_line
 from tests.analysis.stores import write_run
-from tests.store import command_line
 
 pytestmark = pytest.mark.quick
 

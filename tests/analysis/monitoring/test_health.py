@@ -9,9 +9,9 @@ import numscope
 from numscope import analysis, capture
 from numscope.analysis import Filter
 from numscope.schema.records import Event
+from tests import command_line
 from tests.capture.loops import mlp, mlp_loss, train_mlp
 from tests.records import writer_for
-from tests.store import command_line
 
 
 @pytest.mark.parametrize("watch", [False, True])

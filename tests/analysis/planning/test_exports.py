@@ -12,7 +12,7 @@ from numscope import analysis
 from numscope.errors import InputError
 from tests.analysis.planning.scored import recipes_of, scored, wide_llama
 from tests.capture.loops import inputs, tiny
-from tests.store.command_line import numscope
+from tests.command_line import numscope
 
 RECIPES = ["mxfp8", "te_nvfp4", "te_current", "fp8_rowwise", "mxfp4"]
 FUSED = {

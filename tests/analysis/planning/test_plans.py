@@ -18,8 +18,8 @@ from numscope.config.cards import load_card
 from numscope.errors import InputError
 from tests.analysis.planning.scored import recipes_of, scored, wide_llama
 from tests.capture.loops import bits, inputs, language_loss, mlp, mlp_loss, tiny, tokens, train_mlp
+from tests.command_line import numscope as command
 from tests.pretrained import DISTILGPT2, load, token_batches
-from tests.store.command_line import numscope as command
 
 MX = "mxfp8,mxfp4"
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.store.command_line import numscope
+from tests.command_line import numscope
 
 
 @pytest.fixture(autouse=True)

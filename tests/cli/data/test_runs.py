@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
+from tests.command_line import numscope
 from tests.records import record_of, writer_for
-from tests.store.command_line import numscope
 
 pytestmark = pytest.mark.quick
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from numscope.schema.tables import TABLES
+from tests.command_line import numscope
 from tests.records import record_of, writer_for
-from tests.store.command_line import numscope
 
 QUERY = "select module, amax, 'inf'::double as x from tensors"
 

@@ -13,7 +13,7 @@ from numscope.kernels.self_check import SelfChecking
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class DeviceReport:
     device: str
     backend: str
     # Kernels that differed from the reference or failed to build.
@@ -24,12 +24,12 @@ class Diagnosis:
     default_recipes_gb_s: float
 
 
-def diagnose() -> list[Diagnosis]:
+def check_devices() -> list[DeviceReport]:
     names = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    return [_diagnose(torch.device(name)) for name in names]
+    return [_check_device(torch.device(name)) for name in names]
 
 
-def _diagnose(device: torch.device) -> Diagnosis:
+def _check_device(device: torch.device) -> DeviceReport:
     on_gpu = device.type == "cuda"
     x = torch.randn(16384 if on_gpu else 4096, 4096, device=device).bfloat16()
     backend, copy = backend_for(x.device), torch.empty_like(x)
@@ -52,4 +52,4 @@ def _diagnose(device: torch.device) -> Diagnosis:
         speed(lambda: Reduction(x, operand_casts, backend=checked)),
     )
     name = torch.cuda.get_device_name() if on_gpu else f"cpu, {torch.get_num_threads()} threads"
-    return Diagnosis(name, backend.name, tuple(checked.fallbacks), *speeds)
+    return DeviceReport(name, backend.name, tuple(checked.fallbacks), *speeds)
