@@ -88,7 +88,7 @@ class Simulator(StepListener, ModuleListener):
         if self._training_passes == 2 and self._must_check_steps and not self.clock.by_hand:
             self._must_check_steps = False
             if not self.clock.optimizers.any_is_ours():
-                self._errors.notice(
+                self.coverage.warn(
                     "steps",
                     "the plan has step ranges, but no optimizer trains the model, so STEPS ARE "
                     "NOT COUNTED. Call the simulation's step() at the end of each.",

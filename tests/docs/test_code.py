@@ -20,6 +20,7 @@ from pathlib import Path
 
 import duckdb
 import pytest
+import torch
 import yaml
 from fastapi.testclient import TestClient
 
@@ -112,7 +113,9 @@ def run_python(code, names, undo):
         exec(code, names)
     for model, handle in attached:
         with handle:
-            workspace.train(model)
+            # A block that builds a lone layer runs it too.
+            if not isinstance(model, torch.nn.Linear):
+                workspace.train(model)
 
 
 def load_file(block):
