@@ -87,7 +87,8 @@ def _check_layer(layer: Layer, choices: SchemeChoices) -> None:
         raise refusal(name, f"{kind} is a fused kernel", "Use the library's unfused attention")
     if isinstance(adapter, LinearAdapter) and choices.touches(layer):
         if not adapter.visible:
-            raise refusal(name, f"{kind} is a fused kernel", "Build the model of plain layers")
+            fix = "Build the model of plain layers, or give its adapter uses_torch_matmul"
+            raise refusal(name, f"{kind} is a fused kernel", fix)
         fused = adapter.find_fused_wgrad(layer.module)
         if fused and Gemm.WGRAD in choices.planned(name, Product.LINEAR):
             raise refusal(name, f"{fused} hides its wgrad", "Turn that off, set wgrad to none")

@@ -69,7 +69,11 @@ def find_custom_backward(
         due = is_megatron or wanted[0], wanted[1]
     elif frame and isinstance(adapter, LinearAdapter) and f"{name}Backward" in adapter.nodes:
         weight = frame.layer.parameters["weight"]
-        due = wanted[adapter.input_index or 0], weight.requires_grad
+        if (index := adapter.input_index or 0) >= len(wanted):
+            raise refusal(
+                frame.layer.name, f"{name} has no tensor {index}", "Correct `input_index`"
+            )
+        due = wanted[index], weight.requires_grad
     else:
         return None
     return CustomBackward(

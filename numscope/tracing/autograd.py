@@ -14,6 +14,8 @@ from numscope.tracing import torch_private
 
 # A node, and one of its slots.
 Edge = tuple[Node, int]
+_COPIES = ("ToCopyBackward", "CloneBackward", "AliasBackward")
+_TRANSPOSES = ("TBackward", "TransposeBackward", "PermuteBackward")
 
 
 def find_producer(output: torch.Tensor, since: int) -> Edge | None:
@@ -46,6 +48,18 @@ def find_feeders(output: torch.Tensor, since: int, edge: Edge | None) -> list[Ed
         if target == edge
     ]
     return sorted(found, key=lambda pair: (torch_private.sequence_number(pair[0]), pair[1]))
+
+
+def find_source(node: Node | None, since: int) -> tuple[Any, bool]:
+    """Follow the call's casts and transposes back from `node`.
+
+    Return the leaf tensor that they began with, or None, and whether it ends up transposed.
+    """
+    transposed = False
+    while node and _is_since(node, since) and node.name().startswith((*_COPIES, *_TRANSPOSES)):
+        transposed ^= node.name().startswith(_TRANSPOSES)
+        node = node.next_functions[0][0]
+    return getattr(node, "variable", None), transposed
 
 
 def find_exits(outputs: Sequence[torch.Tensor], since: int) -> dict[Node, list[tuple[int, Any]]]:

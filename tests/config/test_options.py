@@ -134,7 +134,7 @@ with numscope.simulate(model, "mxfp8") as simulation:
             messages.append(str(error))
     simulation.adaptive(optimizer, window=3, fallback="fp16")
 # Typer parses flags with pydantic, so this calls the command. Kernels have their own tests.
-with mock.patch("numscope.kernels.doctor.diagnose", return_value=[]):
+with mock.patch("numscope.kernels.doctor.check_devices", return_value=[]):
     doctor("store")
 print(json.dumps(messages))
 """

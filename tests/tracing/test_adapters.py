@@ -62,6 +62,12 @@ def registered(function, shape=(3, 8), **options):
     return layer
 
 
+def with_index_7(function):
+    layer = new_layer(function)
+    capture.register_adapter(type(layer), function, input_index=7, uses_torch_matmul=True)
+    return layer
+
+
 def by_its_boundary(function):
     capture.register_adapter(type(layer := new_layer(function)))
     return layer
@@ -85,6 +91,117 @@ def test_a_registered_layer_gives_its_six_tensors(build, function):
     for role, tensor in zip(LINEAR_ROLES, expected, strict=True):
         assert torch.equal(value(sink, "", role), tensor), role
     assert sink.missed == []
+
+
+def with_forward(layer, forward):
+    type(layer).forward = forward
+    return layer
+
+
+def in_two_chunks(function):
+    def forward(self, x):
+        return torch.cat([function.apply(self.weight, chunk) for chunk in x.split([2, 3])])
+
+    return with_forward(registered(function), forward)
+
+
+def missed_roles(sink):
+    return {miss.role for miss in sink.missed}
+
+
+def test_each_call_of_a_function_has_its_own_gradients():
+    with captured(layer := in_two_chunks(Matmul), raw=True) as sink:
+        layer(inputs(0)).square().sum().backward()
+    for call in (0, 1):
+        assert_is_a_linear_layer({role: value(sink, "", role, call=call) for role in LINEAR_ROLES})
+
+
+def test_gradients_of_several_hidden_calls_are_missed():
+    with capture.attach(layer := in_two_chunks(Kernel), sink := capture.MemorySink(), strict=True):
+        layer(inputs(0)).sum().backward()
+    assert missed_roles(sink) == set(LINEAR_ROLES[3:])
+    assert not find(sink, "", "grad_output")
+
+
+def test_a_second_product_in_one_call_does_not_get_the_calls_gradients():
+    class Chunked(Matmul):
+        @staticmethod
+        def forward(ctx, weight, x):
+            ctx.save_for_backward(weight, x)
+            return torch.cat([chunk @ weight.T for chunk in x.split([2, 3])])
+
+    with capture.attach(layer := registered(Chunked), sink := capture.MemorySink(), strict=True):
+        layer(inputs(0)).sum().backward()
+    assert missed_roles(sink) == set(LINEAR_ROLES[3:])
+    assert not find(sink, "", "grad_output", call=1)
+
+
+def test_a_product_outside_the_function_has_its_own_gradients():
+    def forward(self, x):
+        return Matmul.apply(self.weight, x) + 3 * (x @ self.extra.T)
+
+    layer = with_forward(registered(Matmul), forward)
+    layer.extra = nn.Parameter(inputs(2, (3, 8)))
+    with captured(layer, raw=True) as sink:
+        layer(inputs(0)).square().sum().backward()
+    for name, parameter in layer.named_parameters():
+        assert torch.allclose(value(sink, "", "grad_weight", name=name), parameter.grad), name
+
+
+class TakesTranspose(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, x):
+        ctx.save_for_backward(weight, x)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        weight, x = ctx.saved_tensors
+        return x.T @ gradient, gradient @ weight.T
+
+
+@pytest.mark.parametrize(
+    ("function", "forward"),
+    [
+        (Matmul, lambda self, x: Matmul.apply(self.weight.bfloat16(), x.bfloat16())),
+        (TakesTranspose, lambda self, x: TakesTranspose.apply(self.weight.t(), x)),
+    ],
+)
+def test_a_weight_that_is_cast_or_transposed_first_keeps_its_gradient(function, forward):
+    with captured(layer := with_forward(registered(function), forward), raw=True) as sink:
+        layer(inputs(0)).square().sum().backward()
+    assert torch.equal(value(sink, "", "grad_weight").float(), layer.weight.grad)
+
+
+def test_a_weight_stored_as_input_by_output_has_its_gradient_turned_too():
+    with captured(layer := registered(TakesTranspose, (8, 3)), raw=True) as sink:
+        layer(inputs(0)).square().sum().backward()
+    assert torch.equal(value(sink, "", "grad_weight"), layer.weight.grad.T)
+
+
+def test_a_hidden_product_with_a_weight_stored_as_input_by_output_is_missed():
+    capture.register_adapter(type(layer := new_layer(TakesTranspose, (8, 3))))
+    with capture.attach(layer, sink := capture.MemorySink(), strict=True):
+        layer(inputs(0)).sum().backward()
+    assert missed_roles(sink) == {"weight"}
+    assert not find(sink, "", "weight")
+
+
+def test_the_gradient_of_a_weight_that_is_changed_first_is_missed():
+    layer = with_forward(registered(Kernel), lambda self, x: Kernel.apply(2 * self.weight, x))
+    with capture.attach(layer, sink := capture.MemorySink(), strict=True):
+        layer(inputs(0)).sum().backward()
+    assert missed_roles(sink) == {"grad_weight"}
+
+
+@pytest.mark.parametrize("index", [0, 7])
+def test_a_wrong_input_index_is_named_and_records_nothing_false(index):
+    capture.register_adapter(type(layer := new_layer(Kernel)), Kernel, input_index=index)
+    with capture.attach(layer, sink := capture.MemorySink(), strict=True):
+        layer(inputs(0)).sum().backward()
+    [miss] = sink.missed
+    assert "input_index" in miss.message
+    assert not find(sink, "", "grad_input")
 
 
 def test_a_subclass_has_its_bases_adapter():
@@ -133,6 +250,7 @@ def test_a_registered_layer_is_simulated_like_a_linear_layer(plan, shape):
         (new_layer, Matmul, "whose backward pass is its own"),
         (registered, Kernel, "FastLinear is a fused kernel"),
         (registered, Unusual, "Unusual has a product that is not known"),
+        (with_index_7, Matmul, "Correct `input_index`"),
     ],
 )
 def test_what_cannot_be_rounded_is_refused(build, function, message):
