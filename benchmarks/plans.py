@@ -16,7 +16,7 @@ import numscope
 from benchmarks.timing import report
 from numscope import analysis, capture
 from numscope.analysis.planning import baselines, files
-from numscope.analysis.planning.scores import read_scores
+from numscope.analysis.precision.scores.gemms import read_scores
 from numscope.cli.demo import comparison, training
 from numscope.simulation.validation import kl_between
 from numscope.store.read.store import open_run

@@ -208,9 +208,12 @@ class Settings:
     )
     strict: bool = setting(False, "Raise failures of capture, instead of logging them")
     sensitivity: bool | Literal["both"] = setting(
-        False,
-        "Score the recipes in each GEMM with a weight, for `numscope plan`. `both` adds attention",
+        True,
+        "Score the damage in each GEMM with a weight. `both` adds attention. Default: true",
         _switch_or_both,
+    )
+    probe: bool = setting(
+        False, "Run each captured batch once more, slightly perturbed, for closer scores"
     )
     watch: bool | tuple[str, ...] = setting(
         False,

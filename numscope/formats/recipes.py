@@ -109,4 +109,15 @@ _BUILT_IN = (
 
 RECIPES = {recipe.name: recipe for recipe in _BUILT_IN}
 ALIASES = {"hifp8": "hif8", "fp8_e4m3": "fp8", "mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6"}
-DEFAULT_RECIPES = ("fp16", "fp8", "fp8_e5m2", "fp8_block", "mxfp8", "mxfp4", "nvfp4", "hif8")
+DEFAULT_RECIPES = (
+    "bf16",
+    "fp16",
+    "fp8",
+    "fp8_e5m2",
+    "fp8_block",
+    "mxfp8",
+    "mxfp4",
+    "nvfp4",
+    "te_nvfp4",
+    "hif8",
+)

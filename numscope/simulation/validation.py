@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from numscope import capture
-from numscope.analysis.planning import baselines, files, scores
+from numscope.analysis.planning import baselines, files
 from numscope.analysis.planning.budgets import lowest_recipe, stored_bits
-from numscope.analysis.planning.scores import NONE, Assignment, ScoredGemm
+from numscope.analysis.precision.scores import gemms as scores
+from numscope.analysis.precision.scores.gemms import NONE, Assignment, ScoredGemm
 from numscope.config.plan import PRODUCT_NAMES, Plan, Product
 from numscope.config.plan_file import load_plan
 from numscope.config.settings import Settings

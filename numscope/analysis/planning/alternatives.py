@@ -7,9 +7,9 @@ from collections.abc import Hashable, Mapping
 from fnmatch import fnmatchcase
 
 from numscope.analysis.planning.budgets import Budget
-from numscope.analysis.planning.scores import NONE, GemmKey, ScoredGemm
 from numscope.analysis.planning.solver import Alternative
 from numscope.analysis.planning.targets import Target
+from numscope.analysis.precision.scores.gemms import NONE, GemmKey, ScoredGemm
 from numscope.errors import InputError
 
 

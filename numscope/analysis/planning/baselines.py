@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from numscope.analysis.planning.scores import Assignment, ScoredGemm
+from numscope.analysis.precision.scores.gemms import Assignment, ScoredGemm
 
 
 def lowered_in_order(gemms: Sequence[ScoredGemm], high: str, low: str, share: float) -> Assignment:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from numscope.analysis.cost.hardware import cast_bytes, gemm_seconds, gemm_shape
 from numscope.analysis.cost.planned_recipes import operand_recipes
-from numscope.analysis.planning.scores import NONE, ScoredGemm
+from numscope.analysis.precision.scores.gemms import NONE, ScoredGemm
 from numscope.config.cards import Card, CardName, load_card
 from numscope.config.values import BYTES_IN_UNIT, parse_quantity
 from numscope.errors import InputError

@@ -12,8 +12,8 @@ from numscope.analysis.planning.budgets import lowest_recipe
 from numscope.analysis.planning.exports import export_plan
 from numscope.analysis.planning.planner import plan
 from numscope.analysis.planning.results import PlanResult
-from numscope.analysis.planning.scores import NONE, GemmKey
 from numscope.analysis.planning.targets import TARGETS
+from numscope.analysis.precision.scores.gemms import NONE, GemmKey
 from numscope.config.cards import CARDS
 from numscope.config.options import Option, Real, check_fields
 from numscope.errors import InputError, NotFoundError

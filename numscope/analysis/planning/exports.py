@@ -8,8 +8,8 @@ from importlib import resources
 from typing import Any
 
 from numscope.analysis.planning import files, te_config
-from numscope.analysis.planning.scores import NONE, ScoredGemm, read_gemms
 from numscope.analysis.planning.targets import Target, is_megatron_module, target_named
+from numscope.analysis.precision.scores.gemms import NONE, ScoredGemm, read_gemms
 from numscope.config.plan import PRODUCT_NAMES, Plan, matches_any
 from numscope.config.plan_file import load_plan
 from numscope.errors import InputError

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from numscope.analysis.planning.scores import GEMMS, NONE, Assignment, ScoredGemm
+from numscope.analysis.precision.scores.gemms import GEMMS, NONE, Assignment, ScoredGemm
 from numscope.config.plan import Plan, Product
 from numscope.errors import InputError
 from numscope.formats import Gemm

@@ -14,7 +14,9 @@ from numscope.analysis.planning.budgets import (
     spell_cost,
 )
 from numscope.analysis.planning.results import CurvePoint, GemmChoice, PlanResult
-from numscope.analysis.planning.scores import (
+from numscope.analysis.planning.solver import Alternative
+from numscope.analysis.planning.targets import TARGETS, target_named
+from numscope.analysis.precision.scores.gemms import (
     GEMMS,
     NONE,
     GemmKey,
@@ -22,8 +24,6 @@ from numscope.analysis.planning.scores import (
     predict,
     read_gemms,
 )
-from numscope.analysis.planning.solver import Alternative
-from numscope.analysis.planning.targets import TARGETS, target_named
 from numscope.config.cards import CardName
 from numscope.config.options import Option, RunName, checked
 from numscope.config.specs import GLOBS, NUMBERS, ListOf, MapOf, as_list

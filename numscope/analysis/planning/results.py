@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from numscope.analysis.planning.files import yaml_text
-from numscope.analysis.planning.scores import NONE
 from numscope.analysis.planning.targets import TARGETS
+from numscope.analysis.precision.scores.gemms import NONE
 from numscope.schema import json_text
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numscope.analysis.planning.scores import Assignment
+from numscope.analysis.precision.scores.gemms import Assignment
 
 SOLVER_SECONDS = 20.0
 # Sums of costs are rounded, so a budget that is met exactly may seem missed by this share.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from numscope.analysis.planning.scores import GEMMS, NONE, ScoredGemm
+from numscope.analysis.precision.scores.gemms import GEMMS, NONE, ScoredGemm
 from numscope.errors import InputError, did_you_mean
 from numscope.schema.naming import megatron_names
 

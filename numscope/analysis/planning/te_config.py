@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from numscope.analysis.planning.scores import GEMMS, NONE
+from numscope.analysis.precision.scores.gemms import GEMMS, NONE
 from numscope.schema.naming import TE_NUMBERED_LAYER
 
 _PREFIX, _SUFFIX = r"(model\.)?(module\.)*", r"(\.gemm_\d+)?$"

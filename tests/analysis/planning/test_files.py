@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from numscope.analysis.planning.files import plan_values, yaml_text
-from numscope.analysis.planning.scores import GEMMS, GemmKey
+from numscope.analysis.precision.scores.gemms import GEMMS, GemmKey
 from numscope.cli.plan import plan
 from numscope.config.plan import Product
 from numscope.config.plan_file import load_plan

@@ -12,8 +12,8 @@ from numscope import analysis, capture
 from numscope.analysis.planning import solver
 from numscope.analysis.planning.budgets import build_budget
 from numscope.analysis.planning.planner import _reasons
-from numscope.analysis.planning.scores import GemmKey, ScoredGemm, WeightShape
 from numscope.analysis.planning.solver import Alternative
+from numscope.analysis.precision.scores.gemms import GemmKey, ScoredGemm, WeightShape
 from numscope.config.cards import load_card
 from numscope.errors import InputError
 from tests.analysis.planning.scored import recipes_of, scored, wide_llama

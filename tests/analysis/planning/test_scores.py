@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx
 
-from numscope.analysis.planning.scores import read_scores
+from numscope.analysis.precision.scores.gemms import read_scores
 from numscope.store.read.store import open_run
 from tests.analysis.planning.scored import scored
 from tests.capture.loops import (

@@ -7,8 +7,11 @@ from fnmatch import fnmatchcase
 from importlib import resources
 from typing import Any, NamedTuple
 
+from numscope.analysis.engine import Scope
+from numscope.analysis.engine.filters import covered_modules, covers, items
 from numscope.analysis.engine.skipped_steps import skipped_steps
 from numscope.analysis.engine.versions import memoized
+from numscope.analysis.precision.scores.effect import Effect
 from numscope.config.specs import NUMBERS, walk
 from numscope.config.values import Numbers
 from numscope.errors import InputError
@@ -39,6 +42,13 @@ class WeightShape(NamedTuple):
     out_features: int
 
 
+class LostGradient(NamedTuple):
+    """Rounding flushes most of a layer's own gradient to zero."""
+
+    step: int
+    share: float
+
+
 @dataclass
 class ScoredGemm:
     """One GEMM of one module, which is the smallest thing that a plan gives a recipe."""
@@ -51,6 +61,11 @@ class ScoredGemm:
     damage: dict[str, float] = field(default_factory=lambda: {NONE: 0.0})
     loss_gaps: dict[str, float] = field(default_factory=lambda: {NONE: 0.0})
     error_ratios: dict[str, float] = field(default_factory=dict)
+    # Empty if the run has too little to weigh the damage against the batch's noise.
+    effects: dict[str, Effect] = field(default_factory=dict)
+    lost: dict[str, LostGradient] = field(default_factory=dict)
+    # False if any of its scores is an estimate, made without a probe. wgrad needs none.
+    exact: bool = False
     # Why its damage is not known, if it is not. A plan then leaves it alone.
     unscored: str | None = None
 
@@ -101,6 +116,8 @@ def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[Scor
         # A recipe that makes a NaN of finite values is out of the question.
         damage = math.inf if math.isnan(damage) else damage
         gemm.damage[recipe] = gemm.damage.get(recipe, 0.0) + damage
+        total = gemm.damage[recipe]
+        gemm.effects[recipe] = Effect(total, total, 0.0, total / 2, 2 * total)
         gemm.loss_gaps[recipe] = gemm.loss_gaps.get(recipe, 0.0) + row["loss_gap"]
         gemm.error_ratios[recipe] = max(gemm.error_ratios.get(recipe, 0.0), row["error_ratio"])
     return sorted(gemms.values(), key=_model_order), wanted
@@ -134,6 +151,23 @@ def read_gemms(run: RunReader, steps: Numbers | None) -> list[ScoredGemm]:
             if found := gemms.get(GemmKey(row["module"], "linear", kind)):
                 _add_shape(found, row)
     return sorted(gemms.values(), key=_model_order)
+
+
+def covered_gemms(scope: Scope) -> list[ScoredGemm]:
+    """The GEMMs that the scope's filter covers. There are none if its steps have no scores."""
+    where = scope.where
+    steps = walk(NUMBERS, ",".join(items(where, "steps"))) if where.steps else None
+    try:
+        gemms = read_gemms(scope.run, steps)
+    except InputError:
+        return []
+    modules = covered_modules(where, (gemm.key.module for gemm in gemms))
+    return [
+        gemm
+        for gemm in gemms
+        if gemm.key.module in modules
+        and covers(where, "layers", -1 if gemm.layer is None else gemm.layer)
+    ]
 
 
 def _scheduled_share(run: RunReader, steps: list[int]) -> Callable[[str], float]:

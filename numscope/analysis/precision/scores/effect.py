@@ -1,0 +1,45 @@
+"""The predicted effect of rounding on training, and the limits that grade it."""
+
+import math
+from dataclasses import astuple, dataclass
+from typing import Literal
+
+# Limits on an effect's `size`. docs/verdicts.md has the training runs that they come from.
+SAFE_UP_TO = 0.25
+UNSAFE_FROM = 0.6
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What rounding some GEMMs does to the weights' gradients. Every field adds up over GEMMs."""
+
+    # What it adds to the squared relative error of the gradients.
+    damage: float = 0.0
+    # The same error over the batch's own noise: the part that averages out, and the rest.
+    noise: float = 0.0
+    bias: float = 0.0
+    # `weighed` as it would be if the scores were as far off as they have been measured to be.
+    least: float = 0.0
+    most: float = 0.0
+
+    def __add__(self, other: "Effect") -> "Effect":
+        return Effect(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def gradient_error(self) -> float:
+        return math.sqrt(self.damage)
+
+    @property
+    def weighed(self) -> float:
+        return self.noise + self.bias
+
+    @property
+    def size(self) -> float:
+        """The error as a multiple of the batch's own noise."""
+        return math.sqrt(self.weighed)
+
+    @property
+    def grade(self) -> Literal["safe", "marginal", "unsafe"]:
+        if self.most <= SAFE_UP_TO**2:
+            return "safe"
+        return "marginal" if self.least < UNSAFE_FROM**2 else "unsafe"
