@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import numscope
-from numscope.cli import analyses, cost, demo, doctor, formats, health, plan, run, serve
+from numscope.cli import analyses, cost, demo, doctor, formats, health, plan, run, serve, trial
 from numscope.cli.data import exchange, runs, sql
 from numscope.cli.exit_status import failures_reported
 from numscope.cli.options import LazyCommand
@@ -50,6 +50,7 @@ for command in (analyses.report, analyses.analyze, analyses.check):
 app.command()(health.health)
 app.command()(health.trigger)
 app.command(cls=LazyCommand)(plan.plan)
+app.command(context_settings=run.CONTEXT)(trial.trial)
 app.command(cls=LazyCommand)(cost.cost)
 app.command()(serve.serve)
 app.command()(formats.formats)

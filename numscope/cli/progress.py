@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 LOG_EVERY_SECONDS = 10
@@ -26,7 +27,7 @@ def reporting() -> Iterator[Callable[[str, int, int], None]]:
         nonlocal logged
         if bars.console.is_terminal:
             if stage not in tasks:
-                tasks[stage] = bars.add_task(stage, total=total)
+                tasks[stage] = bars.add_task(escape(stage), total=total)
             bars.update(tasks[stage], completed=done, total=total)
         elif done == total or time.monotonic() - logged > LOG_EVERY_SECONDS:
             logged = time.monotonic()

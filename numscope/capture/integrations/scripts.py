@@ -2,7 +2,7 @@
 
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,6 +22,24 @@ from numscope.tracing.error_log import log
 from numscope.tracing.layers import is_matrix
 from numscope.tracing.optimizers import optimized_parameters, parameter_ids
 from numscope.tracing.runtime import find_instances
+
+# The Python frames from a follower's `join_call` up to torch's call of the module.
+JOIN_DEPTH = 3
+
+
+class ModelFollower(Protocol):
+    """Something that is put on whatever model a script turns out to train."""
+
+    # Whether it is also for a model that only runs without gradients.
+    for_inference: bool
+
+    def start(self, model: nn.Module) -> None: ...
+
+    def join_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """The model was found in this call, which is past the point where hooks would have run."""
+
+    def other_model(self, model: nn.Module) -> None:
+        """The script trains this model too, such as a GAN's second network."""
 
 
 class Companion(Protocol):
@@ -45,43 +63,82 @@ def run_script(
     **settings: Any,
 ) -> None:
     """Run a script as `python script arguments` would. `settings` are those of `attach`."""
-    if not Path(script).is_file():
-        raise InputError(f"There is no script {script!r}. Put numscope's options before its name.")
+    check_script(script)
     settings["stop_after"] = exit_after
     # Bad settings fail now, not after the model has loaded.
     chosen = load_settings(settings["config"], {k: v for k, v in settings.items() if k != "config"})
+    capturer = _Capturer(settings, chosen, companion)
+    try:
+        run_with(capturer, script, arguments)
+    finally:
+        if capturer.capture:
+            capturer.capture.close()
+    if not capturer.capture:
+        log.warning(
+            "numscope: the script trained no model in this process, so NOTHING IS CAPTURED."
+        )
 
-    def start(model: nn.Module) -> Capture:
-        if companion:
-            companion.start(model, chosen)
-        capture = attach(model, **settings)
-        if (session := session_behind(capture)) is None:
-            return capture
 
-        def announce(step: int) -> None:
-            if companion:
-                companion.go_to_step(step)
-            print(f"numscope: capturing {type(model).__name__} as {capture.run}", file=sys.stderr)
+def check_script(script: str) -> None:
+    if not Path(script).is_file():
+        raise InputError(f"There is no script {script!r}. Put numscope's options before its name.")
 
-        if exit_after:
-            session.clock.listeners.append(_ExitWhenFinished(session.schedule))
-        session.on_run = announce
-        if session.has_run:
-            announce(session.clock.step.number)
-        return capture
 
+def run_with(follower: ModelFollower, script: str, arguments: Sequence[str]) -> None:
+    """Run a script as `python script arguments` would, and tell `follower` of its model."""
     sys.argv, sys.path[0] = [script, *arguments], str(Path(script).resolve().parent)
-    finder = _ModelFinder(start, companion)
+    finder = _ModelFinder(follower)
     try:
         runpy.run_path(script, run_name="__main__")
     finally:
         finder.stop()
-        if finder.capture:
-            finder.capture.close()
-    if not finder.capture:
-        log.warning(
-            "numscope: the script trained no model in this process, so NOTHING IS CAPTURED."
+
+
+class _Capturer:
+    def __init__(
+        self, given: dict[str, Any], chosen: Settings, companion: Companion | None
+    ) -> None:
+        self._given, self._chosen, self._companion = given, chosen, companion
+        self.for_inference = bool(companion and companion.for_inference)
+        self.capture: Capture | None = None
+        self._session: Session | None = None
+
+    def start(self, model: nn.Module) -> None:
+        if self._companion:
+            self._companion.start(model, self._chosen)
+        capture = self.capture = attach(model, **self._given)
+        session = self._session = session_behind(capture)
+        if session is None:
+            return
+
+        def announce(step: int) -> None:
+            if self._companion:
+                self._companion.go_to_step(step)
+            print(f"numscope: capturing {type(model).__name__} as {capture.run}", file=sys.stderr)
+
+        if self._given["stop_after"]:
+            session.clock.listeners.append(_ExitWhenFinished(session.schedule))
+        session.on_run = announce
+        if session.has_run:
+            announce(session.clock.step.number)
+
+    def join_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self._companion:
+            self._companion.join_call(module, args)
+        if self._session and not self._session.clock.closed:
+            self._session.stack.before_module(module, args, depth=JOIN_DEPTH)
+
+    def other_model(self, model: nn.Module) -> None:
+        if self._session is None:
+            return
+        kind = type(model).__name__
+        message = (
+            f"The script also trains a {kind}, and `numscope run` captures one model. Call "
+            "capture.attach on a module that holds both."
         )
+        log.warning("numscope: %s", message)
+        if self._session.records_here:
+            self._session.schedule.other_models[f"other model: {kind}"] = message
 
 
 class _ExitWhenFinished(StepListener):
@@ -99,18 +156,17 @@ class _ModelFinder:
     the first module that runs with gradients.
     """
 
-    def __init__(self, start: Callable[[nn.Module], Capture], companion: Companion | None) -> None:
-        self.capture: Capture | None = None
-        self._companion = companion
-        self._start, self._construct = start, Optimizer.__init__
+    def __init__(self, follower: ModelFollower) -> None:
+        self._follower, self._construct = follower, Optimizer.__init__
+        self._model: nn.Module | None = None
         self._handle: Any = None
 
         def construct(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             self._construct(optimizer, *args, **kwargs)
-            if not self.capture:
-                self._attach_around(parameter_ids(optimizer))
-            if self.capture and (session := session_behind(self.capture)):
-                self._report_other_models(session, optimizer)
+            if self._model is None:
+                self._start_around(parameter_ids(optimizer))
+            if self._model is not None:
+                self._report_other_models(self._model, optimizer)
 
         Optimizer.__init__ = construct  # type: ignore[method-assign, assignment]
         self._hook()
@@ -134,37 +190,26 @@ class _ModelFinder:
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling() or torch_private.compiler_callback() is not None:
             return
-        companion, weights = self._companion, [p for p in module.parameters() if p.dim() > 1]
-        if not (companion and companion.for_inference):
+        weights = [p for p in module.parameters() if p.dim() > 1]
+        if not self._follower.for_inference:
             weights = [p for p in weights if p.requires_grad and torch.is_grad_enabled()]
         if weights:
-            self._attach_around({id(p) for p in weights})
-            if self.capture:
-                # This call has already passed the point where its hooks would have run.
-                if companion:
-                    companion.join_call(module, args)
-                if (session := session_behind(self.capture)) and not session.clock.closed:
-                    session.stack.before_module(module, args, depth=2)
+            self._start_around({id(p) for p in weights})
+            if self._model is not None:
+                self._follower.join_call(module, args)
 
-    def _attach_around(self, parameters: set[int]) -> None:
+    def _start_around(self, parameters: set[int]) -> None:
         if (model := _find_model(parameters)) is not None:
             self._stop_searching()
-            self._model, self.capture = model, self._start(model)
+            self._follower.start(model)
+            self._model = model
 
-    def _report_other_models(self, session: Session, optimizer: Optimizer) -> None:
-        """Report a model that is not captured, such as a GAN's second network."""
+    def _report_other_models(self, followed: nn.Module, optimizer: Optimizer) -> None:
         others = {id(p) for p in optimized_parameters(optimizer) if is_matrix(p)}
-        others -= set(map(id, self._model.parameters()))
+        others -= set(map(id, followed.parameters()))
         while others and (model := _find_model(others)) is not None:
             others -= set(map(id, model.parameters()))
-            kind = type(model).__name__
-            message = (
-                f"The script also trains a {kind}, and `numscope run` captures one model. Call "
-                "capture.attach on a module that holds both."
-            )
-            log.warning("numscope: %s", message)
-            if session.records_here:
-                session.schedule.other_models[f"other model: {kind}"] = message
+            self._follower.other_model(model)
 
 
 def _find_model(parameters: set[int]) -> nn.Module | None:

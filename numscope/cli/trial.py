@@ -1,0 +1,165 @@
+"""`numscope trial`."""
+
+import os
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from numscope.cli.exit_status import NO_ANSWER
+from numscope.cli.options import JsonOption
+from numscope.cli.printing import print_json, print_table, print_text, visible
+from numscope.cli.progress import reporting
+from numscope.schema import json_text
+
+if TYPE_CHECKING:
+    from numscope.simulation.trial.results import TrialResult
+
+WIDTH, NAME_WIDTH = 100, 40
+
+
+def trial(
+    script: Annotated[str, typer.Argument(help="The training script.", show_default=False)],
+    recipes: Annotated[
+        str, typer.Option(help="Recipes, presets or plan files, with commas.", metavar="LIST")
+    ],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Its arguments.")] = None,
+    steps: Annotated[int, typer.Option(help="Steps of each run.", metavar="N")] = 200,
+    noise_runs: Annotated[
+        int, typer.Option(help="Harmlessly perturbed runs, which give the noise.", metavar="N")
+    ] = 3,
+    tolerance: Annotated[
+        float, typer.Option(help="The gap that is still level, in % of the loss.", metavar="PCT")
+    ] = 1.0,
+    seed: Annotated[int, typer.Option(help="For a script that sets none.", metavar="N")] = 0,
+    nproc_per_node: Annotated[
+        int | None, typer.Option(help="Start so many ranks, as torchrun would.", metavar="N")
+    ] = None,
+    output: Annotated[
+        str, typer.Option("--output", "-o", help="For runs, logs and the plot.", metavar="FOLDER")
+    ] = "numscope-trial",
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do finished runs again.")] = False,
+    json: JsonOption = False,
+) -> None:
+    """Train your script under each recipe or plan, and compare the losses with a noise floor.
+
+    Example: numscope trial --recipes mxfp8,plan.yaml --steps 200 train.py
+
+    \b
+    Under torchrun, put this before it: torchrun --nproc-per-node 8 -m --
+    """
+    from numscope.simulation.trial import runner
+
+    with reporting() as report:
+        is_first = os.environ.get("RANK", "0") == "0"
+        result = runner.trial(
+            script,
+            recipes,
+            arguments=arguments or [],
+            steps=steps,
+            noise_runs=noise_runs,
+            tolerance=tolerance,
+            seed=seed,
+            nproc_per_node=nproc_per_node,
+            output=output,
+            fresh=fresh,
+            progress=(lambda run, *done: report(visible(run), *done)) if is_first else None,
+        )
+    # Any other status would make torchrun end rank 0 before it has reported.
+    if result.rank:
+        return
+    plot = _save_plot(result)
+    for failure in result.failures:
+        lines = [f"numscope: {failure.run} failed. {failure.error}"]
+        if failure.tail:
+            lines += [f"The end of {failure.log}:", *(f"  {line}" for line in failure.tail)]
+        print(*map(visible, lines), sep="\n", file=sys.stderr)
+    if json:
+        print_json(json_text.plain(result) | {"plot": plot})
+    else:
+        _print_result(result, plot)
+    if result.failures or result.interrupted:
+        raise typer.Exit(NO_ANSWER)
+
+
+def _save_plot(result: "TrialResult") -> str | None:
+    path = Path(result.folder) / "loss.png"
+    try:
+        # An earlier trial's may show other recipes.
+        path.unlink(missing_ok=True)
+        if result.baseline_loss is None:
+            return None
+        from numscope.reports.loss_curves import draw_loss_curves
+
+        chart = draw_loss_curves(
+            result.answer,
+            result.baseline_losses,
+            result.noise_losses,
+            [(row.recipe, row.losses) for row in result.recipes if row.losses],
+            result.compared_steps,
+            result.limit,
+        )
+        path.write_bytes(chart.encoded("png"))
+    except OSError as error:
+        print(f"numscope: The plot cannot be saved: {error}", file=sys.stderr)
+        return None
+    return str(path)
+
+
+def _print_result(result: "TrialResult", plot: str | None) -> None:
+    _print_wrapped(result.answer, style="bold")
+    if any(row.loss is not None for row in result.recipes):
+        print()
+        rows = [
+            (
+                _cut(row.recipe),
+                row.verdict.value,
+                _figure(row.loss, ".5g"),
+                _figure(row.loss_gap, "+.3g"),
+                _figure(row.noise, ".3g"),
+            )
+            for row in result.recipes
+        ]
+        print_table(["recipe", "verdict", "loss", "gap", "noise"], rows)
+    print()
+    for reason in dict.fromkeys(row.reason for row in result.recipes):
+        names = dict.fromkeys(row.recipe for row in result.recipes if row.reason == reason)
+        _print_wrapped(f"{', '.join(names)}: {reason}", indent="  ")
+    print()
+    if result.baseline_loss is not None:
+        _print_wrapped(
+            f"Losses are means of the last {result.compared_steps} of {result.steps} steps. The "
+            f"baseline's is {result.baseline_loss:.5g}, and the limit on a gap is "
+            f"{result.limit:.3g}. The noise is from {len(result.noise_losses)} harmlessly "
+            "perturbed runs. A longer run may show harm that this one does not."
+        )
+    for note in result.notes:
+        _print_wrapped(note)
+    if result.reused_runs:
+        print(f"Runs kept from an earlier trial: {result.reused_runs}. --fresh does them again.")
+    if result.interrupted or result.failures:
+        cause = "The trial was interrupted" if result.interrupted else "A run failed"
+        print(f"{cause}. The same command goes on, and keeps the finished runs.")
+    print_text(
+        visible(f"Plot and logs: {_nearby(plot)}" if plot else f"Logs: {_nearby(result.folder)}")
+    )
+
+
+def _print_wrapped(text: str, style: str = "", indent: str = "") -> None:
+    shown = visible(" ".join(text.split()))
+    print_text(textwrap.fill(shown, WIDTH, subsequent_indent=indent, break_on_hyphens=False), style)
+
+
+def _cut(name: str) -> str:
+    name = visible(name)
+    return name if len(name) <= NAME_WIDTH else f"…{name[1 - NAME_WIDTH :]}"
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _nearby(path: str) -> str:
+    return path.removeprefix(f"{Path.cwd()}{os.sep}")

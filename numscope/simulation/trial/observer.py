@@ -1,0 +1,224 @@
+"""Follows a script's training in one run: its loss, its first weights and each step's inputs."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from numscope.capture.integrations.scripts import JOIN_DEPTH
+from numscope.config.plan_file import load_plan
+from numscope.config.settings import Settings
+from numscope.errors import InputError
+from numscope.simulation.simulator import Simulator
+from numscope.simulation.trial.runs import Ending, Record, Run
+from numscope.tracing import torch_private
+from numscope.tracing.clock import StepClock, StepListener
+from numscope.tracing.error_log import ErrorLog
+from numscope.tracing.layers import Layer, Layers
+from numscope.tracing.optimizers import optimized_parameters
+from numscope.tracing.stack import Frame, ModuleListener, ModuleStack, ObservingMode
+from numscope.tracing.tensors import dense_values, is_wrapper, local
+
+# A noise run multiplies each first weight, and each step's gradients, by 1 plus a uniform number
+# of at most this size. Those are the largest errors of rounding to bfloat16, and to E4M3.
+WEIGHT_JITTER, GRADIENT_JITTER = 2.0**-8, 2.0**-4
+
+
+class Observer(StepListener, ModuleListener):
+    """Fills in `record`. It calls `count_step` after each step, and `end` after the last."""
+
+    for_inference = False
+
+    def __init__(
+        self,
+        run: Run,
+        record: Record,
+        count_step: Callable[[], None],
+        end: Callable[[Ending, str], NoReturn],
+    ) -> None:
+        self._run, self._record, self._count_step, self._end = run, record, count_step, end
+        self._plan = load_plan(run.plan) if run.plan else None
+        self._model: nn.Module | None = None
+        self._simulator: Simulator | None = None
+        self._loss_scale: Tensor | None = None
+        self._gave_nan: Tensor | None = None
+        # Of the current step.
+        self._losses: list[Tensor] = []
+        self._inputs: int | None = None
+        self._has_trained, self._awaits_batch = False, True
+        self._follow_backward()
+
+    def start(self, model: nn.Module) -> None:
+        self._model, errors = model, ErrorLog(strict=True)
+        if self._plan:
+            try:
+                self._simulator = Simulator([model], self._plan, Settings())
+            except InputError as error:
+                self._end(Ending.FAILED, str(error))
+            self._simulator.coverage.warn = self._note_miss
+        self._clock = StepClock([model], errors)
+        self._stack = ModuleStack(Layers([model], Settings()), self._clock, errors)
+        self._clock.listeners.append(self)
+        self._stack.listeners.append(self)
+        self._stack.open(ObservingMode())
+
+    def join_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self._simulator and self._simulator.stack.is_following:
+            self._simulator.stack.before_module(module, args)
+        self._stack.before_module(module, args, depth=JOIN_DEPTH)
+
+    def other_model(self, model: nn.Module) -> None:
+        self._note_miss(
+            "other model",
+            f"the script also trains a {type(model).__name__}, which is not rounded. Put both "
+            "models in one module.",
+        )
+
+    def script_stopped(self) -> bool:
+        """Count a last step that nothing has ended. Return whether the model has given NaN."""
+        if self._model is None:
+            return False
+        # An update by hand is noticed only when the next pass begins.
+        if self._clock.step.ended or (self._losses and not self._clock.optimizers.any_is_ours()):
+            self.step_finished()
+        with torch_private.Isolated():
+            flags = [*(~loss.isfinite() for loss in self._losses), self._gave_nan]
+            return any(flag is not None and bool(flag) for flag in flags)
+
+    def wants_passes(self) -> bool:
+        return True
+
+    def pass_began(self, layer: Layer, arguments: Sequence[Any]) -> None:
+        if not self._stack.thread.training:
+            return
+        with torch_private.Isolated():
+            if not self._record.start:
+                self._before_training()
+            # A later part of the model gets activations, which the recipe changes.
+            takes_data = layer.parent is None or self._awaits_batch
+            for tensor in _tensors_in(arguments):
+                if not tensor.requires_grad and (takes_data or not tensor.is_floating_point()):
+                    self._inputs = _digest(tensor, self._inputs or 0)
+        self._has_trained, self._awaits_batch = True, False
+
+    def module_entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if frame.parent is None and not torch_private.in_backward():
+            frame.at_exit.append(self._note_output)
+
+    def loss_scaled(self, scale: Tensor) -> None:
+        self._loss_scale = scale.clone()
+
+    def before_update(self, optimizer: Optimizer | None, owns: bool) -> None:
+        if optimizer and self._run.perturbation:
+            with torch_private.Isolated():
+                for index, parameter in enumerate(optimized_parameters(optimizer)):
+                    if parameter.grad is not None:
+                        self._jitter(parameter.grad, GRADIENT_JITTER, index)
+
+    def step_ended(self) -> None:
+        # At once, so that the script never gets to save or publish its final model.
+        if len(self._record.losses) == self._run.steps - 1:
+            self.step_finished()
+
+    def step_finished(self) -> None:
+        if not self._has_trained:
+            return
+        record = self._record
+        with torch_private.Isolated():
+            record.losses.append(sum(map(float, self._losses)) if self._losses else None)
+        record.inputs.append("" if self._inputs is None else f"{self._inputs:08x}")
+        if self._simulator and not record.has_rounded:
+            products = self._simulator.coverage.listing()
+            used = {name for p in products for name in (p.fprop, p.dgrad, p.wgrad, p.weight)}
+            record.has_rounded = bool(used - {"none"})
+        # The simulation itself counts only the steps of an optimizer.
+        if self._simulator and self._simulator.clock.step.number < len(record.losses):
+            self._simulator.clock.go_to(len(record.losses))
+        self._losses, self._inputs, self._has_trained, self._awaits_batch = [], None, False, True
+        self._count_step()
+        if len(record.losses) == self._run.steps:
+            self._end(Ending.FINISHED, "")
+
+    def step_overran(self, passes: int) -> None:
+        self._record.stopped_on_nan = self._gave_nan is not None and bool(self._gave_nan)
+        self._end(Ending.FAILED, f"The weights were not updated in {passes:,} forward passes.")
+
+    def _follow_backward(self) -> None:
+        backward = torch.autograd.backward
+
+        @functools.wraps(backward)
+        def note_and_go_back(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            # A reentrant checkpoint calls it again, inside.
+            if self._has_trained and not torch_private.in_backward():
+                self._note_loss(tensors)
+            backward(tensors, *args, **kwargs)
+
+        torch.autograd.backward = note_and_go_back
+
+    def _note_loss(self, tensors: Any) -> None:
+        scale, self._loss_scale, self._awaits_batch = self._loss_scale, None, True
+        with torch_private.Isolated():
+            for tensor in _tensors_in(tensors):
+                if (loss := dense_values(tensor)).numel() == 1:
+                    loss = loss.reshape(()).to(torch.float32, copy=True)
+                    self._losses.append(loss if scale is None else loss / scale.to(loss.device))
+
+    def _note_output(self, output: Any) -> None:
+        """Keep whether the model gave NaN: a script may stop on that before it calls backward."""
+        with torch_private.Isolated():
+            floats = (x for x in _tensors_in(output) if x.is_floating_point() and not x.is_nested)
+            if (first := next(floats, None)) is not None:
+                self._gave_nan = dense_values(first).isnan().any()
+
+    def _note_miss(self, kind: str, message: str, once: object = None, **place: Any) -> None:
+        if message not in self._record.misses:
+            self._record.misses.append(message)
+
+    def _before_training(self) -> None:
+        """Take the weights' digest now, when any checkpoint has been loaded."""
+        assert self._model is not None
+        digest = 0
+        for index, parameter in enumerate(self._model.parameters()):
+            if not nn.parameter.is_lazy(parameter):
+                digest = _digest(parameter, digest)
+                if self._run.perturbation and parameter.requires_grad:
+                    self._jitter(parameter, WEIGHT_JITTER, ~index)
+        self._record.start = f"{digest:08x}"
+
+    def _jitter(self, tensor: Tensor, size: float, index: int) -> None:
+        """Perturb a tensor without bias. Ranks do it alike, so that replicas stay equal."""
+        x = local(tensor)
+        if x.is_floating_point() and x.layout is torch.strided and not (is_wrapper(x) or x.is_meta):
+            # A generator of its own leaves the script's dropout and data as they were.
+            seed = repr((self._run.seed, self._run.perturbation, len(self._record.losses), index))
+            generator = torch.Generator(x.device).manual_seed(zlib.crc32(seed.encode()))
+            factors = torch.empty(x.shape, dtype=torch.float32, device=x.device)
+            x.data.mul_(factors.uniform_(1 - size, 1 + size, generator=generator))
+
+
+def _tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+        return
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if depth and isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item, depth - 1)
+
+
+def _digest(tensor: Tensor, before: int) -> int:
+    if tensor.is_nested:
+        return functools.reduce(lambda total, part: _digest(part, total), tensor.unbind(), before)
+    values = dense_values(tensor)
+    if values.is_meta or is_wrapper(values) or not values.numel():
+        return before
+    flat = torch.empty(values.numel(), dtype=values.dtype, device="cpu").copy_(values.reshape(-1))
+    return zlib.crc32(flat.view(torch.uint8).numpy().data, before)
