@@ -19,10 +19,11 @@ from numscope.analysis.precision.block_loss import block_loss
 from numscope.analysis.precision.check import check
 from numscope.analysis.precision.choices import delayed_scaling, mx_scaling
 from numscope.analysis.precision.gemm_error import gemm_error
+from numscope.analysis.precision.grading.results import Thresholds
 from numscope.analysis.precision.loss_scale import loss_scale
 from numscope.analysis.precision.overflow import overflow
 from numscope.analysis.precision.scaling import scaling
-from numscope.analysis.precision.verdicts import Thresholds, verdicts
+from numscope.analysis.precision.verdicts import verdicts
 
 __all__ = [
     "Filter",

@@ -59,7 +59,7 @@ class Analysis:
 
 _ALL = (
     Analysis("overflow", analysis.overflow, "--recipes fp8,mxfp4 --by module"),
-    Analysis("verdict", analysis.verdicts, "--recipes mxfp8 --sqnr-db 25", "verdicts"),
+    Analysis("verdict", analysis.verdicts, "--recipes mxfp8,te_nvfp4", "verdicts"),
     Analysis("scaling", analysis.scaling, "--element e4m3 --roles input"),
     Analysis("mx-scaling", analysis.mx_scaling, "--recipe mxfp4 --blocks 16,32"),
     Analysis("delayed-scaling", analysis.delayed_scaling, "--histories 16,1024 --margins 0,1"),

@@ -13,7 +13,7 @@ from numscope.api.access import HEALTH
 from numscope.errors import InputError, NotFoundError
 
 DEFAULT_LIMIT = 1000
-# A page ends early rather than pass this, unless its one row does.
+# A page ends early rather than pass this, unless its one row or its other fields do.
 PAGE_BYTES = 2_000_000
 
 Offset = Annotated[int, Query(ge=0, le=10**15, description="Rows to skip")]
@@ -68,6 +68,9 @@ class Pages:
     def page(self, offset: int, limit: int) -> Response:
         rows: list[bytes] = []
         room = PAGE_BYTES - len(self._start) - 100
+        if room < 0:
+            # What every page repeats is over the limit already. A row a page would only add pages.
+            room = PAGE_BYTES
         for row in self._rows[offset : offset + limit]:
             room -= len(row) + 1
             if room < 0 and rows:

@@ -1,57 +1,273 @@
-"""Verdicts on the terminal."""
+"""Verdicts on the terminal, in lines of at most 100 columns. No name is ever cut."""
 
-from typing import TYPE_CHECKING
+import re
+import shlex
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 
-from rich.text import Text
+import typer
+from rich.cells import cell_len
+from rich.color import ColorSystem
+from rich.console import Console
+from rich.style import Style
 
-from numscope.cli.printing import print_table, print_text, visible
+from numscope.analysis.precision.check import OPTIONS_FOLLOW, CheckResult
+from numscope.analysis.precision.grading.results import (
+    Answer,
+    RecipeVerdict,
+    Verdict,
+    VerdictResult,
+    count_text,
+    layer_name,
+)
+from numscope.analysis.precision.scores.gemms import GEMMS
+from numscope.analysis.precision.verdict_table import (
+    RECIPE_HEADINGS,
+    SIGNS,
+    VerdictTable,
+    cell_text,
+    is_troubled,
+    legend,
+    recipe_cells,
+    roll_up_verdicts,
+)
+from numscope.cli.printing import print_text, visible
 
-if TYPE_CHECKING:
-    from numscope.analysis.precision.verdicts import Verdict, VerdictResult
+WIDTH = 100
+# Rolled-up rows: of the table of layers, and of one recipe's failures.
+ROWS_SHOWN, FAILURES_SHOWN = 40, 5
+# In a table, a longer name gets a line of its own.
+_NAME_WIDTH = 48
+_STYLES = {
+    "heading": Style(bold=True),
+    "safe": Style(color="blue"),
+    "marginal": Style(color="yellow"),
+    "unsafe": Style(color="red", bold=True),
+    "unknown": Style(color="magenta"),
+}
 
-_STYLES = {"safe": "blue", "marginal": "yellow", "unsafe": "bold red", "unknown": "magenta"}
-REASONS_SHOWN = 3
+# A table's cell: its text, and its key in `_STYLES`.
+Cell = tuple[str, str | None]
 
 
-def print_report(result: "VerdictResult") -> None:
-    from numscope.analysis.precision.verdict_table import VerdictTable, cell_text, layer_name
+def print_report(result: VerdictResult, store: str | None = None, all_layers: bool = False) -> None:
+    if _print_opening(result):
+        table = VerdictTable(result)
+        _print_layers(result, table, all_layers)
+        _print_ending(result, store)
 
-    def cell(verdict: "Verdict | None") -> Text:
-        return Text(cell_text(verdict), _STYLES[verdict.verdict]) if verdict else Text("-")
 
+def print_gemms(result: VerdictResult, store: str | None = None) -> None:
+    """Print the answer, and then each GEMM of each layer, the worst layers first."""
+    if not _print_opening(result):
+        return
+    table = VerdictTable(result)
+    print_text("")
+    _say(legend(result), style="dim")
+    for recipe in filter(table.column, table.recipes):
+        ranked = table.ranked(recipe)
+        rows = [(layer_name(v.module), [_cell(v, sign=False), *_gemm_cells(v)]) for v in ranked]
+        reasons = [list(_gemm_reasons(verdict)) for verdict in ranked]
+        _print_table(f"layer in {recipe}", ["verdict", *GEMMS], rows, reasons)
+    _print_ending(result, store)
+
+
+def print_answer(result: VerdictResult) -> None:
+    for sentence in result.answer.sentences:
+        _say(sentence, style="bold red" if result.non_finite else "bold")
+
+
+def print_check(result: CheckResult, store: str | None = None) -> None:
+    words, follow, options = result.summary.partition(OPTIONS_FOLLOW)
+    if result.outcome == "unknown" and follow:
+        # The options stay on one line, to be pasted.
+        lines = [*_wrapped(words), visible(follow + options)]
+    else:
+        lines = _wrapped(result.summary)
+    # Like every other reason for status 2, that of an unknown goes to standard error.
+    typer.echo("\n".join(lines), err=result.outcome == "unknown")
+    if any(whole.noise_ratio is not None for whole in result.recipes):
+        _say(" ".join(result.answer.sentences))
+        _print_recipes(result.recipes)
+        print_text("")
+        _say(" ".join(result.answer.basis))
+    listed = {(v.module, v.recipe): v for v in (*result.failures, *result.unknowns)}
+    for whole in result.recipes:
+        own = [v for v in listed.values() if v.recipe == whole.recipe and is_troubled(v)]
+        if groups := roll_up_verdicts(own):
+            print_text("")
+            _say(f"In {whole.recipe}:", style="bold")
+        for group in groups[:FAILURES_SHOWN]:
+            _say(f"{layer_name(group.module)} is {group.verdict}: {group.reason}", 2, 4)
+        if (more := len(groups) - FAILURES_SHOWN) > 0:
+            _say(f"and {count_text(more, 'more group')} of layers; --json has them all", 2)
+    for note in result.notes:
+        if note not in result.summary:
+            _say(note)
+    if not result.passed:
+        _print_next_steps(result.answer, store)
+
+
+def _print_opening(result: VerdictResult) -> bool:
+    """Print the answer and its reasons. Return whether there is any verdict to go on to."""
     if not result.verdicts:
-        print_text(
+        _say(
             f"Run {result.run} has no recipe errors: it has not stored a captured step yet, or "
             "it was captured with recipes=[]."
         )
         for note in (*([result.summary] if result.non_finite else []), *result.notes):
-            print_text(visible(note))
-        return
-    steps = result.steps
-    which = f", {steps[0]} to {steps[-1]}" if steps else ""
-    print_text(
-        f"Run {result.run}: {len(steps)} captured step{'s' * (len(steps) != 1)}{which}. Each cell "
-        "has the verdict and what decided it: the lowest SQNR, or the share of values that "
-        "underflow or overflow."
-    )
-    print_text(visible(result.summary) + "\n", "bold red" if result.non_finite else "bold")
-    table = VerdictTable(result)
-    rows = (
-        [layer_name(module), *(cell(row.get(recipe)) for recipe in table.recipes)]
-        for module, row in table.rows.items()
-    )
-    print_table(["layer", *table.recipes], rows)
-    for recipe in table.recipes:
-        counts = ", ".join(f"{n} {grade}" for grade, n in result.counts[recipe].items() if n)
-        note = "" if all(verdict.exact for verdict in table.column(recipe)) else " (approximate)"
-        print_text(Text.assemble("\n", (recipe, "bold"), f": {counts or 'not measured'}{note}"))
-        troubled = table.troubled(recipe)
-        for verdict in troubled[:REASONS_SHOWN]:
-            print_text(visible(f"  {layer_name(verdict.module)}: {verdict.reason}"))
-        if (more := len(troubled) - REASONS_SHOWN) > 0:
-            print_text(f"  and {more} more; --json has every reason", "dim")
+            _say(note)
+        return False
+    print_answer(result)
+    _print_recipes(result.recipes)
+    # Recipes that lack the same thing have the same reason.
+    reasons: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for whole in result.recipes:
+        if whole.verdict != "safe":
+            reasons.setdefault((whole.reason, whole.keep_high_groups), []).append(whole.recipe)
+    if reasons:
+        print_text("")
+    for (reason, kept), names in reasons.items():
+        _say(f"{', '.join(names)}: {reason}", 0, 2)
+        if kept:
+            _say(f"Keep high: {', '.join(kept)}", 2, 4, style="dim")
     print_text("")
+    _say(" ".join([f"Run {result.run}.", *result.answer.basis, result.caveat]))
+    return True
+
+
+def _print_ending(result: VerdictResult, store: str | None) -> None:
     # A long table pushes the first lines out of sight.
-    alarm = [result.summary] if result.non_finite else []
-    for note in (*result.notes, *alarm, result.caveat):
-        print_text(visible(note))
+    alarm = result.answer.sentences[:1] if result.non_finite else ()
+    if result.notes or alarm:
+        print_text("")
+    for note in (*result.notes, *alarm):
+        _say(note)
+    _print_next_steps(result.answer, store)
+
+
+def _print_recipes(recipes: Sequence[RecipeVerdict]) -> None:
+    rows = []
+    for whole in recipes:
+        grade, *figures = recipe_cells(whole)
+        rows.append((whole.recipe, [(grade, grade), *((text, None) for text in figures)]))
+    _print_table("recipe", RECIPE_HEADINGS, rows)
+
+
+def _print_layers(result: VerdictResult, table: VerdictTable, all_layers: bool) -> None:
+    shown = table if all_layers else table.rolled_up()
+    names = set(shown.rows if all_layers else shown.worst_layers()[:ROWS_SHOWN])
+    rows = [
+        (layer_name(name), [_cell(row.get(recipe)) for recipe in shown.recipes])
+        for name, row in shown.rows.items()
+        if name in names
+    ]
+    _print_table("layer", shown.recipes, rows)
+    words = [legend(result)]
+    if len(rows) < len(shown.rows):
+        words.append(f"These are the worst {len(rows)} of {len(shown.rows):,} rows.")
+    if len(rows) < len(table.rows):
+        words.append("--all-layers shows every layer.")
+    _say(" ".join([*words, "`numscope analyze verdict` shows every GEMM."]), style="dim")
+
+
+def _cell(verdict: Verdict | None, sign: bool = True) -> Cell:
+    return (cell_text(verdict, sign), verdict.verdict) if verdict else ("-", None)
+
+
+def _gemm_cells(verdict: Verdict) -> list[Cell]:
+    cells = {g.gemm: (f"{SIGNS[g.verdict]} {g.figure}", g.verdict) for g in verdict.gemms}
+    return [cells.get(gemm, ("-", None)) for gemm in GEMMS]
+
+
+def _gemm_reasons(verdict: Verdict) -> Iterator[str]:
+    """Give each reason once, and only where a GEMM's figure does not say it all."""
+    if is_troubled(verdict):
+        gemms: dict[str, list[str]] = {}
+        for own in verdict.gemms:
+            if own.verdict != "safe":
+                gemms.setdefault(own.reason, []).append(own.gemm)
+        yield from (f"{', '.join(names)}: {reason}" for reason, names in gemms.items())
+        if not any(own.verdict == verdict.verdict for own in verdict.gemms):
+            yield verdict.reason
+
+
+def _print_next_steps(answer: Answer, store: str | None) -> None:
+    if answer.next_steps:
+        print_text("")
+    for step in answer.next_steps:
+        _say(f"{step.why}:")
+        words = shlex.split(step.command)
+        if store and step.reads_store:
+            words += [f"--store={store}"] if store.startswith("-") else ["--store", store]
+        lines = [" "]
+        # A flag stays with its value, and a shell joins the lines again.
+        for part in _with_values(map(shlex.quote, words)):
+            if cell_len(f"{lines[-1]} {part} \\") > WIDTH and lines[-1].strip():
+                lines[-1:] = [f"{lines[-1]} \\", "   "]
+            lines[-1] += f" {visible(part)}"
+        print_text("\n".join(lines), "bold")
+
+
+def _with_values(words: Iterable[str]) -> list[str]:
+    parts: list[str] = []
+    for word in words:
+        if parts and re.fullmatch(r"-[-a-z]+", parts[-1]) and not word.startswith("-"):
+            parts[-1] += f" {word}"
+        else:
+            parts.append(word)
+    return parts
+
+
+def _wrapped(text: str, first: int = 0, later: int = 0) -> list[str]:
+    return textwrap.wrap(
+        visible(text),
+        WIDTH,
+        initial_indent=" " * first,
+        subsequent_indent=" " * later,
+        break_on_hyphens=False,
+    )
+
+
+def _say(text: str, first: int = 0, later: int = 0, style: str = "") -> None:
+    """Print wrapped text, with these indents for its first line and the later ones."""
+    print_text("\n".join(_wrapped(text, first, later)), style)
+
+
+def _print_table(
+    corner: str,
+    headings: Sequence[str],
+    rows: Sequence[tuple[str, Sequence[Cell]]],
+    below: Sequence[Sequence[str]] = (),
+) -> None:
+    """Print rows of a name and cells. Columns that do not fit go into a further table."""
+    headings = list(map(visible, headings))
+    widths = [
+        2 + max(cell_len(heading), *(len(cells[index][0]) for _, cells in rows))
+        for index, heading in enumerate(headings)
+    ]
+    names = [visible(name) for name in (corner, *(name for name, _ in rows))]
+    left = max((size for name in names if (size := cell_len(name)) <= _NAME_WIDTH), default=0)
+    body = [[(heading, "heading") for heading in headings], *(cells for _, cells in rows)]
+    console = Console()
+    colours = ColorSystem.STANDARD if console.color_system and not console.no_color else None
+    lines, start = [], 0
+    while start < len(headings):
+        end = start + 1
+        while end < len(headings) and left + sum(widths[start : end + 1]) <= WIDTH:
+            end += 1
+        lines.append("")
+        for index, (name, cells) in enumerate(zip(names, body, strict=True)):
+            if cell_len(name) > left:
+                lines += _wrapped(name, 0, 2)
+                name = ""
+            texts = [name + " " * (left - cell_len(name))]
+            for (text, kind), width in zip(cells[start:end], widths[start:end], strict=True):
+                styled = _STYLES[kind].render(text, color_system=colours) if kind else text
+                texts.append(styled + " " * (width - 2 - cell_len(text)))
+            lines.append("  ".join(texts).rstrip())
+            for words in below[index - 1] if below and index and end == len(headings) else ():
+                lines += _wrapped(words, 4, 6)
+        start = end
+    # Rich would take minutes to lay out the table of a large model.
+    print("\n".join(lines))

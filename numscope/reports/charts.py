@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +17,17 @@ from matplotlib.ticker import MaxNLocator
 from numscope import analysis
 from numscope.analysis.distributions.distribution import Distribution
 from numscope.analysis.engine import Scope
+from numscope.analysis.precision.grading.results import (
+    GRADES,
+    Cause,
+    Verdict,
+    VerdictResult,
+    layer_name,
+)
 from numscope.analysis.precision.overflow import OverflowResult
-from numscope.analysis.precision.verdict_table import VerdictTable, layer_name
-from numscope.analysis.precision.verdicts import GRADES, Cause, VerdictResult
+from numscope.analysis.precision.verdict_table import SIGNS, VerdictTable
 from numscope.formats.roles import RoleKind, role_names
 
-SIGNS = {"safe": "✓", "marginal": "~", "unsafe": "✕", "unknown": "?"}
 PNG_DPI = 300
 SQNR_SHOWN = 50
 # With more layers than this, an axis has their numbers, and the matrix only the worst.
@@ -39,7 +44,7 @@ _STYLE: dict[Any, Any] = {
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers differ too.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
-_MARKERS = "osD^vP*X<"
+_MARKERS = "osD^vP*X<>h"
 _GRADE_COLOURS = {
     "safe": "#dcebfa",
     "marginal": "#fcedbd",
@@ -74,15 +79,15 @@ def printable(value: Any) -> Any:
 def draw_charts(
     scope: Scope, errors: OverflowResult, result: VerdictResult, table: VerdictTable
 ) -> list[Chart]:
-    layers = list(table.rows)
     operands = scope.where.roles or [*role_names(RoleKind.OPERAND), "custom"]
     roles = {row.role for row in errors.rows if row.tensors} & set(operands)
     with matplotlib.rc_context(_STYLE):
         charts = [
-            _matrix(result, table),
-            _by_layer(result, layers, "sqnr_db", "sqnr", "Lowest SQNR, dB"),
-            _by_layer(result, layers, "underflow_pct", "underflow", "Most underflow, %"),
-            _by_layer(result, layers, "overflow_pct", "overflow", "Most overflow, %"),
+            _matrix(result, table.rolled_up()),
+            *([_damage(table)] if any(verdict.damage for verdict in result.verdicts) else []),
+            _by_layer(result, table, "sqnr_db", "sqnr", "Lowest SQNR, dB"),
+            _by_layer(result, table, "underflow_pct", "underflow", "Most underflow, %"),
+            _by_layer(result, table, "overflow_pct", "overflow", "Most overflow, %"),
         ]
         if roles:
             pooled = analysis.distribution.on(scope.filtered(roles=operands), by=["role"])
@@ -98,11 +103,11 @@ def _label(text: str) -> str:
 def _matrix(result: VerdictResult, table: VerdictTable) -> Chart:
     worst = set(table.worst_layers()[:MATRIX_ROWS])
     shown = {module: row for module, row in table.rows.items() if module in worst}
-    levels = np.full((len(shown), len(result.recipes)), np.nan)
-    figure = Figure((0.95 * len(result.recipes), 0.19 * len(shown)))
+    levels = np.full((len(shown), len(table.recipes)), np.nan)
+    figure = Figure((0.95 * len(table.recipes), 0.19 * len(shown)))
     axes = figure.add_axes((0, 0, 1, 1))
     for y, row in enumerate(shown.values()):
-        for x, recipe in enumerate(result.recipes):
+        for x, recipe in enumerate(table.recipes):
             if verdict := row.get(recipe):
                 levels[y, x] = GRADES.index(verdict.verdict)
                 text = f"{SIGNS[verdict.verdict]} {verdict.figure}"
@@ -110,53 +115,78 @@ def _matrix(result: VerdictResult, table: VerdictTable) -> Chart:
     colours = ListedColormap([_GRADE_COLOURS[grade] for grade in GRADES])
     axes.pcolormesh(levels, cmap=colours, vmin=0, vmax=3, edgecolors="white", linewidth=0.5)
     slant: dict[str, Any] = {"rotation": 30, "ha": "left"}
-    slant = slant if max(map(len, result.recipes)) > 12 else {}
+    slant = slant if max(map(len, table.recipes)) > 12 else {}
     axes.xaxis.tick_top()
-    axes.set_xticks(np.arange(levels.shape[1]) + 0.5, list(map(_label, result.recipes)), **slant)
+    axes.set_xticks(np.arange(levels.shape[1]) + 0.5, list(map(_label, table.recipes)), **slant)
     axes.set_yticks(np.arange(len(shown)) + 0.5, list(map(_label, shown)))
     axes.invert_yaxis()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    which = "each layer" if len(shown) == len(table.rows) else f"the {len(shown)} worst layers"
+    which = "the layers" if len(shown) == len(table.rows) else f"the {len(shown)} worst rows"
     if result.non_finite:
         axes.set_xlabel(
             f"The run met NaN or inf on step {result.non_finite.step}.", color="#b84000"
         )
     legend = ", ".join(f"{sign} {grade}" for grade, sign in SIGNS.items())
-    return Chart("verdicts", f"Verdicts of {which}: {legend}.", figure)
+    return Chart(
+        "verdicts", f"Verdicts of {which}, with repeated blocks rolled up: {legend}.", figure
+    )
 
 
-def _by_layer(result: VerdictResult, layers: list[str], field: str, name: str, unit: str) -> Chart:
+def _by_layer(
+    result: VerdictResult, table: VerdictTable, field: str, name: str, unit: str
+) -> Chart:
     figure, axes = _plot()
     # A 16-bit format's SQNR would squeeze all the others into a line.
-    top = max(SQNR_SHOWN, result.thresholds.sqnr_db[0] + 10) if name == "sqnr" else math.inf
-    places = {layer: place for place, layer in enumerate(layers)}
-    for index, recipe in enumerate(result.recipes):
-        own = [verdict for verdict in result.verdicts if verdict.recipe == recipe]
-        # The worst figure of an unknown layer is not known, so none is drawn.
-        own, unknown = [v for v in own if v.verdict != "unknown"], result.counts[recipe]["unknown"]
-        x, y = [places[v.module] for v in own], [min(getattr(v, field), top) for v in own]
-        label = _label(recipe) + f" ({unknown} unknown)" * bool(unknown)
-        axes.plot(x, y, linestyle="", markersize=4, fillstyle="none", label=label, **_look(index))
-    marginal, unsafe = getattr(result.thresholds, field)
-    axes.axhline(marginal, color="#777777", linewidth=0.8, linestyle=":", label="marginal")
-    axes.axhline(unsafe, color="#777777", linewidth=0.8, linestyle="--", label="unsafe")
+    limits = getattr(result.thresholds, field)
+    top = max(SQNR_SHOWN, limits[0] + 10 if limits else 0) if name == "sqnr" else math.inf
+    _mark_layers(axes, table, lambda verdict: min(getattr(verdict, field), top))
+    for limit, style, grade in zip(limits or (), (":", "--"), GRADES[1:], strict=False):
+        axes.axhline(limit, color="#777777", linewidth=0.8, linestyle=style, label=grade)
     if name != "sqnr":
         axes.set_yscale("symlog", linthresh=0.01, linscale=0.4)
         ticks = [0, 0.01, 0.1, 1, 10, 100]
         axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.set_ylim(-0.002, 150)
-    if len(layers) <= NAMED_LAYERS:
-        axes.set_xticks(range(len(layers)), list(map(_label, layers)), rotation=90, fontsize=6)
-    else:
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set_xlabel("Layer, counted in the order of the table")
     axes.set_ylabel(unit)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     capped = f" Any over {top:g} is drawn at {top:g}." if name == "sqnr" else ""
     causes = {verdict.severity.cause for verdict in result.verdicts}
     broken = " NaN and inf are not shown." * (Cause.NON_FINITE in causes)
     return Chart(name, f"{unit}, of any one tensor of each layer.{capped}{broken}", figure)
+
+
+def _damage(table: VerdictTable) -> Chart:
+    figure, axes = _plot()
+    _mark_layers(axes, table, lambda verdict: 100 * math.sqrt(verdict.damage or math.nan))
+    if any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    axes.set_ylabel("Gradient error, %")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    estimated = any(verdict.estimated for row in table.rows.values() for verdict in row.values())
+    caption = (
+        f"{'Estimated' if estimated else 'Predicted'} gradient error from rounding each layer "
+        "alone. Errors of zero and inf are not shown."
+    )
+    return Chart("damage", caption, figure)
+
+
+def _mark_layers(axes: Axes, table: VerdictTable, figure_of: Callable[[Verdict], float]) -> None:
+    places = {layer: place for place, layer in enumerate(table.rows)}
+    for index, recipe in enumerate(table.recipes):
+        column = table.column(recipe)
+        # The worst figure of a layer that was not seen in full is not known, so none is drawn.
+        own = [verdict for verdict in column if verdict.complete or verdict.verdict == "unsafe"]
+        x, y = [places[verdict.module] for verdict in own], list(map(figure_of, own))
+        label = _label(recipe) + f" ({len(column) - len(own)} unknown)" * (len(own) < len(column))
+        axes.plot(x, y, linestyle="", markersize=4, fillstyle="none", label=label, **_look(index))
+    if len(places) <= NAMED_LAYERS:
+        axes.set_xticks(range(len(places)), list(map(_label, places)), rotation=90, fontsize=6)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set_xlabel("Layer, counted in the order of the table")
 
 
 def _magnitudes(rows: Sequence[Distribution]) -> Chart:

@@ -14,9 +14,10 @@ import numscope
 from numscope import analysis
 from numscope.analysis.engine import Scope, public_analysis
 from numscope.analysis.engine.schemes import Recipes
-from numscope.analysis.precision.overflow import Exact, errors_by_layer
-from numscope.analysis.precision.verdict_table import VerdictTable, cell_text, layer_name
-from numscope.analysis.precision.verdicts import VerdictResult, judge
+from numscope.analysis.precision import verdict_table
+from numscope.analysis.precision.grading.results import VerdictResult, layer_name
+from numscope.analysis.precision.overflow import Exact
+from numscope.analysis.precision.verdicts import judge, measure
 from numscope.errors import InputError
 from numscope.reports import charts
 
@@ -39,7 +40,7 @@ def report_files(
     for path in documents:
         if path.suffix.lower() not in _TEMPLATES:
             raise InputError(f"A report is .html or .md, not {path.name!r}. Rename it.")
-    errors = errors_by_layer(scope, recipes, exact)
+    errors = measure(scope, recipes, exact)
     result = judge(scope, errors, thresholds)
     if not result.verdicts:
         problem = (
@@ -47,9 +48,11 @@ def report_files(
             "recipes with --recipes."
         )
         raise InputError(" ".join([problem, *scope.completeness.doubts]))
-    table = VerdictTable(result)
+    table = verdict_table.VerdictTable(result)
     drawn = charts.draw_charts(scope, errors, result, table)
-    contents = {"result": result, "table": table, "where": str(scope.where), "signs": charts.SIGNS}
+    contents: dict[str, Any] = {"result": result, "table": table, "rolled": table.rolled_up()}
+    contents |= {"where": str(scope.where), "legend": verdict_table.legend(result)}
+    contents["headings"] = verdict_table.RECIPE_HEADINGS
     contents |= {"reasons_shown": REASONS_SHOWN, "version": numscope.__version__}
     files: dict[Path, bytes] = {}
 
@@ -85,7 +88,13 @@ def _template(suffix: str) -> jinja2.Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"layer": layer_name, "cell": cell_text}
+    environment.filters |= {
+        "layer": layer_name,
+        "cell": verdict_table.cell_text,
+        "cells": verdict_table.recipe_cells,
+        "rolled_up": verdict_table.roll_up_verdicts,
+        "printable": charts.printable,
+    }
     return environment.get_template(_TEMPLATES[suffix])
 
 

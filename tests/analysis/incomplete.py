@@ -15,6 +15,9 @@ from tests.records import record_of, writer_for
 ONES = torch.ones(4, 4)
 # Nearly all of it underflows in e4m3.
 LOST = torch.tensor([1.0, *[1e-9] * 15]).reshape(4, 4)
+# These runs have no scores, so thresholds decide them.
+LIMITS = {"sqnr_db": "18,12", "underflow_pct": "25,75", "overflow_pct": "0.1,5"}
+LIMIT_FLAGS = [f"--{name.replace('_', '-')}={pair}" for name, pair in LIMITS.items()]
 ROLES = ("input", "weight", "grad_output")
 
 

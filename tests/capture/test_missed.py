@@ -206,11 +206,11 @@ def train_with_everything(model, end_step=lambda: None, compiles=False):
 
 
 def check(folder):
-    return analysis.check(numscope.open(folder), recipes=["fp8"])
+    return analysis.check(numscope.open(folder), recipes=["bf16"])
 
 
 def test_the_loop_for_faults_passes_without_one(tmp_path):
-    with capture.attach(model := mlp(), tmp_path, watch=True, recipes=["fp8"], strict=True) as cap:
+    with capture.attach(model := mlp(), tmp_path, watch=True, recipes=["bf16"], strict=True) as cap:
         train_with_everything(model, cap.step)
     assert check(tmp_path).status == 0
 
@@ -225,7 +225,7 @@ def test_a_fault_in_any_hook_leaves_training_unchanged_and_shows_in_check(
     compiles = "graph" in hook
     plain = train_with_everything(mlp(), compiles=compiles)
     monkeypatch.setattr(*HOOKS[hook], fail)
-    with capture.attach(model := mlp(), tmp_path, watch=True, recipes=["fp8"]) as cap:
+    with capture.attach(model := mlp(), tmp_path, watch=True, recipes=["bf16"]) as cap:
         found = train_with_everything(model, cap.step, compiles)
     assert all(map(torch.equal, found, plain))
     assert rows(numscope.open(tmp_path), "from missed where message like '%planted%'")
@@ -263,7 +263,7 @@ def test_steps_lost_to_a_full_disk_do_not_pass(tmp_path, monkeypatch, disk):
     store = numscope.open(tmp_path)
     assert check(tmp_path).status == 2
     before = analysis.Filter(steps="0-3")
-    assert analysis.check(store, recipes=["fp8"], where=before).status == 0
+    assert analysis.check(store, recipes=["bf16"], where=before).status == 0
     if disk == "freed":
         whole = {
             s for s, n in rows(store, "select step, count(*) from tensors group by 1") if n == 20

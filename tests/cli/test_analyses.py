@@ -10,6 +10,7 @@ from numscope.analysis.registry import ANALYSES
 from numscope.cli.report import print_report
 from numscope.schema import json_text
 from tests import command_line
+from tests.analysis.incomplete import LIMITS
 from tests.analysis.stores import OPTIONS, write_run
 from tests.processes import free_port
 from tests.records import record_of, writer_for
@@ -54,21 +55,22 @@ def test_one_row_shows_its_curve_or_its_histogram(command):
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
-        ("--recipes fp8", 0, "Passed: 0 of 2"),
+        ("--recipes fp8", 2, "Without scores"),
+        ("--recipes fp8 --sqnr-db 18", 0, "Passed: 0 of 2"),
         ("--recipes fp8 --sqnr-db 40", 1, "Failed: 2 of 2"),
         ("--recipes fp8 --sqnr-db 40,10", 0, "Passed"),
         ("--recipes fp8 --sqnr-db 40,10 --fail-on marginal", 1, "under 40"),
         ("--recipes fp8 --sqnr-db 40 --layers 1 --json", 1, '"checked": 1'),
         ("--run empty", 2, "nothing to check"),
         ("--run <i>named --recipes mxfp4", 2, "could not be measured on 1 layers"),
-        ("--run <i>named --recipes mxfp4 --modules kept", 0, "Passed: 0 of 1"),
+        ("--run <i>named --recipes mxfp4 --modules kept --sqnr-db 12", 0, "Passed: 0 of 1"),
         ("--modules nothing", 2, "No tensor of run 'run' matches"),
         ("--sqnr-db high", 2, "Bad sqnr_db"),
     ],
 )
 @pytest.mark.quick
 def test_check_passes_only_what_it_has_seen(command, arguments, status, words):
-    assert words in command("check", *arguments.split(), status=status)
+    assert words in " ".join(command("check", *arguments.split(), status=status).split())
 
 
 def test_a_scheduler_that_does_not_answer_is_bad_input(command, monkeypatch):
@@ -77,7 +79,7 @@ def test_a_scheduler_that_does_not_answer_is_bad_input(command, monkeypatch):
     assert address in command("analyze", "overflow", "--scheduler", address, status=2)
 
 
-def test_the_report_gives_the_reasons_of_the_worst_layers(tmp_path, capsys):
+def test_the_report_names_the_worst_layers_first(tmp_path, capsys):
     def lost(module, percent, small=1e-9):
         x = torch.tensor([small] * percent + [1.0] * (100 - percent))
         return record_of(x, ["e4m3"], module=module)
@@ -85,5 +87,6 @@ def test_the_report_gives_the_reasons_of_the_worst_layers(tmp_path, capsys):
     # The SQNR of `little` is lower than that of `most`, but it did not decide.
     layers = lost("little", 76, 1e-4), lost("more", 80), lost("most", 95), lost("nan", 1, torch.nan)
     writer_for(tmp_path).write(layers)
-    print_report(analysis.verdicts(numscope.open(tmp_path)))
-    assert re.findall(r"^  (\w+): ", capsys.readouterr().out, re.M) == ["nan", "most", "more"]
+    limits = analysis.Thresholds(**LIMITS)
+    print_report(analysis.verdicts(numscope.open(tmp_path), thresholds=limits))
+    assert "Keep high: nan, most, more, little" in capsys.readouterr().out

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -30,28 +31,28 @@ def test_the_demo_learns_and_reports_every_layer(tmp_path, monkeypatch):
     assert rows(store, "select * from events") == []
     assert command("report")[0] == printed
     report = json.loads(command("report", "--json")[0])
-    assert report["recipes"] == list(DEFAULT_RECIPES)
+    assert [whole["recipe"] for whole in report["recipes"]] == list(DEFAULT_RECIPES)
     assert report["steps"] == [0, 1, 2, 4, 8]
-    assert len(report["verdicts"]) == (4 * 8 + 1) * len(DEFAULT_RECIPES)
-    [head] = [line for line in printed.splitlines() if line.startswith("lm_head")]
-    cells = [
-        f"{v['verdict']} {v['figure']}" for v in report["verdicts"] if v["module"] == "lm_head"
-    ]
-    assert head.split() == ["lm_head", *" ".join(cells).split()]
+    assert len(report["verdicts"]) == (4 * 7 + 1) * len(DEFAULT_RECIPES)
+    assert "unknown" not in {verdict["verdict"] for verdict in report["verdicts"]}
+    assert " ".join(printed.split()).startswith(report["summary"])
+    head = [line.split()[2::2] for line in printed.splitlines() if re.match("lm_head  ", line)]
+    figures = [v["figure"] for v in report["verdicts"] if v["module"] == "lm_head"]
+    assert [figure for part in head for figure in part] == figures
 
 
 @pytest.mark.thorough
 def test_the_demo_takes_a_pretrained_model():
     arguments = ("demo", "--model", DISTILGPT2, "--steps", 1, "--no-serve", "--json")
     report = json.loads(command(*arguments)[0])
-    assert len({verdict["module"] for verdict in report["verdicts"]}) == 6 * 5 + 1
+    assert len({verdict["module"] for verdict in report["verdicts"]}) == 6 * 4 + 1
 
 
 def test_a_report_prints_names_as_text(tmp_path):
     name = "[bold]x\x1b[2J"
     writer_for(tmp_path).write([record_of(torch.full((4,), 1e-9), ["e4m3"], module=name)])
-    printed = command("report", "--store", tmp_path)[0]
-    assert printed.count("[bold]x\\x1b[2J") == 2
+    printed = command("report", "--store", tmp_path, "--sqnr-db", 12)[0]
+    assert printed.count("[bold]x\\x1b[2J") == 3
     assert "\x1b" not in printed
 
 

@@ -23,7 +23,19 @@ def test_reports_are_self_contained_and_names_stay_text(tmp_path):
     kept = record_of(torch.full((4,), 1e-9), raw=True, module="kept")
     writer_for(tmp_path, "<i>named").write([lost, kept])
     page, text = tmp_path / "report.html", tmp_path / "my (first) report.md"
-    report(tmp_path, "--run", "<i>named", "-o", page, "-o", text, "--figure-format", "png")
+    report(
+        tmp_path,
+        "--run",
+        "<i>named",
+        "-o",
+        page,
+        "-o",
+        text,
+        "--figure-format",
+        "png",
+        "--sqnr-db",
+        12,
+    )
     images = re.findall(r'(?:src|href)="([^"]*)"', page.read_text())[1:]
     assert len(images) == 4
     for image in images:

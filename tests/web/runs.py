@@ -52,5 +52,8 @@ def fill(folder):
 
     with capture.attach(model := tiny("mixtral"), folder, "moe", recipes=RECIPES):
         train(model, steps=1)
+    unscored = {"recipes": RECIPES, "sensitivity": False}
+    with capture.attach(model := tiny("llama"), folder, "unscored", **unscored):
+        train(model, steps=2)
     with capture.attach(model := tiny("llama"), folder, "llama", **everything):
         train(model, steps=3)

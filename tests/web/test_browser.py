@@ -95,20 +95,28 @@ def roughly(value):
     return pytest.approx(value, rel=5.1e-3)
 
 
-def test_verdicts_come_first_and_each_cell_leads_to_its_tensor(board, store):
+def test_the_answer_comes_first_and_each_cell_leads_to_its_tensor(board, store):
     assert board.state == {"run": "llama"}
-    assert "not that training converges" in board.text("caveat")
+    result = analysis.verdicts(store, "llama")
+    assert board.text("summary").split() == result.summary.split()
+    assert "not proof that training converges" in board.text("caveat")
+    errors = [shown(row[2]) for row in board.table("recipes")]
+    assert errors == pytest.approx([100 * own.gradient_error for own in result.recipes], rel=0.05)
+    assert result.answer.next_steps[-1].command in board.text("next-steps")
+    assert board.table("matrix")[0][0] == "model.layers.{0-1}.mlp.down_proj"
+
+    board.choose("Rows", "layers")
     matrix = {row[0]: row[1:] for row in board.table("matrix")}
-    assert len(matrix) == 2 * 8 + 1
+    assert len(matrix) == 2 * 7 + 1
     assert list(matrix)[-1] == "lm_head"
-    query = """select sqnr_db, role, step, tensor_id from format_errors
-        where run = 'llama' and module = ? and recipe = 'fp8' order by 1 limit 1"""
-    sqnr, role, step, tensor_id = one(store, query, DOWN)
-    assert matrix[DOWN][0] == f"✓ {sqnr:.1f} dB@{step}"
+    [down] = [v for v in result.verdicts if (v.module, v.recipe) == (DOWN, "fp8")]
+    assert shown(matrix[DOWN][0]) == pytest.approx(100 * down.damage**0.5, rel=0.05)
+    query = "select role, step, tensor_id from tensors where module = ? and tensor_id = ?"
+    role, step, tensor_id = one(store, query, DOWN, down.tensor_id)
 
     board.page.locator(f'[data-focus="{DOWN} mxfp8"]').focus()
     board.page.keyboard.press("ArrowLeft")
-    assert f"{DOWN} in fp8. {role} at step {step}: SQNR {sqnr:.1f} dB" in board.text("reason")
+    assert f"{DOWN} in fp8. an estimated gradient error of" in board.text("reason")
     board.page.keyboard.press("Enter")
     board.settle()
     assert board.text("subject") == f"{DOWN} · {role} · step {step}"
@@ -118,22 +126,24 @@ def test_verdicts_come_first_and_each_cell_leads_to_its_tensor(board, store):
 
 
 def test_one_click_says_which_layers_cannot_take_mxfp4_and_why(board, store):
-    board.open("verdicts", underflow_pct=100)
+    board.open("verdicts", "unscored")
+    assert "without scores" in board.text("summary")
     board.type('[aria-label="SQNR under: unsafe"]', "17")
-    assert board.state["sqnr_db"] == "18,17"
+    assert board.state["sqnr_db"] == "17,17"
     board.click("mxfp4")
-    query = """select module from format_errors where run = 'llama' and recipe = 'mxfp4'
+    query = """select module from format_errors where run = 'unscored' and recipe = 'mxfp4'
         group by module having min(sqnr_db) < 17 order by min(sqnr_db)"""
     unsafe = [module for (module,) in rows(store, query)]
     assert 0 < len(unsafe) < 17
-    assert board.text("answer").startswith(f"{len(unsafe)} of 17 layers cannot take mxfp4")
+    assert board.text("answer").startswith("mxfp4 is unsafe as a whole.")
+    assert f"{17 - len(unsafe)} safe, {len(unsafe)} unsafe" in board.text("answer")
     listed = board.table("matrix")[: len(unsafe)]
     assert [module for module, *_ in listed] == unsafe
     assert all("under 17" in why for *_, why in listed)
 
 
 def test_the_filter_bar_narrows_a_view_and_outlives_it(board, store):
-    board.open("verdicts")
+    board.open("verdicts", "unscored")
     board.page.keyboard.press("/")
     board.page.keyboard.type("1.mlp")
     expect(board.page.locator("#matrix tbody tr")).to_have_count(3)
@@ -141,9 +151,9 @@ def test_the_filter_bar_narrows_a_view_and_outlives_it(board, store):
     for name, value in {"roles": "input", "micro_batches": "1"}.items():
         board.page.locator(f"[name={name}]").select_option(value)
         board.settle()
-    query = """select sqnr_db from format_errors where run = 'llama' and module = ? and step = 1
+    query = """select sqnr_db from format_errors where run = 'unscored' and module = ? and step = 1
         and role = 'input' and micro_batch = 1 and recipe = 'fp8'"""
-    assert board.table("matrix")[0][1] == f"✓ {one(store, query, DOWN)[0]:.1f} dB@1"
+    assert board.table("matrix")[0][1] == f"? {one(store, query, DOWN)[0]:.1f} dB@1"
     board.click("Timeline")
     assert board.traces("timeline")[0]["y"][0] == DOWN
     board.click("Clear")
@@ -443,8 +453,8 @@ def test_errors_say_what_to_do(board):
     assert board.traces("timeline")
     board.open("verdicts", "lama")
     assert "Did you mean 'llama'" in board.text("view")
-    board.open("plan", "moe")
-    assert "sensitivity=True" in board.text("view")
+    board.open("plan", "unscored")
+    assert "sensitivity=False" in board.text("view")
     board.open("sql", query="select * from tensor")
     assert "Did you mean 'tensors'" in board.text("view")
     # The browser itself logs each refusal.
@@ -509,11 +519,11 @@ def test_it_works_under_a_proxys_prefix(browser, tab):
 
 
 def test_a_missed_layer_is_unknown_until_it_is_excepted(board):
-    board.open("verdicts", "missed")
-    assert "12 safe, 1 unknown" in board.text("summary")
+    board.open("verdicts", "missed", sqnr_db=12, rows="layers")
+    assert "fp8 is unknown: 1 of 13 layers" in board.text("summary")
     assert ["layers.3.conv", "? not captured"] in board.table("matrix")
     board.click("fp8")
-    assert "1 is unknown" in board.text("answer")
+    assert "12 safe, 1 unknown" in board.text("answer")
     board.type("#filters [name=except]", "conv")
     assert len(board.table("matrix")) == 12
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from numscope.schema.records import Missed, Scalar
-from tests.analysis.incomplete import LOST, job, layers
+from tests.analysis.incomplete import LIMITS, LOST, job, layers
 from tests.api.clients import client_for, view
 from tests.records import record_of, writer_for
 from tests.web.unknowns import ODD, fill_unknowns, write
@@ -53,9 +53,9 @@ def test_the_page_and_the_api_give_the_same_outcome(client, other, outcome):
 
 
 def test_the_matrix_counts_a_missed_layer_until_it_is_excluded(client):
-    assert view(client, "verdicts", run="missed")["counts"]["fp8"]["unknown"] == 1
-    assert view(client, "verdicts", run="missed", modules="*conv")["total"] == 1
-    assert view(client, "verdicts", run="missed", exclude="*conv")["complete"]
+    assert view(client, "verdicts", **LIMITS, run="missed")["counts"]["fp8"]["unknown"] == 1
+    assert view(client, "verdicts", **LIMITS, run="missed", modules="*conv")["total"] == 1
+    assert view(client, "verdicts", **LIMITS, run="missed", exclude="*conv")["complete"]
 
 
 def test_views_open_on_the_preset_with_the_fewest_bits(tmp_path):
@@ -66,7 +66,8 @@ def test_views_open_on_the_preset_with_the_fewest_bits(tmp_path):
 
 
 def summaries(client):
-    return {view(client, "verdicts")["summary"], client.get("/api/verdicts").json()["summary"]}
+    pages = view(client, "verdicts", **LIMITS), client.get("/api/verdicts", params=LIMITS).json()
+    return {page["summary"] for page in pages}
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def summaries(client):
         (Scalar(0, 7, 0, "loss", math.nan), "NaN or inf"),
         pytest.param(
             Missed(0, 0, 0, "dropped", "The store was behind."),
-            "12 unknown",
+            "unknown: 12 of 12",
             marks=pytest.mark.thorough,
         ),
     ],
@@ -83,7 +84,7 @@ def summaries(client):
 def test_an_answer_follows_a_row_that_is_no_tensor(tmp_path, record, words):
     write(tmp_path, "run")
     client = client_for(tmp_path)
-    assert summaries(client) == {"Verdicts: 12 safe."}
+    assert summaries(client) == {"fp8 is within your thresholds."}
     writer_for(tmp_path).write([record])
     [summary] = summaries(client)
     assert words in summary
@@ -92,10 +93,10 @@ def test_an_answer_follows_a_row_that_is_no_tensor(tmp_path, record, words):
 def test_an_answer_follows_the_death_of_a_process(tmp_path):
     _, entry = job(tmp_path, [0], reached=5)
     client = client_for(tmp_path)
-    assert summaries(client) == {"Verdicts: 2 safe."}
+    assert summaries(client) == {"e4m3 is within your thresholds."}
     entry.release()
     [summary] = summaries(client)
-    assert "2 unknown" in summary
+    assert "unknown: 2 of 2" in summary
 
 
 @pytest.mark.thorough
@@ -103,8 +104,8 @@ def test_views_follow_a_step_that_turns_out_to_be_skipped(tmp_path):
     finite = record_of(LOST, ["e4m3"], module="a", role="grad_output", step=3, loss_scale=8.0)
     writer_for(tmp_path).write([*layers(modules="a"), finite])
     client = client_for(tmp_path)
-    assert summaries(client) == {"Verdicts: 1 unsafe."}
+    assert summaries(client) == {"e4m3 is unsafe by the rounding figures."}
     assert len(view(client, "timeline")["grid"]["columns"]) == 4
     writer_for(tmp_path).write([Scalar(0, 3, 0, "skipped", 1.0)])
-    assert summaries(client) == {"Verdicts: 1 safe."}
+    assert summaries(client) == {"e4m3 is within your thresholds."}
     assert len(view(client, "timeline")["grid"]["columns"]) == 3

@@ -67,10 +67,12 @@ def test_a_wide_model_is_paged_and_pooled_within_the_size_of_an_answer(tmp_path)
         ]
     )
     client = client_for(tmp_path)
-    pages = [view(client, "verdicts", page=page) for page in range(3)]
+    pages = [view(client, "verdicts", page=page) for page in range(4)]
     names = [layer["module"] for page in pages for layer in page["layers"]]
     assert [(int(n.split(".")[2]), int(n.split(".")[5])) for n in names] == places
     assert sum(pages[0]["counts"]["fp8"].values()) == 1200
+    [group] = view(client, "verdicts", rolled_up=True)["layers"]
+    assert group["module"] == "model.layers.{0-11}.mlp.experts.{0-99}.down_proj"
 
     grid = view(client, "timeline")["grid"]
     assert (grid["rows"][10], grid["values"][9:11]) == ("model.layers.10", [[1], [64]])

@@ -1,26 +1,34 @@
 """The pass rule for CI: a run fails, cannot be judged, or passes."""
 
-import collections
-import re
 import shlex
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
 from numscope.analysis.engine import Result, Scope, public_analysis
 from numscope.analysis.engine.completeness import Completeness, Miss
-from numscope.analysis.engine.filters import MAX_STARS, glob_for, steps_without
+from numscope.analysis.engine.filters import steps_without
 from numscope.analysis.engine.non_finite import NonFinite
 from numscope.analysis.engine.schemes import Recipes
+from numscope.analysis.precision.grading.answer import listed
+from numscope.analysis.precision.grading.evidence import NOT_SCORED
+from numscope.analysis.precision.grading.next_steps import option_words
+from numscope.analysis.precision.grading.results import (
+    RULES_OF_THUMB,
+    Answer,
+    RecipeVerdict,
+    Thresholds,
+    Verdict,
+    VerdictResult,
+)
+from numscope.analysis.precision.grading.roll_up import exact_globs
 from numscope.analysis.precision.overflow import Exact
-from numscope.analysis.precision.verdicts import Thresholds, Verdict, VerdictResult, verdicts
+from numscope.analysis.precision.verdicts import verdicts
 from numscope.config.options import Option
-from numscope.schema.naming import natural_order
 
 Outcome = Literal["passed", "failed", "unknown"]
 _STATUSES: dict[Outcome, int] = {"passed": 0, "failed": 1, "unknown": 2}
-# More layers than this, with names that differ only in their numbers, get one glob if they can.
-_NAMED = 3
+# In a summary, only options follow this.
+OPTIONS_FOLLOW = "add: "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +39,8 @@ class CheckResult(Result):
     status: int
     # The outcome and its reasons, in sentences.
     summary: str
+    answer: Answer
+    recipes: tuple[RecipeVerdict, ...]
     # Options that leave out what is unknown, quoted for a shell. None if nothing is unknown, or if
     # nothing would be left.
     leave_out: str | None
@@ -53,44 +63,28 @@ def check(
         str, Option("The least verdict that fails", Literal["marginal", "unsafe"])
     ] = "unsafe",
 ) -> CheckResult:
-    """Fail on an unsafe verdict or a NaN. Otherwise, pass only if nothing is unknown."""
+    """Fail on an unsafe recipe or layer, or a NaN. Otherwise, pass only if nothing is unknown."""
     found = verdicts.on(scope, thresholds, recipes=recipes, exact=exact)
     failures = tuple(v for v in found.verdicts if v.seen in ("unsafe", fail_on))
     unknowns = tuple(v for v in found.verdicts if v.verdict == "unknown")
-    unjudged = [name for name in found.recipes if recipes and not any(found.counts[name].values())]
-    count = f"of {len(found.verdicts):,} verdicts are"
-    failing = f"{len(failures):,} {count} {fail_on}{' or unsafe' * (fail_on == 'marginal')}."
-    doubts = [f"{len(unknowns):,} {count} unknown."] * bool(unknowns)
-    doubts += scope.completeness.doubts
-    for name in found.recipes:
-        gap = {module for own in found.gaps if own.recipe == name for module in own.incomplete}
-        if layers := [v.module for v in unknowns if v.recipe == name and v.module in gap]:
-            doubts.append(
-                f"{name} could not be measured on {len(layers):,} layers, such as {layers[0]!r}."
-            )
-    if not found.verdicts:
-        doubts.append(f"Run {found.run!r} has nothing to check: no recipe was measured on it.")
-    elif unjudged:
-        doubts.append(f"There is nothing to check for {', '.join(unjudged)}.")
+    unjudged = [name for name, own in found.counts.items() if recipes and not any(own.values())]
+    grades = f"{fail_on}{' or unsafe' * (fail_on == 'marginal')}"
+    failing = f"{len(failures):,} of {len(found.verdicts):,} verdicts are {grades}."
+    doubts = _doubts(scope, found, unknowns, unjudged)
+
+    reasons = [failing] * bool(failures)
+    if failed := [whole.recipe for whole in found.recipes if whole.seen in ("unsafe", fail_on)]:
+        reasons.append(f"As a whole, {listed(failed)} {'are' if failed[1:] else 'is'} {grades}.")
+    if found.non_finite:
+        reasons.append(f"NaN or inf arose. {found.non_finite.message}")
 
     outcome: Outcome
     leave_out = None
-    if failures or found.non_finite:
-        outcome, reasons = "failed", [failing] * bool(failures)
-        reasons += [f"NaN or inf arose. {own.message}" for own in [found.non_finite] if own]
-        summary = " ".join(["Failed:", *reasons, *doubts[: bool(unknowns)]])
+    if reasons:
+        outcome, summary = "failed", " ".join(["Failed:", *reasons, *doubts[: bool(unknowns)]])
     elif doubts:
-        outcome, options = "unknown", _options_that_leave_out(scope, found, unjudged)
-        leave_out = shlex.join(word for pair in options for word in pair) or None
-        given = {"--steps": scope.where.steps, "--recipes": recipes}
-        replaced = " and ".join(flag for flag, _ in options if given.get(flag))
-        advice = (
-            f"To leave that out on purpose, {f'drop your {replaced} and ' * bool(replaced)}add: "
-            f"{leave_out}"
-            if options
-            else "Leaving that out would leave nothing to check, so capture the run again."
-        )
-        summary = " ".join(["Not passed:", *doubts, advice])
+        leave_out, advice = _advice(scope, found, unjudged, bool(recipes))
+        outcome, summary = "unknown", " ".join(["Not passed:", *doubts, advice])
     else:
         outcome, summary = "passed", f"Passed: {failing}"
     return CheckResult(
@@ -101,6 +95,8 @@ def check(
         passed=outcome == "passed",
         status=_STATUSES[outcome],
         summary=summary,
+        answer=found.answer,
+        recipes=found.recipes,
         leave_out=leave_out,
         thresholds=found.thresholds,
         checked=len(found.verdicts),
@@ -111,32 +107,83 @@ def check(
     )
 
 
+def _doubts(
+    scope: Scope, found: VerdictResult, unknowns: tuple[Verdict, ...], unjudged: list[str]
+) -> list[str]:
+    doubts = [f"{len(unknowns):,} of {len(found.verdicts):,} verdicts are unknown."]
+    doubts = [*doubts[: bool(unknowns)], *scope.completeness.doubts]
+    for name in found.counts:
+        gap = {module for own in found.gaps if own.recipe == name for module in own.incomplete}
+        if layers := [v.module for v in unknowns if v.recipe == name and v.module in gap]:
+            doubts.append(
+                f"{name} could not be measured on {len(layers):,} layers, such as {layers[0]!r}."
+            )
+    if unscored := _undecided(found):
+        doubts.append(f"Without scores, the effect of {listed(unscored)} is unknown.")
+    if not found.verdicts:
+        doubts.append(f"Run {found.run!r} has nothing to check: no recipe was measured on it.")
+    elif unjudged:
+        doubts.append(f"There is nothing to check for {', '.join(unjudged)}.")
+    return doubts
+
+
+def _undecided(found: VerdictResult) -> list[str]:
+    """The recipes that have neither scores nor thresholds to be judged by."""
+    unscored = (whole.recipe for whole in found.recipes if whole.noise_ratio is None)
+    return [] if found.thresholds else [n for n in unscored if any(found.counts[n].values())]
+
+
+def _advice(
+    scope: Scope, found: VerdictResult, unjudged: list[str], has_recipes: bool
+) -> tuple[str | None, str]:
+    """Return the options that leave out what was not seen, and a sentence on how to get a pass."""
+    options = _options_that_leave_out(scope, found, unjudged)
+    if options is None:
+        return None, "Leaving that out would leave nothing to check, so capture the run again."
+    words = [word for pair in options.items() for word in pair]
+    leave_out = shlex.join(words) or None
+    aims = ["leave that out on purpose"] * bool(words)
+    kept = options["--recipes"].split(",") if "--recipes" in options else found.counts
+    if set(_undecided(found)) & set(kept):
+        aims = ["judge the rounding figures by rules of thumb", *["leave the rest out"] * len(aims)]
+        words = [*option_words(RULES_OF_THUMB), *words]
+    if not words:
+        return None, "Capture the run again."
+    given = {"--steps": scope.where.steps, "--recipes": has_recipes}
+    replaced = " and ".join(flag for flag in options if given.get(flag))
+    drop = f"drop your {replaced} and " * bool(replaced)
+    return leave_out, f"To {' and '.join(aims)}, {drop}{OPTIONS_FOLLOW}{shlex.join(words)}"
+
+
 def _options_that_leave_out(
     scope: Scope, found: VerdictResult, unjudged: list[str]
-) -> list[tuple[str, str]]:
-    """Find flags that leave out what is unknown. There are none if nothing would be left."""
+) -> dict[str, str] | None:
+    """Find flags that leave out what was not seen. There are None if nothing would be left."""
     missing, layers = scope.completeness, {verdict.module for verdict in found.verdicts}
     missed = {miss.module for miss in missing.misses if miss.module is not None}
+    lacking: dict[str, set[str]] = {name: set() for name in found.counts}
     unmeasured = {gap.recipe: set(gap.incomplete) for gap in found.gaps}
+    for verdict in found.verdicts:
+        in_gap = verdict.module in unmeasured.get(verdict.recipe, ())
+        if verdict.verdict == "unknown" and (in_gap or verdict.figure == NOT_SCORED):
+            lacking[verdict.recipe].add(verdict.module)
     hopeless = set(unjudged) | {
         name
-        for name, modules in unmeasured.items()
-        if all(v.module in modules | missed for v in found.verdicts if v.recipe == name)
+        for name, own in lacking.items()
+        if own
+        and all(v.module in own or v.module in missed for v in found.verdicts if v.recipe == name)
     }
-    recipes = [name for name in found.recipes if name not in hopeless]
-    unknown = {(v.module, v.recipe) for v in found.verdicts if v.verdict == "unknown"}
-    modules = missed | {
-        module
-        for name in recipes
-        for module in unmeasured.get(name, ())
-        if (module, name) in unknown
-    }
+    recipes = [name for name in found.counts if name not in hopeless]
+    modules = missed.union(*(lacking[name] for name in recipes))
     steps = _whole_steps(scope, missing)
     if not recipes or layers <= modules or steps == "":
-        return []
-    options = [("--recipes", ",".join(recipes))] * bool(hopeless)
-    options += [("--steps", steps)] if steps else []
-    return options + [("--exclude", ",".join(_globs(modules, layers)))] * bool(modules)
+        return None
+    options = {
+        "--recipes": ",".join(recipes) * bool(hopeless),
+        "--steps": steps,
+        "--exclude": ",".join(exact_globs(modules, layers)),
+    }
+    return {flag: value for flag, value in options.items() if value}
 
 
 def _whole_steps(scope: Scope, missing: Completeness) -> str | None:
@@ -146,15 +193,3 @@ def _whole_steps(scope: Scope, missing: Completeness) -> str | None:
         return None
     whole = [s for s in scope.steps if s not in missing.lost_steps and (end is None or s < end)]
     return steps_without(scope.where, missing.lost_steps, end, whole) if whole else ""
-
-
-def _globs(modules: set[str], layers: set[str]) -> list[str]:
-    """Make globs that match these modules, and no other of the layers."""
-    alike = collections.defaultdict(list)
-    for module in sorted(modules, key=natural_order):
-        alike[re.sub(r"\d+", "*", glob_for(module))].append(glob_for(module))
-    others, found = layers - modules, []
-    for glob, own in alike.items():
-        fits = len(own) > _NAMED and glob.count("*") <= MAX_STARS
-        found += [glob] if fits and not any(fnmatchcase(name, glob) for name in others) else own
-    return found

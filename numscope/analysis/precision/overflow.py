@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -123,14 +123,17 @@ def overflow(
     return measure_or_refuse(scope, _totals_job(scope, recipes, by, exact))
 
 
-def errors_by_layer(scope: Scope, recipes: Recipes, exact: bool) -> OverflowResult:
+def errors_by_layer(
+    scope: Scope, recipes: Recipes, exact: bool, scored: Collection[str] = ()
+) -> OverflowResult:
     """Measure what verdicts are made from: `overflow`, with the rows that have no measurement.
 
-    It is refused only if no recipe can be measured, and no miss explains that. Its notes leave out
-    what capture missed.
+    It is refused only if no recipe can be measured, none is among the `scored`, and no miss
+    explains that. Its notes leave out what capture missed.
     """
     found, refusals = _measure(scope, _totals_job(scope, recipes, DEFAULT_BY, exact))
-    if refusals and len(refusals) == len(found.recipes) and not scope.completeness.misses:
+    hopeless = len(refusals) == len(found.recipes) and not set(scored) & set(found.recipes)
+    if refusals and hopeless and not scope.completeness.misses:
         raise InputError(refusals[0])
     return dataclasses.replace(found, notes=(*found.notes, *refusals))
 

@@ -10,8 +10,9 @@ from numscope.analysis.engine.filters import covered_modules, items
 from numscope.analysis.engine.outline import no_match, run_outline
 from numscope.analysis.engine.schemes import Recipes, find_scheme
 from numscope.analysis.engine.versions import memoized
+from numscope.analysis.precision.grading.evidence import scored_gemms
+from numscope.analysis.precision.grading.findings import affected_gemms
 from numscope.analysis.precision.overflow import Overflow, OverflowResult, errors_by_layer, noise_db
-from numscope.analysis.precision.verdicts import affected_gemms
 from numscope.errors import NotFoundError
 from numscope.formats import Gemm, Scheme
 from numscope.formats.roles import RoleKind, role_named, role_names
@@ -60,6 +61,9 @@ def cached_errors(scope: Scope, recipes: Recipes) -> OverflowResult:
     rows = tuple(r for r in found.rows if r.module in modules and (not roles or r.role in roles))
     missing = scope.completeness
     if rows or (found.recipes and any(miss.module is not None for miss in missing.misses)):
+        return replace(found, rows=rows)
+    # Capture may have scored layers without recording their operands.
+    if found.recipes and not roles and scored_gemms(scope):
         return replace(found, rows=rows)
     if missing.doubts:
         raise NotFoundError(" ".join(["Nothing that is covered was measured.", *missing.doubts]))

@@ -1,18 +1,35 @@
 """The table of layers by recipes, which the terminal, the reports and the dashboard all show."""
 
 import collections
+import copy
+import dataclasses
 import math
 from collections.abc import Sequence
 
 from numscope.analysis.engine.groups import by_depth
-from numscope.analysis.precision.verdicts import Verdict, VerdictResult, lowest
+from numscope.analysis.precision.grading.layers import lowest
+from numscope.analysis.precision.grading.results import (
+    GRADES,
+    Grade,
+    RecipeVerdict,
+    Verdict,
+    VerdictResult,
+    count_text,
+    layer_name,
+    percent_text,
+    ratio_text,
+)
+from numscope.analysis.precision.grading.roll_up import alike, group_name
+
+SIGNS: dict[Grade, str] = {"safe": "✓", "marginal": "~", "unsafe": "✕", "unknown": "?"}
+RECIPE_HEADINGS = ("verdict", "gradient error", "vs. batch noise", "bias", "must stay high")
 
 
 class VerdictTable:
     """A row for each layer, in the order of the model's depth, and a column for each recipe."""
 
     def __init__(self, result: VerdictResult, recipes: Sequence[str] | None = None) -> None:
-        self.recipes = tuple(recipes or result.recipes)
+        self.recipes = tuple(recipes or (whole.recipe for whole in result.recipes))
         cells: dict[str, dict[str, Verdict]] = collections.defaultdict(dict)
         for verdict in result.verdicts:
             if verdict.recipe in self.recipes:
@@ -20,13 +37,26 @@ class VerdictTable:
         # A row lacks a recipe that does not apply to its layer.
         self.rows = {module: cells[module] for module in by_depth(cells)}
 
+    def rolled_up(self) -> "VerdictTable":
+        """The same table with one row for each layer of the repeated blocks and experts."""
+        rolled = copy.copy(self)
+        rolled.rows = {}
+        for group in alike(self.rows):
+            name = group_name(group) if len(group) > 1 else group[0]
+            columns = ([self.rows[m][r] for m in group if r in self.rows[m]] for r in self.recipes)
+            rolled.rows[name] = {own[0].recipe: _pooled(name, own) for own in columns if own}
+        return rolled
+
     def column(self, recipe: str) -> list[Verdict]:
         return [row[recipe] for row in self.rows.values() if recipe in row]
 
+    def ranked(self, recipe: str) -> list[Verdict]:
+        """A recipe's verdicts, the worst first. Those of one grade are ranked by their damage."""
+        return sorted(self.column(recipe), key=lambda verdict: verdict.severity, reverse=True)
+
     def troubled(self, recipe: str) -> list[Verdict]:
-        """A recipe's verdicts that are not safe, the worst first."""
-        found = (verdict for verdict in self.column(recipe) if verdict.verdict != "safe")
-        return sorted(found, key=lambda verdict: verdict.severity, reverse=True)
+        """A recipe's verdicts that have something wrong or missing, the worst first."""
+        return [verdict for verdict in self.ranked(recipe) if is_troubled(verdict)]
 
     def worst_layers(self) -> list[str]:
         """Sort the layers by their unsafe, unknown and marginal verdicts, the worst first."""
@@ -40,17 +70,80 @@ class VerdictTable:
         return sorted(self.rows, key=trouble, reverse=True)
 
     def lowest_sqnr_db(self, recipe: str) -> float | None:
-        """A recipe's lowest SQNR. None if a layer is unknown, as that one may be lower."""
+        """A recipe's lowest SQNR. None if a layer was not seen in full, as it may be lower."""
         column = self.column(recipe)
         sqnr = lowest(verdict.sqnr_db for verdict in column)
-        return None if math.isnan(sqnr) or any(v.verdict == "unknown" for v in column) else sqnr
+        return None if math.isnan(sqnr) or not all(v.complete for v in column) else sqnr
 
 
-def layer_name(module: str) -> str:
-    return module or "(the model itself)"
+def is_troubled(verdict: Verdict) -> bool:
+    """Whether it is neither safe, nor unknown only because its recipe has no scores."""
+    return verdict.verdict in ("marginal", "unsafe") or not verdict.complete
 
 
-def cell_text(verdict: Verdict) -> str:
-    if verdict.verdict == "unknown":
-        return "unknown"
-    return f"{verdict.verdict} {verdict.figure}{'' if verdict.complete else ' (in part)'}"
+def roll_up_verdicts(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Pool one recipe's verdicts on repeated blocks and experts, the worst group first."""
+    by_module = {v.module: v for v in sorted(verdicts, key=lambda v: v.severity, reverse=True)}
+    return [
+        _pooled(group_name(group), [by_module[module] for module in group])
+        for group in alike(by_module)
+    ]
+
+
+def _pooled(name: str, verdicts: Sequence[Verdict]) -> Verdict:
+    """The worst verdict of a group, with the damage of them all."""
+    worst = max(verdicts, key=lambda verdict: verdict.severity)
+    if len(verdicts) == 1:
+        return worst
+    damages = [verdict.damage for verdict in verdicts if verdict.damage is not None]
+    figure = worst.figure
+    if worst.damage is not None and figure == percent_text(math.sqrt(worst.damage)):
+        figure = percent_text(math.sqrt(sum(damages)))
+    counts = collections.Counter(verdict.verdict for verdict in verdicts)
+    tally = ", ".join(f"{counts[grade]:,} {grade}" for grade in GRADES if counts[grade])
+    pooled = dataclasses.replace(
+        worst,
+        module=name,
+        figure=figure,
+        reason=f"{tally}. The worst is {layer_name(worst.module)}: {worst.reason}",
+        damage=sum(damages) if damages else None,
+        exact=all(verdict.exact for verdict in verdicts),
+        complete=all(verdict.complete for verdict in verdicts),
+        estimated=any(verdict.estimated for verdict in verdicts),
+    )
+    return pooled.ranked(worst.severity)
+
+
+def cell_text(verdict: Verdict, sign: bool = False) -> str:
+    """The verdict, as a word or a sign, and what decided it."""
+    in_part = " (in part)" * (not verdict.complete and verdict.verdict != "unknown")
+    return f"{SIGNS[verdict.verdict] if sign else verdict.verdict} {verdict.figure}{in_part}"
+
+
+def recipe_cells(whole: RecipeVerdict) -> tuple[str, ...]:
+    """A recipe's row in the table of recipes, under `RECIPE_HEADINGS`."""
+    bound, share = "" if whole.complete else "≥ ", whole.keep_high_share
+    kept = count_text(len(whole.keep_high), "layer") if whole.keep_high else "-"
+    if whole.keep_high and share is not None:
+        kept += f", {percent_text(share)} of the FLOPs"
+    return (
+        whole.verdict,
+        "-" if whole.gradient_error is None else bound + percent_text(whole.gradient_error),
+        "-" if whole.noise_ratio is None else bound + ratio_text(whole.noise_ratio),
+        "-" if whole.bias_share is None else percent_text(whole.bias_share),
+        kept,
+    )
+
+
+def legend(result: VerdictResult) -> str:
+    """Say what the cells of the table of layers hold."""
+    signs = ", ".join(f"{sign} {grade}" for grade, sign in SIGNS.items())
+    scored = [whole for whole in result.recipes if whole.noise_ratio is not None]
+    rounding = "the lowest SQNR, or the share of values that underflow or overflow"
+    if not scored:
+        return f"{signs}: the worst of a row's layers. A figure is {rounding}."
+    kind = "estimated " * any(whole.estimated for whole in scored)
+    return (
+        f"{signs}: the worst of a row's layers. A percentage is the {kind}gradient error from "
+        "rounding only that row."
+    )

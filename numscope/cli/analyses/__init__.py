@@ -15,12 +15,12 @@ def analyze(context: typer.Context) -> None:
 
 
 def check(context: typer.Context) -> None:
-    """Exit with 1 if a layer crosses a threshold, for CI."""
+    """Exit with 1 if a recipe or a layer is unsafe, for CI."""
     _hand_on(context)
 
 
 def report(context: typer.Context) -> None:
-    """Print each layer's verdict for each recipe, or write a report."""
+    """Say which recipes are safe and what must stay high, or write a report."""
     _hand_on(context)
 
 

@@ -14,12 +14,11 @@ from numscope.analysis.registry import ANALYSES, Analysis
 from numscope.cli.analyses.running import working
 from numscope.cli.analyses.tables import print_result
 from numscope.cli.options import JsonOption, SchedulerOption, StoreOption, add_flags
-from numscope.cli.printing import print_json, print_table, print_text, visible
-from numscope.cli.report import print_report
+from numscope.cli.printing import print_json, print_text, visible
+from numscope.cli.report import print_answer, print_check, print_gemms, print_report
 from numscope.exchange.output import replacing
 from numscope.store.read.store import open_store
 
-UNKNOWNS_SHOWN = 20
 _VERDICT, _CHECK = ANALYSES["verdict"], Analysis("check", analyses.check)
 _PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 
@@ -55,6 +54,8 @@ def _command(analysis: Analysis) -> Callable[..., None]:
         result = _run(analysis, store, scheduler, options)
         if json:
             print_json(result)
+        elif analysis is _VERDICT:
+            print_gemms(result, store)
         else:
             print_result(analysis.name, result)
 
@@ -67,26 +68,15 @@ def check(
     json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """Exit with 1 if a layer crosses a threshold or a NaN arose, and with 2 if any is unknown.
+    """Exit with 1 if a recipe or a layer is unsafe or a NaN arose, and 2 if any is unknown.
 
-    Example: numscope check --recipes mxfp8 --sqnr-db 25
+    Example: numscope check --recipes mxfp8
     """
     result: CheckResult = _run(_CHECK, store, scheduler, options)
     if json:
         print_json(result)
-        raise typer.Exit(result.status)
-    failed = {(verdict.module, verdict.recipe) for verdict in result.failures}
-    unknowns = [v for v in result.unknowns if (v.module, v.recipe) not in failed]
-    if listed := [*result.failures, *unknowns[:UNKNOWNS_SHOWN]]:
-        rows = ((v.module, v.recipe, v.verdict, v.reason) for v in listed)
-        print_table(["layer", "recipe", "verdict", "reason"], rows)
-    if len(unknowns) > UNKNOWNS_SHOWN:
-        print_text(f"and {len(unknowns) - UNKNOWNS_SHOWN:,} more unknown; --json has them all")
-    for note in result.notes:
-        if note not in result.summary:
-            print_text(visible(note))
-    # Like every other reason for status 2, that of an unknown goes to standard error.
-    typer.echo(visible(result.summary), err=result.outcome == "unknown")
+    else:
+        print_check(result, store)
     raise typer.Exit(result.status)
 
 
@@ -109,12 +99,15 @@ def report(
     figure_format: Annotated[
         FigureFormat, typer.Option(help="For files of figures. PNG has 300 DPI.")
     ] = FigureFormat.svg,
+    all_layers: Annotated[
+        bool, typer.Option("--all-layers", help="Print every layer, not blocks rolled up.")
+    ] = False,
     store: StoreOption = None,
     scheduler: SchedulerOption = None,
     json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """Print each layer's verdict for each recipe, or write a report with figures.
+    """Say which recipes are safe and what must stay high, or write a report with figures.
 
     Example: numscope report --run baseline -o report.html
     """
@@ -133,11 +126,11 @@ def report(
     if json:
         print_json(result)
     elif files:
+        print_answer(result)
         for path in files:
             print_text(visible(f"Wrote {path}"))
-        print_text(visible(result.summary))
     else:
-        print_report(result)
+        print_report(result, store, all_layers)
 
 
 def _run(

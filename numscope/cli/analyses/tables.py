@@ -36,21 +36,12 @@ _COLUMNS = {
 
 
 def print_result(name: str, result: Any) -> None:
-    if name == "verdict":
-        print_table(
-            ["module", "recipe", "gemm", "verdict", "reason"],
-            (
-                (v.module, v.recipe, own.gemm or "-", own.verdict, own.reason)
-                for v in result.verdicts
-                for own in v.gemms or [v]
-            ),
-        )
-    elif result.rows:
+    if result.rows:
         _print_rows(result.rows[:MAX_ROWS], _COLUMNS[name].split())
     lines = _CLOSING_LINES[name](result) if name in _CLOSING_LINES else []
-    if (count := len(getattr(result, "rows", None) or getattr(result, "verdicts", ()))) == 0:
+    if (count := len(result.rows)) == 0:
         lines.append(f"Run {result.run} has nothing to show for this yet.")
-    elif count > MAX_ROWS and name != "verdict":
+    elif count > MAX_ROWS:
         lines.append(f"These are the first {MAX_ROWS:,} of {count:,} rows. --json prints all.")
     if lines or result.notes:
         print_text("")
@@ -130,7 +121,6 @@ def _loss_scale(result: Any) -> list[str]:
 
 
 _CLOSING_LINES: dict[str, Callable[[Any], list[str]]] = {
-    "verdict": lambda result: [result.summary, result.caveat],
     "scaling": _scaling,
     "mx-scaling": _choices,
     "delayed-scaling": _choices,

@@ -7,7 +7,6 @@ import typer
 
 from numscope.cli.options import JsonOption, StoreOption
 from numscope.cli.printing import print_json
-from numscope.cli.report import print_report
 from numscope.cli.serve import PortOption
 from numscope.errors import InputError
 
@@ -44,6 +43,7 @@ def demo(
     from numscope.analysis import verdicts
     from numscope.api import server
     from numscope.cli.demo import comparison, training
+    from numscope.cli.report import print_report
     from numscope.store.read.store import open_store
 
     def make_task(seed: int) -> training.Task:
@@ -56,7 +56,8 @@ def demo(
     if compare is None:
         task = make_task(0)
         name = training.train(task, steps or task.steps, store, run)
-        (print_json if json else print_report)(verdicts(open_store(store), name))
+        result = verdicts(open_store(store), name)
+        print_json(result) if json else print_report(result, store)
     else:
         outcomes = comparison.compare(make_task, compare, seeds or "0", steps, store, run)
         (print_json if json else comparison.print_outcomes)(outcomes)

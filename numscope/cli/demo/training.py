@@ -90,8 +90,6 @@ def train(task: Task, steps: int, store: str | None, run: str | None) -> str | N
     last_step = max(step for step in range(steps) if is_due(step, None))
     # Raw tensors are large, so only those of one block and one step are kept.
     raw = [f"{last_block}*"]
-    with capture.attach(
-        task.model, store, run, watch=True, sensitivity=True, raw=raw, raw_steps=[last_step]
-    ) as cap:
+    with capture.attach(task.model, store, run, watch=True, raw=raw, raw_steps=[last_step]) as cap:
         fit(task, steps, cap)
     return cap.run

@@ -6,14 +6,22 @@ from typing import Annotated, Literal
 
 from numscope.analysis.engine import Page, Scope, public_analysis
 from numscope.analysis.engine.schemes import Recipes
+from numscope.analysis.precision.grading.results import Thresholds, Verdict, VerdictSummary
 from numscope.analysis.precision.standings import cached_errors
-from numscope.analysis.precision.verdict_table import VerdictTable
-from numscope.analysis.precision.verdicts import Thresholds, Verdict, VerdictSummary, judge
+from numscope.analysis.precision.verdict_table import (
+    RECIPE_HEADINGS,
+    VerdictTable,
+    legend,
+    recipe_cells,
+)
+from numscope.analysis.precision.verdicts import judge
 from numscope.config.options import Count, Option
 from numscope.errors import InputError, NotFoundError
 
-# A verdict takes about 900 bytes.
-MAX_CELLS = 2000
+# A verdict takes about 1,300 bytes.
+MAX_CELLS = 1200
+# Of a recipe's `keep_high`, a page has so many names. Its `keep_high_groups` stand for them all.
+MAX_KEPT = 100
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,13 @@ class VerdictRow:
 class VerdictsPage(VerdictSummary, Page):
     # False if a verdict is unknown, or if part of the run may not be stored.
     complete: bool
+    # The table of recipes: its headings, and the cells of each of `recipes`.
+    headings: tuple[str, ...]
+    cells: tuple[tuple[str, ...], ...]
+    legend: str
     layers: tuple[VerdictRow, ...]
+    # The layers that are covered, and the rows of all pages, which are fewer if rolled up.
+    modules: int
     total: int
     page_size: int
 
@@ -40,12 +54,13 @@ def verdicts(
     recipes: Recipes = None,
     only: Annotated[str | None, Option("Only this recipe, with its worst layers first")] = None,
     order: Annotated[Literal["depth", "worst"], Option("Of the layers")] = "depth",
+    rolled_up: Annotated[bool, Option("One row for repeated blocks and experts")] = False,
     page: Annotated[int, Option("From 0", Count)] = 0,
 ) -> VerdictsPage:
-    """Each layer's verdict for each recipe."""
+    """The verdict on each recipe, and on each layer under it."""
     found = judge(scope, cached_errors(scope, recipes), thresholds)
-    if only is not None and only not in found.recipes:
-        raise InputError(f"{only[:80]!r} is none of {', '.join(found.recipes)}. Choose one.")
+    if only is not None and only not in found.counts:
+        raise InputError(f"{only[:80]!r} is none of {', '.join(found.counts)}. Choose one.")
     table = VerdictTable(found, [only] if only else None)
     if not table.rows:
         raise NotFoundError(
@@ -53,18 +68,26 @@ def verdicts(
             "are covered. Block recipes round only GEMMs' operands, such as input, weight and "
             "grad_output: choose one of those roles, or another recipe."
         )
+    count, table = len(table.rows), table.rolled_up() if rolled_up else table
     modules = table.worst_layers() if only or order == "worst" else list(table.rows)
     size = MAX_CELLS // len(table.recipes)
     # A narrower filter may have left fewer pages.
     shown = modules[size * min(page, (len(modules) - 1) // size) :][:size]
     summary = {own.name: getattr(found, own.name) for own in dataclasses.fields(VerdictSummary)}
-    summary["recipes"] = table.recipes
+    recipes_shown = [whole for whole in found.recipes if whole.recipe in table.recipes]
+    summary["recipes"] = tuple(
+        dataclasses.replace(whole, keep_high=whole.keep_high[:MAX_KEPT]) for whole in recipes_shown
+    )
     return VerdictsPage(
         run=found.run,
         notes=found.notes,
         **summary,
         complete=not scope.completeness.doubts
         and all(v.verdict != "unknown" for v in found.verdicts),
+        headings=RECIPE_HEADINGS,
+        cells=tuple(map(recipe_cells, recipes_shown)),
+        legend=legend(found),
+        modules=count,
         layers=tuple(VerdictRow(m, tuple(map(table.rows[m].get, table.recipes))) for m in shown),
         total=len(modules),
         page_size=size,

@@ -1,5 +1,6 @@
 """What was missed, lost or not measured is unknown: never safe, passed or equal."""
 
+import functools
 import json
 import math
 import shlex
@@ -15,9 +16,12 @@ from numscope.analysis import Filter
 from numscope.cli import main
 from numscope.schema.records import Event, Missed, Scalar
 from numscope.store.processes import Details, Process, Registration
-from tests.analysis.incomplete import LOST, ONES, job, layers
+from tests.analysis.incomplete import LIMIT_FLAGS, LIMITS, LOST, ONES, job, layers
 from tests.capture.loops import mlp, train_mlp
 from tests.records import record_of, writer_for
+
+verdicts = functools.partial(analysis.verdicts, thresholds=analysis.Thresholds(**LIMITS))
+check = functools.partial(analysis.check, thresholds=analysis.Thresholds(**LIMITS))
 
 
 def missed(step=1, module=None, role=None, attempt=0, rank=0, **place):
@@ -30,7 +34,7 @@ def stored(folder, *records, run="run", config=None):
 
 
 def grades(store, **options):
-    return {v.module: v.verdict for v in analysis.verdicts(store, **options).verdicts}
+    return {v.module: v.verdict for v in verdicts(store, **options).verdicts}
 
 
 @pytest.fixture
@@ -52,7 +56,7 @@ def advice_in(printed):
 
 def test_a_missed_role_makes_its_layer_and_its_gemms_unknown(tmp_path):
     store = stored(tmp_path, *layers(), missed(module="a", role="grad_output"))
-    a, b = analysis.verdicts(store).verdicts
+    a, b = verdicts(store).verdicts
     assert (a.verdict, b.verdict) == ("unknown", "safe")
     gemms = {own.gemm: own.verdict for own in a.gemms}
     assert gemms == {"fprop": "safe", "dgrad": "unknown", "wgrad": "unknown"}
@@ -61,15 +65,15 @@ def test_a_missed_role_makes_its_layer_and_its_gemms_unknown(tmp_path):
 def test_an_unsafe_that_was_seen_stays_unsafe(tmp_path):
     store = stored(tmp_path, *layers(modules="a", x=LOST), *layers(modules="b"), missed())
     assert grades(store) == {"a": "unsafe", "b": "unknown"}
-    assert analysis.check(store).status == 1
+    assert check(store).status == 1
 
 
 @pytest.mark.thorough
 def test_a_marginal_that_was_seen_fails_if_marginal_does(tmp_path):
     third_lost = torch.tensor([1.0, 1.0, 1e-9])
     store = stored(tmp_path, *layers(x=third_lost), missed())
-    assert analysis.check(store).status == 2
-    assert analysis.check(store, fail_on="marginal").status == 1
+    assert check(store).status == 2
+    assert check(store, fail_on="marginal").status == 1
 
 
 @pytest.mark.thorough
@@ -99,19 +103,19 @@ def with_a_miss(tmp_path_factory):
     ids=str,
 )
 def test_what_the_filter_leaves_out_is_not_missed(with_a_miss, where):
-    assert analysis.check(with_a_miss, where=Filter(**where)).status == 0
+    assert check(with_a_miss, where=Filter(**where)).status == 0
 
 
 def test_other_analyses_tell_of_a_miss(with_a_miss):
-    assert analysis.check(with_a_miss).status == 2
+    assert check(with_a_miss).status == 2
     assert "In c, its weight is missing on step 1" in analysis.distribution(with_a_miss).notes[0]
 
 
 def test_a_miss_of_a_superseded_attempt_counts_only_for_that_attempt(tmp_path):
     again = [Event(1, 1, 0, 0.0, "resumed", ""), *layers([1, 2], attempt=1)]
     store = stored(tmp_path, *layers(), missed(), *again)
-    assert analysis.check(store).status == 0
-    assert analysis.check(store, where=Filter(attempt=0)).status == 2
+    assert check(store).status == 0
+    assert check(store, where=Filter(attempt=0)).status == 2
 
 
 def test_the_advice_leaves_out_what_is_unknown_when_pasted(tmp_path, command):
@@ -119,23 +123,26 @@ def test_the_advice_leaves_out_what_is_unknown_when_pasted(tmp_path, command):
     names += [f"experts.{n}.conv" for n in range(300)]
     kept = ["x0", "it's so", "qq", "experts.0.fc"]
     stored(tmp_path, *layers(modules=kept), missed(), *(missed(0, name) for name in names))
-    status, printed = command("check")
+    status, printed = command("check", *LIMIT_FLAGS)
     assert status == 2
     assert "experts.*.conv" in printed
-    assert command("check", *advice_in(printed)) == (0, "Passed: 0 of 4 verdicts are unsafe.\n")
+    assert command("check", *LIMIT_FLAGS, *advice_in(printed)) == (
+        0,
+        "Passed: 0 of 4 verdicts are unsafe.\n",
+    )
 
 
 @pytest.mark.thorough
 def test_the_advice_keeps_within_the_steps_that_were_chosen(tmp_path):
     store = stored(tmp_path, *layers(range(8), "a"), missed(2), missed(3), missed(6))
-    result = analysis.check(store, where=Filter(steps="1-7"))
+    result = check(store, where=Filter(steps="1-7"))
     assert result.leave_out == "--steps 1,4-5,7"
     assert "drop your --steps" in result.summary
 
 
 @pytest.mark.thorough
 def test_there_is_no_advice_if_nothing_would_be_left(tmp_path):
-    assert analysis.check(stored(tmp_path, *layers([1]), missed())).leave_out is None
+    assert check(stored(tmp_path, *layers([1]), missed())).leave_out is None
 
 
 def test_steps_lost_to_a_full_disk_are_unknown(tmp_path, command):
@@ -143,11 +150,11 @@ def test_steps_lost_to_a_full_disk_are_unknown(tmp_path, command):
     entry.mark("failing", 205)
     entry.release()
     assert grades(store) == {"a": "unknown", "b": "unknown"}
-    status, printed = command("check")
+    status, printed = command("check", *LIMIT_FLAGS)
     assert status == 2
     assert "165 steps from 41 to 205" in printed
     assert advice_in(printed) == ["--steps", "0-40"]
-    assert command("check", *advice_in(printed))[0] == 0
+    assert command("check", *LIMIT_FLAGS, *advice_in(printed))[0] == 0
     assert "cannot be ruled out" in analysis.health(store).summary
 
 
@@ -157,20 +164,20 @@ def test_a_killed_rank_counts_only_if_it_was_to_record(tmp_path, ranks, status):
     store = stored(tmp_path, *layers(), config={"recipes": ["e4m3"], "ranks": ranks})
     details = Details("run", "Model", "digest", 2, 1, None)
     Registration(store.files, "run", Process(0, 1, 0, 0, 1), details).release()
-    assert analysis.check(store).status == status
+    assert check(store).status == status
 
 
 def test_a_running_job_passes_until_it_is_killed(tmp_path):
     store, entry = job(tmp_path, [0], reached=5, every=100)
-    running = analysis.check(store)
+    running = check(store)
     assert running.status == 0
     assert "still going" in running.notes[0]
     entry.release()
     assert grades(store) == {"a": "safe", "b": "safe"}
-    killed = analysis.check(store)
+    killed = check(store)
     assert killed.status == 2
     assert killed.leave_out == "--steps 0"
-    assert analysis.check(store, where=Filter(steps=0)).status == 0
+    assert check(store, where=Filter(steps=0)).status == 0
 
 
 @pytest.mark.parametrize(
@@ -193,9 +200,9 @@ def test_a_running_job_passes_until_it_is_killed(tmp_path):
 def test_an_older_run_tells_of_its_misses_in_events(tmp_path, kind, module, expected, later):
     store = stored(tmp_path, *layers(), Event(0, 1, 0, 0.0, kind, "So it was.", module=module))
     assert grades(store) == expected
-    assert analysis.check(store, where=Filter(steps=0)).status == 0
+    assert check(store, where=Filter(steps=0)).status == 0
     # Most were told only the first time.
-    assert analysis.check(store, where=Filter(steps=2)).status == later
+    assert check(store, where=Filter(steps=2)).status == later
 
 
 @pytest.mark.parametrize(
@@ -216,13 +223,13 @@ def test_an_older_run_tells_of_its_misses_in_events(tmp_path, kind, module, expe
 )
 def test_a_nan_after_the_last_captured_step_fails(tmp_path, command, sign):
     store = stored(tmp_path, *layers(), sign)
-    status, printed = command("check")
+    status, printed = command("check", *LIMIT_FLAGS)
     assert status == 1
     assert "Failed: NaN or inf arose. Step 9, rank 0" in printed
     assert "The run met NaN or inf. Step 9" in command("report")[1]
-    assert analysis.check(store, where=Filter(steps="0-8")).status == 0
+    assert check(store, where=Filter(steps="0-8")).status == 0
     stored(tmp_path, Event(1, 8, 0, 0.0, "resumed", ""), Scalar(1, 9, 0, "loss", 1.0))
-    assert analysis.check(store).status == 0
+    assert check(store).status == 0
 
 
 def test_a_layer_that_lacks_a_captured_recipe_is_unknown(tmp_path):
@@ -256,7 +263,7 @@ def test_a_preset_that_was_captured_in_part_is_unknown_everywhere(tmp_path, comm
     lenient += ["--overflow-pct", "100"]
     result = json.loads(command("report", *lenient, "--json")[1])
     assert result["counts"] == {"te_nvfp4": {"safe": 0, "marginal": 0, "unsafe": 0, "unknown": 2}}
-    assert "te_nvfp4: 2 unknown" in command("report", *lenient)[1]
+    assert command("report", *lenient)[1].startswith("te_nvfp4 is unknown: 2 of 2 layers")
     assert command("check", *lenient)[0] == 2
     command("report", *lenient, "-o", tmp_path / "r.html", "-o", tmp_path / "r.md")
     assert (tmp_path / "r.html").read_text().count('<td class="unknown"') == 2
@@ -265,14 +272,14 @@ def test_a_preset_that_was_captured_in_part_is_unknown_everywhere(tmp_path, comm
 
 
 def test_a_recipe_that_cannot_be_measured_does_not_hide_the_others(tmp_path, command):
-    with capture.attach(model := mlp(), tmp_path, recipes=["fp8"]):
+    with capture.attach(model := mlp(), tmp_path, recipes=["fp16"]):
         train_mlp(model, 1)
-    status, printed = command("report", "--recipes", "bf16,fp8")
+    status, printed = command("report", "--recipes", "bf16,fp16")
     assert status == 0
-    assert "bf16: 2 unknown" in printed
-    assert "fp8: 2 safe" in printed
-    advice = advice_in(command("check", "--recipes", "bf16,fp8")[1])
-    assert advice == ["--recipes", "fp8"]
+    assert "bf16 is unknown" in printed
+    assert printed.startswith("fp16 is safe.")
+    advice = advice_in(command("check", "--recipes", "bf16,fp16")[1])
+    assert advice == ["--recipes", "fp16"]
 
 
 @pytest.mark.parametrize(
@@ -282,7 +289,7 @@ def test_a_recipe_that_cannot_be_measured_does_not_hide_the_others(tmp_path, com
         {"include": "*"},
         pytest.param({"roles": ["input"]}, marks=pytest.mark.thorough),
         pytest.param({"every": 2}, marks=pytest.mark.thorough),
-        {"layers": {"0": {"recipes": ["fp8"]}}},
+        {"layers": {"0": {"recipes": ["fp16"]}}},
         pytest.param({"layers": {"0": {"recipes": []}}}, marks=pytest.mark.thorough),
         pytest.param(
             {"layers": {"0": {"roles": ["weight"], "steps": "1"}}}, marks=pytest.mark.thorough
@@ -291,18 +298,22 @@ def test_a_recipe_that_cannot_be_measured_does_not_hide_the_others(tmp_path, com
     ids=str,
 )
 def test_what_capture_was_not_asked_for_is_not_missed(tmp_path, settings):
-    with capture.attach(model := mlp(), tmp_path, recipes=["mxfp8"], **settings):
+    with capture.attach(model := mlp(), tmp_path, recipes=["bf16"], **settings):
         train_mlp(model, 3)
     store = numscope.open(tmp_path)
     assert analysis.check(store).status == 0
-    assert analysis.check(store, recipes="mxfp8").status == 0
+    assert analysis.check(store, recipes="bf16").status == 0
 
 
 def test_a_convolution_blocks_check_until_it_is_excluded(tmp_path, command):
     model = nn.Sequential(nn.Conv1d(5, 5, 1), nn.Linear(8, 4))
-    with capture.attach(model, tmp_path, recipes=["mxfp8"]):
+    with capture.attach(model, tmp_path, recipes=["bf16"]):
         train_mlp(model, 2)
-    assert grades(numscope.open(tmp_path)) == {"0": "unknown", "1": "safe"}
+    result = analysis.verdicts(numscope.open(tmp_path))
+    assert {v.module: v.verdict for v in result.verdicts} == {"0": "unknown", "1": "safe"}
+    assert result.summary.endswith(
+        "1 of 2 layers could not be judged in full. What was seen is safe."
+    )
     status, printed = command("check")
     assert status == 2
     assert command("check", *advice_in(printed))[0] == 0

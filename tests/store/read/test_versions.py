@@ -74,11 +74,11 @@ def test_the_api_follows_a_resume_that_captures_nothing(tmp_path):
         writer.write([record_of(torch.full((4, 4), value), ["fp8"], step=step)])
     store = numscope.open(tmp_path)
     with TestClient(create_app(store), "http://localhost") as client:
-        before = client.get("/api/verdicts").json()
+        before = client.get("/api/verdicts?sqnr_db=12").json()
         assert [row["verdict"] for row in before["verdicts"]] == ["unsafe"]
         writer.write([Event(1, 15, 0, 0.0, "resume", "Resumed.")])
         writer.write([Scalar(1, step, 0, "loss", 2.0) for step in range(15, 30)])
-        after = client.get("/api/verdicts").json()
-    [direct] = analysis.verdicts(store).verdicts
+        after = client.get("/api/verdicts?sqnr_db=12").json()
+    [direct] = analysis.verdicts(store, thresholds=analysis.Thresholds(sqnr_db=12)).verdicts
     assert after["steps"] == [10]
     assert [row["verdict"] for row in after["verdicts"]] == [direct.verdict]

@@ -21,7 +21,7 @@ const fresh = (key) => (value) => ({ [key]: value, at: null, ...(key === "target
 let waiting = null;
 
 const top = (values, page, choices) => [
-  heading("What should go low?", "Each point is the least damaging plan for its cost. Damage is a prediction, and can be far too low for dgrad: validate a plan before you train with it."),
+  heading("What should go low?", `Each point is the least damaging plan for its cost. ${page?.estimated ? "The errors are estimates: capture with probe=True for closer ones. " : ""}Confirm a plan with numscope trial.`),
   row(
     select("Budget", fresh("cost"), COSTS, values.cost),
     page && values.cost === "time" && select("Card", fresh("card"), page.cards, values.card),
@@ -38,14 +38,14 @@ export default {
   filters: () => ["steps", "modules"],
   sources: (values, where) => [["plan", { ...where, ...planOptions(values) }]],
   missingData: (values, overview) => !overview.scored && [
-    "This run has no sensitivity scores",
-    'A plan needs them. Capture a few steps with\ncapture.attach(model, sensitivity=True, recipes=["mxfp8", "mxfp4"])',
+    "This run has no scores",
+    'A plan needs them. Capture a few steps of training, without sensitivity=False:\ncapture.attach(model, recipes=["mxfp8", "mxfp4"])',
   ],
   render(page, { values }) {
     const { costs, damages } = page;
     const wanted = values.at === undefined ? (costs[0] + costs.at(-1)) / 2 : Number(values.at);
     let index = costs.some((cost) => cost <= wanted) ? costs.findIndex((cost) => cost <= wanted) : costs.length - 1;
-    const unit = costUnit(page);
+    const [unit, kind] = [costUnit(page), page.estimated ? "Estimated" : "Predicted"];
     const errors = damages.map((damage) => 100 * Math.sqrt(Math.max(0, damage)));
     const gemms = page.layers.flatMap(({ module, gemms: own }) => Object.entries(own).map(([gemm, turns]) => ({ module, gemm, turns })));
     const [readout, next, problem] = [element("div"), element("div"), element("p.note", { role: "alert" })];
@@ -77,13 +77,13 @@ export default {
       above: readout,
       height: 250,
       below: [row(slider, download("Download the config", false), ["megatron", "te"].includes(values.target) && download("Download as Python", true)), problem, next],
-      spec: () => curveSpec(costs.map(unit.of), errors, index, unit),
+      spec: () => curveSpec(costs.map(unit.of), errors, index, unit, kind),
       onClick: ({ curveNumber, pointNumber }) => curveNumber === 0 && choose(pointNumber),
     });
     const map = layerMap(gemms, page.recipes, page.low, () => index);
     function read() {
       const low = gemms.filter((own) => recipeAt(own, index) === page.low).length;
-      readout.replaceChildren(tiles([[unit.name, unit.words(costs[index])], ["Predicted gradient error", percent(errors[index])], [`GEMMs in ${page.low}`, `${number(low)} of ${number(gemms.length)}`]]));
+      readout.replaceChildren(tiles([[unit.name, unit.words(costs[index])], [`${kind} gradient error`, percent(errors[index])], [`GEMMs in ${page.low}`, `${number(low)} of ${number(gemms.length)}`]]));
       const coming = gemms.flatMap((own) => own.turns.filter(([at]) => at > index).slice(0, 1).map(([at, recipe]) => ({ ...own, at, recipe })));
       const rows = coming.sort((a, b) => a.at - b.at).slice(0, NEXT_LISTED).map((own) => [layerName(own.module), own.gemm, own.recipe]);
       next.replaceChildren(table(["Next to change", "GEMM", "To"], rows, { id: "next" }));
@@ -118,9 +118,9 @@ function costUnit({ cost_unit: unit, low }) {
   return { name, axis: `${name.toLowerCase()} (${sign})`, reversed: true, of: (cost) => cost * factor, words: (cost) => `${number(cost * factor)} ${sign}` };
 }
 
-function curveSpec(x, y, index, unit) {
+function curveSpec(x, y, index, unit, kind) {
   // The last few GEMMs often do most of the damage, and would flatten the rest of the curve.
-  const title = "predicted gradient error (%)";
+  const title = `${kind.toLowerCase()} gradient error (%)`;
   const yaxis = y[0] > 0 && y.at(-1) > 5 * y[0] ? logAxis(title) : axis(title, { rangemode: "tozero" });
   const hovertemplate = "%{x:.4g}: a gradient error of %{y:.3g}%<extra></extra>";
   return {

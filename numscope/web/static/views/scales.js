@@ -10,7 +10,7 @@ import { colour, kindMarker, series } from "../theme.js";
 const BANDS = ["underflow", "subnormal", "normal", "overflow"];
 // An edge that lies just past the data is shown, but the data is not squeezed for a far one.
 const REACH = 8;
-// As for a marginal verdict.
+// As in the rules of thumb for a marginal tensor.
 const MUCH_UNDERFLOW_PCT = 25;
 
 export function scaleFigures({ view, scales, recipe, elements }, values) {

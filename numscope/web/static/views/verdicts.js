@@ -1,11 +1,11 @@
-// Layer × recipe: which format each layer can use, and why not.
+// Which recipes are safe and what must stay high; then layer × recipe, with the reasons.
 
 import { byId, element, present } from "../dom.js";
 import { figure } from "../figure.js";
 import { labels, layerAxis } from "../heatmap.js";
-import { card, field, heading, link, notes, row, select } from "../parts.js";
+import { card, columns, field, heading, link, notes, row, select, table } from "../parts.js";
 import { go, href, pick, toTensor } from "../state.js";
-import { count, layerName, number, plain } from "../text.js";
+import { capital, count, layerName, number, plain } from "../text.js";
 import { colour } from "../theme.js";
 
 const SIGNS = { safe: "✓", marginal: "~", unsafe: "✕", unknown: "?" };
@@ -20,23 +20,20 @@ const badge = (grade, words = grade) => element(`span.badge.${grade}`, {}, `${SI
 export const recipesField = (values) =>
   field("Recipes", (recipes) => ({ recipes, only: null }), values.recipes, { placeholder: "as captured", size: 16, title: "Such as e5m2, fp8:shift=-1" });
 
-const top = (values, page) => heading(
-  "Which format can each layer use?",
-  page && element("span", { id: "caveat" }, page.caveat),
-  recipesField(values),
-  page && !values.only && select("Order", (order) => ({ order, page: null }), [["", "by depth"], ["worst", "worst first"]], values.order),
-);
+const top = (values) => heading("Which format can I train in?", null, recipesField(values));
+const isRolledUp = (values) => !values.only && values.rows !== "layers";
 
 export default {
   title: "Verdicts",
   top,
-  sources: (values, where) => [["verdicts", { ...where, ...pick(values, "recipes", "only", "order", "page", ...Object.keys(LIMITS)) }]],
+  sources: (values, where) => [["verdicts", {
+    ...where, ...pick(values, "recipes", "only", "order", "page", ...Object.keys(LIMITS)), rolled_up: isRolledUp(values) || null,
+  }]],
   render: (page, { values }) => [
-    top(values, page),
-    summary(page),
-    thresholds(page.thresholds, values),
-    values.only ? answer(page, values.only) : map(page),
-    card(matrix(page, values), pager(page, values), notes(page.notes)),
+    top(values),
+    values.only ? oneRecipe(page) : [summary(page), columns("", recipeTable(page), basis(page))],
+    !values.only && !isRolledUp(values) && map(page),
+    card(controls(page, values), matrix(page, values), pager(page, values), element("p.note", {}, page.legend), notes(page.notes)),
     !values.only && element("div.card", { id: "reason", role: "status" },
       element("p.muted", {}, "Point at a cell for its reason, and click it for its tensor. Click a recipe for the layers that cannot take it. Arrow keys move between cells.")),
   ],
@@ -46,8 +43,36 @@ export default {
   },
 };
 
-function summary({ summary: words, non_finite: broken, complete }) {
-  return (broken || !complete) && element(`p.banner.${broken ? "bad" : "unsure"}`, { id: "summary" }, words);
+function summary({ answer, non_finite: broken, complete }) {
+  const kind = broken ? ".bad" : complete ? "" : ".unsure";
+  return element(`p.banner${kind}`, { id: "summary" }, answer.sentences.map((sentence) => element("span", {}, `${sentence} `)));
+}
+
+const toRecipe = (recipe) => element("a", { href: href({ only: recipe, page: null }), title: `The layers that cannot take ${recipe}` }, recipe);
+
+function recipeTable({ recipes, headings, cells }) {
+  const rows = recipes.map((whole, i) => [
+    toRecipe(whole.recipe), element("span", { title: whole.reason }, badge(whole.verdict)), ...cells[i].slice(1, -1),
+    element("span", { title: whole.keep_high_groups.join("\n") }, cells[i].at(-1)),
+  ]);
+  return card(table(["Recipe", ...headings.map(capital)], rows, { id: "recipes" }));
+}
+
+function basis({ answer, caveat }) {
+  const steps = answer.next_steps.map(({ why, command }) => element("p", {}, `${why}:`, element("code.command", {}, command)));
+  return card(
+    element("p", { id: "basis" }, element("b", {}, "How sure. "), `${answer.basis.join(" ")} `, element("span", { id: "caveat" }, caveat)),
+    steps.length > 0 && element("div.stack", { id: "next-steps" }, steps),
+  );
+}
+
+function controls(page, values) {
+  const rows = [["", "blocks rolled up"], ["layers", `all ${count(page.modules, "layer")}`]];
+  return row(
+    !values.only && select("Rows", (chosen) => ({ rows: chosen, page: null }), rows, values.rows),
+    !values.only && select("Order", (order) => ({ order, page: null }), [["", "by depth"], ["worst", "worst first"]], values.order),
+    thresholds(page.thresholds, values),
+  );
 }
 
 function thresholds(given, values) {
@@ -55,28 +80,29 @@ function thresholds(given, values) {
     const input = (index) => {
       // The other limit gives way, so that they can be edited in either order.
       const changes = (text) => {
-        const [value, other, worse] = [Number(text), given[name][1 - index], name === "sqnr_db" ? -1 : 1];
-        const crossed = worse * (index ? other - value : value - other) > 0;
-        return { [name]: text === null ? null : given[name].map((old, i) => (i === index || crossed ? value : old)).join(",") };
+        const [value, worse] = [Number(text), name === "sqnr_db" ? -1 : 1];
+        const old = given[name] ?? [value, value];
+        const crossed = worse * (index ? old[0] - value : value - old[1]) > 0;
+        return { [name]: text === null ? null : old.map((limit, i) => (i === index || crossed ? value : limit)).join(",") };
       };
       const label = `${words}: ${GRADES[index + 1]}`;
       const range = unit === "%" ? { min: 0, max: 100 } : {};
-      return field(badge(GRADES[index + 1], ""), changes, given[name][index], { type: "number", step: "any", "aria-label": label, "data-focus": label, ...range });
+      const attributes = { type: "number", step: "any", placeholder: "off", "aria-label": label, "data-focus": label, ...range };
+      return field(badge(GRADES[index + 1], ""), changes, given[name]?.[index], attributes);
     };
     return element("span.chips", {}, element("span", {}, `${words} `), input(0), input(1), element("span.muted", {}, unit));
   };
   const reset = Object.fromEntries(Object.keys(LIMITS).map((name) => [name, null]));
-  return row(
-    element("span.chips", {}, GRADES.map((grade) => badge(grade))),
-    element("div.row.end", {}, Object.entries(LIMITS).map(pair), Object.keys(LIMITS).some((name) => values[name]) && link(reset, "Reset")),
-  );
+  return element("div.row.end", { id: "limits", title: "Optional extra limits on each tensor's rounding figures" },
+    Object.entries(LIMITS).map(pair), Object.keys(LIMITS).some((name) => values[name]) && link(reset, "Reset"));
 }
 
-function map({ layers, recipes, total }) {
+function map({ layers, recipes: wholes, total }) {
+  const recipes = wholes.map((whole) => whole.recipe);
   const [x, y] = [labels(layers.map((layer) => layer.module)), recipes.map(plain)];
   const cells = (of, blank = null) => recipes.map((_, i) => layers.map((layer, j) => (layer.verdicts[i] ? of(layer.verdicts[i], j) : blank)));
   return figure("verdicts", {
-    title: layers.length < total ? "The layers of this page, each by its worst tensor" : `All ${count(total, "layer")}, each by its worst tensor`,
+    title: layers.length < total ? "The layers of this page" : `All ${count(total, "layer")}`,
     height: 34 + Math.min(15 * recipes.length, 300),
     spec: () => ({
       data: [{
@@ -98,19 +124,24 @@ function map({ layers, recipes, total }) {
   });
 }
 
-function answer({ counts }, recipe) {
-  const { safe, marginal, unsafe, unknown } = counts[recipe];
-  const are = (n) => `${number(n)} ${n === 1 ? "is" : "are"}`;
-  const words = `${number(unsafe)} of ${count(safe + marginal + unsafe + unknown, "layer")} cannot take ${recipe}, and ${are(marginal)} marginal.${unknown ? ` ${are(unknown)} unknown.` : ""}`;
-  return element("p.banner", { id: "answer" }, element("b", {}, words), " The worst come first.", link({ only: null, page: null }, "Show all recipes"));
+function oneRecipe(page) {
+  const [{ recipe, verdict, reason, keep_high_groups: kept }] = page.recipes;
+  const counted = GRADES.filter((grade) => page.counts[recipe][grade]).map((grade) => `${number(page.counts[recipe][grade])} ${grade}`);
+  return [
+    page.non_finite && element("p.banner.bad", { id: "summary" }, page.answer.sentences[0]),
+    element("div.banner.stack", { id: "answer" },
+      element("p", {}, element("b", {}, `${recipe} is ${verdict} as a whole. `), reason),
+      kept.length > 0 && element("p", {}, element("b", {}, "Keep high: "), kept.join(", ")),
+      element("p.muted", {}, `Layers: ${counted.join(", ")}. The worst come first. `, link({ only: null, page: null }, "Show all recipes"))),
+  ];
 }
 
 function matrix({ layers, recipes, counts }, { only }) {
-  const head = (recipe) => {
+  const head = ({ recipe }) => {
     const parts = GRADES.filter((grade) => counts[recipe][grade]);
     const meter = parts.map((grade) => element("span", { style: `flex: ${counts[recipe][grade]}; background: var(--${grade})` }));
     return element("th", { scope: "col", "data-recipe": recipe },
-      only ? recipe : element("a", { href: href({ only: recipe, page: null }), title: `The layers that cannot take ${recipe}` }, recipe),
+      only ? recipe : toRecipe(recipe),
       element("div.meter", {}, meter),
       element("small", {}, parts.map((grade) => `${counts[recipe][grade]}${SIGNS[grade]}`).join(" · ")));
   };
@@ -125,13 +156,14 @@ function matrix({ layers, recipes, counts }, { only }) {
       onmouseenter: () => explain(verdict),
     };
     const unknown = verdict.verdict === "unknown";
+    const byTensor = verdict.damage === null && verdict.step !== null && (verdict.complete || !unknown);
     const words = `${SIGNS[verdict.verdict]} ${verdict.figure}${verdict.complete || unknown ? "" : ", in part"}`;
-    return element("td", {}, element(`a.${verdict.verdict}`, attributes, element("span", {}, words), !unknown && element("small", {}, `@${verdict.step}`)));
+    return element("td", {}, element(`a.${verdict.verdict}`, attributes, element("span", {}, words), byTensor && element("small", {}, `@${verdict.step}`)));
   };
   const why = (verdict) => element("td.why", {}, verdict.reason, " ", element("span.muted", {}, verdict.gemms.map((own) => `${SIGNS[own.verdict]} ${own.gemm}`).join(" ")));
   const rows = layers.map(({ module, verdicts }) =>
     element("tr", {}, element("th", { scope: "row" }, layerName(module)), verdicts.map(cell), only && why(verdicts[0])));
-  const corner = element("th", { scope: "col" }, "Layer", element("small", {}, "its worst figure, @ the step"));
+  const corner = element("th", { scope: "col" }, "Layer");
   const node = element("table", { id: "matrix", onkeydown: move },
     element("thead", {}, element("tr", {}, corner, recipes.map(head), only && element("th", { scope: "col" }, "Why"))),
     element("tbody", {}, rows));
@@ -153,7 +185,7 @@ function move(event) {
 function explain(verdict) {
   const gemms = verdict.gemms.map((own) => element("span.muted", {}, `${SIGNS[own.verdict]} ${own.gemm}: ${own.reason}`));
   byId("reason")?.replaceChildren(...present([
-    element("p", {}, badge(verdict.verdict), " ", element("b", {}, `${layerName(verdict.module)} in ${verdict.recipe}. `), verdict.reason, !verdict.exact && " (approximate)"),
+    element("p", {}, badge(verdict.verdict), " ", element("b", {}, `${layerName(verdict.module)} in ${verdict.recipe}. `), verdict.reason, !verdict.exact && verdict.damage === null && " (approximate)"),
     row(gemms),
   ]));
 }
@@ -162,7 +194,7 @@ function pager({ total, page_size: size }, values) {
   const last = Math.ceil(total / size) - 1;
   const page = Math.min(Number(values.page ?? 0), last);
   return last > 0 && row(
-    element("span.muted", {}, `Layers ${number(page * size + 1)} to ${number(Math.min(total, (page + 1) * size))} of ${number(total)}`),
+    element("span.muted", {}, `Rows ${number(page * size + 1)} to ${number(Math.min(total, (page + 1) * size))} of ${number(total)}`),
     page > 0 && link({ page: page - 1 }, "‹ Previous"),
     page < last && link({ page: page + 1 }, "Next ›"),
   );

@@ -1,0 +1,141 @@
+"""The commands that follow from an answer, ready to paste."""
+
+import dataclasses
+import math
+import shlex
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from numscope.analysis.engine import Filter, Scope
+from numscope.analysis.engine.filters import items, steps_without
+from numscope.analysis.engine.non_finite import NonFinite
+from numscope.analysis.engine.schemes import find_scheme
+from numscope.analysis.precision.grading.answer import first_non_finite, is_safe_in_part
+from numscope.analysis.precision.grading.evidence import Evidence, unfollowed_fields
+from numscope.analysis.precision.grading.recipes import Judged
+from numscope.analysis.precision.grading.results import NextStep, Thresholds
+from numscope.analysis.precision.grading.roll_up import exact_globs
+
+SCRIPT, PLAN_FILE = "train.py", "plan.yaml"
+TRIAL_STEPS, CAPTURED_STEPS = 200, 3
+_HIGH_BITS = 16
+# A command with more globs than this is not worth pasting.
+_MAX_GLOBS = 12
+
+
+def option_words(options: Filter | Thresholds) -> list[str]:
+    """Write the fields that are set as flags of the command line."""
+    words = []
+    for name, value in dataclasses.asdict(options).items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value not in (None, ()):
+            words += _flag(flag, value)
+    return words
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    values = value if isinstance(value, tuple | list) else [value]
+    text = ",".join(f"{own:.15g}" if isinstance(own, float) else str(own) for own in values)
+    return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
+
+
+def capture_command(scope: Scope, recipes: Sequence[str], probe: bool = False) -> str:
+    """The command that captures a few steps of the user's script, with scores for these recipes."""
+    named = [name for name in recipes if not _is_users_own(scope, name)]
+    words = ["--probe"] * probe + _flag("exit-after", CAPTURED_STEPS)
+    return shlex.join(["numscope", "run", *words, *(_flag("recipes", named) * bool(named)), SCRIPT])
+
+
+def next_steps(
+    scope: Scope,
+    judged: Sequence[Judged],
+    evidence: Evidence,
+    thresholds: Thresholds,
+    non_finite: NonFinite | None,
+) -> Iterator[NextStep]:
+    names = [own.whole.recipe for own in judged]
+
+    def report(why: str, **changes: Any) -> NextStep:
+        words = [*option_words(dataclasses.replace(scope.where, **changes))]
+        words += option_words(thresholds)
+        if names != list(scope.run.config.get("recipes") or names):
+            words += _flag("recipes", names)
+        return _on_run(scope, why, "report", words)
+
+    broken = [own.step for own in (non_finite, first_non_finite(judged)) if own]
+    if broken:
+        yield _on_run(scope, "Find where the NaN or inf began", "health", [])
+        end = min(step or 0 for step in broken)
+        if before := steps_without(scope.where, (), end, [s for s in scope.steps if s < end]):
+            yield report("Judge the steps before it", steps=before)
+        return
+    scored = [own for own in judged if own.whole.noise_ratio is not None]
+    if unscored := [o.whole.recipe for o in judged if o.layers and o.whole.noise_ratio is None]:
+        why = "Get scores, from a few steps of training"
+        yield NextStep(why, capture_command(scope, unscored), False)
+    unknown = {verdict.module for own in scored for verdict in own.unknown}
+    layers = {verdict.module for own in scored for verdict in own.layers}
+    if unknown and unknown < layers and len(globs := exact_globs(unknown, layers)) <= _MAX_GLOBS:
+        exclude = (*items(scope.where, "exclude"), *globs)
+        yield report("Judge the other layers, with the unknown ones left high", exclude=exclude)
+    if close := [o.whole.recipe for o in scored if o.whole.estimated and _is_close(o)]:
+        why = "Narrow the estimates with a probe, which may keep fewer layers high"
+        yield NextStep(why, capture_command(scope, close, probe=True), False)
+
+    # Commands cannot name a recipe that the user's own code defines.
+    usable = [own for own in scored if not _is_users_own(scope, own.whole.recipe)]
+    usable.sort(key=lambda own: _bits_saved(scope, own), reverse=True)
+    plans = (_plan(scope, own) for own in usable if not evidence.left_out[own.whole.recipe])
+    if plan := next(filter(None, plans), None):
+        yield plan
+    usable = [own for own in usable if _bits_saved(scope, own) > 0]
+    tried = [o.whole.recipe for o in usable if o.whole.seen == "safe"][:1]
+    tried += [o.whole.recipe for o in usable if o.whole.seen == "marginal"][:1]
+    if tried := tried + [PLAN_FILE] * bool(plan):
+        words = [*_flag("recipes", tried), *_flag("steps", TRIAL_STEPS), SCRIPT]
+        yield NextStep("Confirm it by training", shlex.join(["numscope", "trial", *words]), False)
+
+
+def _is_close(judged: Judged) -> bool:
+    """Whether closer scores could change what is said of the recipe."""
+    beyond_faults = len(judged.whole.keep_high) > len(judged.faulty)
+    return beyond_faults and (judged.whole.seen == "marginal" or is_safe_in_part(judged))
+
+
+def _is_users_own(scope: Scope, recipe: str) -> bool:
+    return recipe in scope.run.config.get("defined_recipes", {})
+
+
+def _bits_saved(scope: Scope, judged: Judged) -> float:
+    """The bits that a value saves on average. A marginal recipe is counted as if all were low."""
+    gemms = find_scheme(scope.run, judged.whole.recipe).gemms
+    bits = statistics.fmean(recipe.bits_per_value for gemm in gemms for recipe in gemm.operands())
+    low = 1 - (judged.whole.keep_high_share or 0.0) if judged.whole.seen == "unsafe" else 1
+    return low * (_HIGH_BITS - bits)
+
+
+def _on_run(scope: Scope, why: str, command: str, words: list[str]) -> NextStep:
+    line = shlex.join(["numscope", command, *_flag("run", scope.run.name), *words])
+    return NextStep(why, line, True)
+
+
+def _plan(scope: Scope, judged: Judged) -> NextStep | None:
+    """Plan as many FLOPs low as `keep_high` leaves, if `plan` can cover the same layers."""
+    where, whole = scope.where, judged.whole
+    narrowed = where.modules or where.layers or where.components or unfollowed_fields(scope)
+    if narrowed or not is_safe_in_part(judged):
+        return None
+    layers = [verdict.module for verdict in judged.layers]
+    pins = exact_globs([v.module for v in judged.faulty if v.damage is not None], layers)
+    if len(pins) > _MAX_GLOBS:
+        return None
+    low_share = math.floor(100 * (1 - (whole.keep_high_share or 0.0))) / 100
+    words = [*_flag("recipes", ["none", whole.recipe]), *_flag("low-share", low_share)]
+    words += _flag("steps", where.steps) if where.steps else []
+    words += [word for glob in items(where, "exclude") for word in _flag("exclude", glob)]
+    words += [word for glob in pins for word in _flag("pin", f"{glob}=none")]
+    why = f"Plan which GEMMs take {whole.recipe}"
+    return _on_run(scope, why, "plan", [*words, "-o", PLAN_FILE])
