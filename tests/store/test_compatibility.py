@@ -2,14 +2,14 @@
 
 released/8ebddda/ was made by running released/write_store.py on a checkout of commit 8ebddda,
 which is version 0.1.0. It holds the store, and in answers.json what that same code read from it.
-None of those answers is one that CHANGELOG.md changes on purpose: nothing in this store was missed
-or skipped by a GradScaler, so no verdict becomes `unknown`. Only the table `missed` and some
-columns are new.
+Its verdicts are those of the rounding figures under the rules of thumb, which were then the default.
+Nothing in this store was missed or skipped by a GradScaler, so none of those becomes `unknown`.
 
 format_1/ is a store of two tensors from the first version of the format.
 """
 
 import dataclasses
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -21,6 +21,8 @@ import torch
 
 import numscope
 from numscope import analysis
+from numscope.analysis.precision.grading import evidence
+from numscope.analysis.precision.grading.results import RULES_OF_THUMB
 from numscope.schema.columns import Column
 from numscope.schema.tables import TABLES
 from numscope.store import layout, packs, parts
@@ -104,7 +106,12 @@ def test_the_released_store_verifies(released):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_released_runs_get_the_same_verdicts(released, run):
+def test_released_runs_get_the_same_verdicts_under_the_limits_of_their_time(
+    released, run, monkeypatch
+):
+    by_limits = functools.partial(analysis.verdicts, thresholds=RULES_OF_THUMB)
+    monkeypatch.setattr(analysis, "verdicts", by_limits)
+    monkeypatch.setattr(evidence, "covered_gemms", lambda scope: [])
     assert written.read_verdicts(released, run) == ANSWERS["verdicts"][run]
 
 

@@ -121,8 +121,9 @@ def test_experts_without_tokens_leave_nothing_unknown(tmp_path):
 
 def test_a_frozen_layer_that_no_gradient_reaches_is_unknown(tmp_path):
     (model := mlp())[0].requires_grad_(False)
-    with capture.attach(model, tmp_path, recipes=["bf16"]):
-        train_mlp(model, 1)
+    with capture.attach(model, tmp_path, recipes=["bf16"]) as cap:
+        model(torch.randn(4, 8)).square().sum().backward()
+        cap.step()
     result = analysis.verdicts(numscope.open(tmp_path))
     assert {v.module: v.verdict for v in result.verdicts} == {"0": "unknown", "2": "safe"}
     assert result.answer.next_steps[0].command.endswith("--exclude 0")

@@ -27,7 +27,8 @@ def _split(module: str) -> tuple[Pattern, tuple[int, ...]]:
     parts = module.split(".")
     places = [index for index, part in enumerate(parts) if _NUMBER.fullmatch(part)]
     # The 0 and 2 of `layers.5.mlp.0` and `layers.5.mlp.2` are different layers of a block.
-    if len(places) > 1 and places[-1] == len(parts) - 1 and "expert" not in parts[-2].lower():
+    in_block = len(places) > 1 and places[-1] == len(parts) - 1
+    if places and (len(parts) == 1 or (in_block and "expert" not in parts[-2].lower())):
         places.pop()
     pattern = tuple(None if index in places else part for index, part in enumerate(parts))
     return pattern, tuple(int(parts[index]) for index in places)
