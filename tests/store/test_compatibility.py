@@ -2,7 +2,7 @@
 
 released/8ebddda/ was made by running released/write_store.py on a checkout of commit 8ebddda,
 which is version 0.1.0. It holds the store, and in answers.json what that same code read from it.
-Its verdicts are those of the rounding figures under the rules of thumb, which were then the default.
+Its verdicts are those of the rounding figures under the rules of thumb, then the default.
 Nothing in this store was missed or skipped by a GradScaler, so none of those becomes `unknown`.
 
 format_1/ is a store of two tensors from the first version of the format.

@@ -18,6 +18,7 @@ from numscope.analysis.precision.grading.results import (
     layer_name,
     percent_text,
     ratio_text,
+    with_severity,
 )
 from numscope.analysis.precision.grading.roll_up import alike, group_name
 
@@ -111,7 +112,7 @@ def _pooled(name: str, verdicts: Sequence[Verdict]) -> Verdict:
         complete=all(verdict.complete for verdict in verdicts),
         estimated=any(verdict.estimated for verdict in verdicts),
     )
-    return pooled.ranked(worst.severity)
+    return with_severity(pooled, worst.severity)
 
 
 def cell_text(verdict: Verdict, sign: bool = False) -> str:

@@ -22,6 +22,7 @@ from numscope.analysis.precision.grading.results import (
     Verdict,
     percent_text,
     ratio_text,
+    with_severity,
 )
 from numscope.analysis.precision.scores.gemms import GEMMS, GemmKey, ScoredGemm
 
@@ -82,7 +83,7 @@ def judge_layer(layer: Layer, recipe: str, high: Container[GemmKey], by_figures:
         estimated=any(recipe in gemm.damage and not gemm.exact for gemm in layer.gemms),
         gemms=tuple(gemms),
     )
-    return verdict.ranked(_severity(verdict, first))
+    return with_severity(verdict, _severity(verdict, first))
 
 
 def lowest(figures: Iterable[float]) -> float:

@@ -118,9 +118,10 @@ class Verdict:
     # It is no field, and so no part of the JSON. Each verdict is given its own.
     severity = Severity(0, Cause.SQNR, 0.0)
 
-    def ranked(self, severity: Severity) -> "Verdict":
-        object.__setattr__(self, "severity", severity)
-        return self
+
+def with_severity(verdict: Verdict, severity: Severity) -> Verdict:
+    object.__setattr__(verdict, "severity", severity)
+    return verdict
 
 
 @dataclass(frozen=True)
