@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -26,6 +27,7 @@ from numscope.analysis.precision.verdict_table import (
     SIGNS,
     VerdictTable,
     cell_text,
+    explanations,
     is_troubled,
     legend,
     recipe_cells,
@@ -36,7 +38,7 @@ from numscope.cli.printing import print_text, visible
 WIDTH = 100
 # Rolled-up rows: of the table of layers, and of one recipe's failures.
 ROWS_SHOWN, FAILURES_SHOWN = 40, 5
-# In a table, a longer name gets a line of its own.
+# In a table with no room to spare, a longer name gets a line of its own.
 _NAME_WIDTH = 48
 _STYLES = {
     "heading": Style(bold=True),
@@ -78,16 +80,11 @@ def print_answer(result: VerdictResult) -> None:
 
 
 def print_check(result: CheckResult, store: str | None = None) -> None:
-    words, follow, options = result.summary.partition(OPTIONS_FOLLOW)
-    if result.outcome == "unknown" and follow:
-        # The options stay on one line, to be pasted.
-        lines = [*_wrapped(words), visible(follow + options)]
-    else:
-        lines = _wrapped(result.summary)
     # Like every other reason for status 2, that of an unknown goes to standard error.
-    typer.echo("\n".join(lines), err=result.outcome == "unknown")
+    is_error = result.outcome == "unknown"
+    typer.echo(_by_sentence(result.summary.removesuffix(result.advice)), err=is_error)
     if any(whole.noise_ratio is not None for whole in result.recipes):
-        _say(" ".join(result.answer.sentences))
+        print_text(_by_sentence(" ".join(result.answer.sentences)))
         _print_recipes(result.recipes)
         print_text("")
         _say(" ".join(result.answer.basis))
@@ -106,6 +103,11 @@ def print_check(result: CheckResult, store: str | None = None) -> None:
             _say(note)
     if not result.passed:
         _print_next_steps(result.answer, store)
+    if result.advice:
+        words, follow, options = result.advice.partition(OPTIONS_FOLLOW)
+        sys.stdout.flush()
+        # The options stay on one line, to be pasted.
+        typer.echo("\n".join([*_wrapped(words), visible(follow + options)]).rstrip(), err=True)
 
 
 def _print_opening(result: VerdictResult) -> bool:
@@ -120,17 +122,12 @@ def _print_opening(result: VerdictResult) -> bool:
         return False
     print_answer(result)
     _print_recipes(result.recipes)
-    # Recipes that lack the same thing have the same reason.
-    reasons: dict[tuple[str, tuple[str, ...]], list[str]] = {}
-    for whole in result.recipes:
-        if whole.verdict != "safe":
-            reasons.setdefault((whole.reason, whole.keep_high_groups), []).append(whole.recipe)
-    if reasons:
+    if reasons := explanations(result.recipes):
         print_text("")
-    for (reason, kept), names in reasons.items():
-        _say(f"{', '.join(names)}: {reason}", 0, 2)
-        if kept:
-            _say(f"Keep high: {', '.join(kept)}", 2, 4, style="dim")
+    for own in reasons:
+        _say(f"{own.recipes}: {own.reason}", 0, 2)
+        if own.keep_high:
+            _say(f"Keep high: {own.keep_high}", 2, 4, style="dim")
     print_text("")
     _say(" ".join([f"Run {result.run}.", *result.answer.basis, result.caveat]))
     return True
@@ -229,6 +226,17 @@ def _wrapped(text: str, first: int = 0, later: int = 0) -> list[str]:
     )
 
 
+def _by_sentence(text: str) -> str:
+    """Wrap text, and split only those sentences that are longer than a line."""
+    lines: list[str] = []
+    for sentence in re.split(r"(?<=\.) ", visible(text).strip()):
+        if lines and len(lines[-1]) + len(sentence) < WIDTH:
+            lines[-1] += f" {sentence}"
+        else:
+            lines += _wrapped(sentence)
+    return "\n".join(lines)
+
+
 def _say(text: str, first: int = 0, later: int = 0, style: str = "") -> None:
     """Print wrapped text, with these indents for its first line and the later ones."""
     print_text("\n".join(_wrapped(text, first, later)), style)
@@ -247,7 +255,8 @@ def _print_table(
         for index, heading in enumerate(headings)
     ]
     names = [visible(name) for name in (corner, *(name for name, _ in rows))]
-    left = max((size for name in names if (size := cell_len(name)) <= _NAME_WIDTH), default=0)
+    room = max(_NAME_WIDTH, WIDTH - sum(widths))
+    left = max((size for name in names if (size := cell_len(name)) <= room), default=0)
     body = [[(heading, "heading") for heading in headings], *(cells for _, cells in rows)]
     console = Console()
     colours = ColorSystem.STANDARD if console.color_system and not console.no_color else None

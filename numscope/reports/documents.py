@@ -52,7 +52,10 @@ def report_files(
     drawn = charts.draw_charts(scope, errors, result, table)
     contents: dict[str, Any] = {"result": result, "table": table, "rolled": table.rolled_up()}
     contents |= {"where": str(scope.where), "legend": verdict_table.legend(result)}
-    contents["headings"] = verdict_table.RECIPE_HEADINGS
+    contents |= {
+        "headings": verdict_table.RECIPE_HEADINGS,
+        "why": verdict_table.explanations(result.recipes),
+    }
     contents |= {"reasons_shown": REASONS_SHOWN, "version": numscope.__version__}
     files: dict[Path, bytes] = {}
 
@@ -104,6 +107,7 @@ def _markdown_text(value: Any) -> Any:
         return value
     # An underscore within a word means nothing. GitHub makes links of URLs and addresses.
     markup = (
-        r"[\\`*\[\]<>|&~$#@]|(?<![a-z0-9])_|_(?![a-z0-9])|:(?=//)|(?<=www)\.|^[-+]|(?<=^\d)[.)]"
+        r"[\\`*\[\]<>|&~$#@]|(?<![a-z0-9])_|_(?![a-z0-9])|:(?=//)|(?<=www)\.|^[-+]|"
+        r"(?<=^\d)[.)](?!\d)"
     )
     return re.sub(markup, r"\\\g<0>", charts.printable(str(value)))

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from tests import command_line
+from tests.analysis.precision.scored import HARM, ROOM, gemm, store_with
 from tests.records import record_of, writer_for
 
 NAME = '<b>$x^$</b> | *a* _b_ [c](d) `e` &amp; "f"\n# g'
@@ -59,3 +60,20 @@ def test_a_report_that_cannot_be_written_says_why(tmp_path):
     writer_for(tmp_path, "empty")
     assert "is .html or .md" in report(tmp_path, "-o", tmp_path / "report.pdf", status=2)
     assert "no recipe errors" in report(tmp_path, "--run", "empty", "--figures", tmp_path, status=2)
+
+
+def test_a_report_opens_with_the_answer_and_has_every_layer_too(tmp_path, monkeypatch):
+    gemms = [gemm(f"layers.{n}.fc", ROOM / 9, size=8) for n in range(3)]
+    store_with(tmp_path, monkeypatch, [*gemms, gemm(NAME, HARM)])
+    page, text = tmp_path / "report.html", tmp_path / "report.md"
+    report(tmp_path, "-o", page, "-o", text)
+    answer = "4% of the FLOPs, stays high."
+    assert answer in re.search('<p id="summary">.*', page.read_text())[0]
+    assert not re.search("<[bi]>", page.read_text())
+    rendered = ElementTree.fromstring(
+        f"<p>{MarkdownIt().enable('table').render(text.read_text())}</p>"
+    )
+    assert rendered.find("p/strong").text.endswith(answer)
+    assert {"layers.{0-2}.fc", "layers.2.fc"} <= {cell.text for cell in rendered.iter("td")}
+    assert rendered.find("pre/code").text.startswith("numscope plan --run run --recipes none,e4m3")
+    assert (tmp_path / "report-figures/damage.svg").exists()

@@ -128,6 +128,7 @@ def test_the_answer_comes_first_and_each_cell_leads_to_its_tensor(board, store):
 def test_one_click_says_which_layers_cannot_take_mxfp4_and_why(board, store):
     board.open("verdicts", "unscored")
     assert "without scores" in board.text("summary")
+    assert board.text("why").startswith("fp8, mxfp8, mxfp4. It has no scores")
     board.type('[aria-label="SQNR under: unsafe"]', "17")
     assert board.state["sqnr_db"] == "17,17"
     board.click("mxfp4")

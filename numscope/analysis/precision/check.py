@@ -27,7 +27,7 @@ from numscope.config.options import Option
 
 Outcome = Literal["passed", "failed", "unknown"]
 _STATUSES: dict[Outcome, int] = {"passed": 0, "failed": 1, "unknown": 2}
-# In a summary, only options follow this.
+# In the advice, only options follow this.
 OPTIONS_FOLLOW = "add: "
 
 
@@ -39,6 +39,8 @@ class CheckResult(Result):
     status: int
     # The outcome and its reasons, in sentences.
     summary: str
+    # The last sentence of that, if the outcome is unknown: how to get a known one.
+    advice: str
     answer: Answer
     recipes: tuple[RecipeVerdict, ...]
     # Options that leave out what is unknown, quoted for a shell. None if nothing is unknown, or if
@@ -79,7 +81,7 @@ def check(
         reasons.append(f"NaN or inf arose. {found.non_finite.message}")
 
     outcome: Outcome
-    leave_out = None
+    leave_out, advice = None, ""
     if reasons:
         outcome, summary = "failed", " ".join(["Failed:", *reasons, *doubts[: bool(unknowns)]])
     elif doubts:
@@ -95,6 +97,7 @@ def check(
         passed=outcome == "passed",
         status=_STATUSES[outcome],
         summary=summary,
+        advice=advice,
         answer=found.answer,
         recipes=found.recipes,
         leave_out=leave_out,

@@ -26,6 +26,14 @@ SIGNS: dict[Grade, str] = {"safe": "✓", "marginal": "~", "unsafe": "✕", "unk
 RECIPE_HEADINGS = ("verdict", "gradient error", "vs. batch noise", "bias", "must stay high")
 
 
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    recipes: str
+    reason: str
+    # The rolled-up names of the layers that must stay high, if any.
+    keep_high: str
+
+
 class VerdictTable:
     """A row for each layer, in the order of the model's depth, and a column for each recipe."""
 
@@ -134,6 +142,15 @@ def recipe_cells(whole: RecipeVerdict) -> tuple[str, ...]:
         "-" if whole.bias_share is None else percent_text(whole.bias_share),
         kept,
     )
+
+
+def explanations(recipes: Sequence[RecipeVerdict]) -> list[Explanation]:
+    """Say why recipes are not safe. Those that have the same reason share it."""
+    names: dict[tuple[str, tuple[str, ...]], list[str]] = collections.defaultdict(list)
+    for whole in recipes:
+        if whole.verdict != "safe":
+            names[whole.reason, whole.keep_high_groups].append(whole.recipe)
+    return [Explanation(", ".join(own), why, ", ".join(kept)) for (why, kept), own in names.items()]
 
 
 def legend(result: VerdictResult) -> str:

@@ -10,7 +10,9 @@ from numscope.analysis.precision.grading.results import Thresholds, Verdict, Ver
 from numscope.analysis.precision.standings import cached_errors
 from numscope.analysis.precision.verdict_table import (
     RECIPE_HEADINGS,
+    Explanation,
     VerdictTable,
+    explanations,
     legend,
     recipe_cells,
 )
@@ -38,6 +40,7 @@ class VerdictsPage(VerdictSummary, Page):
     # The table of recipes: its headings, and the cells of each of `recipes`.
     headings: tuple[str, ...]
     cells: tuple[tuple[str, ...], ...]
+    explanations: tuple[Explanation, ...]
     legend: str
     layers: tuple[VerdictRow, ...]
     # The layers that are covered, and the rows of all pages, which are fewer if rolled up.
@@ -86,6 +89,7 @@ def verdicts(
         and all(v.verdict != "unknown" for v in found.verdicts),
         headings=RECIPE_HEADINGS,
         cells=tuple(map(recipe_cells, recipes_shown)),
+        explanations=tuple(explanations(recipes_shown)),
         legend=legend(found),
         modules=count,
         layers=tuple(VerdictRow(m, tuple(map(table.rows[m].get, table.recipes))) for m in shown),

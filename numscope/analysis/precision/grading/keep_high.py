@@ -19,7 +19,8 @@ def total(effects: Iterable[Effect]) -> Effect:
 
 
 def joint_effect(gemms: Iterable[ScoredGemm], recipe: str) -> Effect:
-    return total(gemm.effects[recipe] for gemm in gemms if recipe in gemm.effects)
+    effects = [gemm.effects[recipe] for gemm in gemms if recipe in gemm.effects]
+    return effects[0] if len(effects) == 1 else total(effects)
 
 
 def round_what_fits(

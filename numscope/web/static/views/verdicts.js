@@ -31,7 +31,7 @@ export default {
   }]],
   render: (page, { values }) => [
     top(values),
-    values.only ? oneRecipe(page) : [summary(page), columns("", recipeTable(page), basis(page))],
+    values.only ? oneRecipe(page) : [summary(page), columns("", recipeTable(page), basis(page)), reasons(page)],
     !values.only && !isRolledUp(values) && map(page),
     card(controls(page, values), matrix(page, values), pager(page, values), element("p.note", {}, page.legend), notes(page.notes)),
     !values.only && element("div.card", { id: "reason", role: "status" },
@@ -51,12 +51,13 @@ function summary({ answer, non_finite: broken, complete }) {
 const toRecipe = (recipe) => element("a", { href: href({ only: recipe, page: null }), title: `The layers that cannot take ${recipe}` }, recipe);
 
 function recipeTable({ recipes, headings, cells }) {
-  const rows = recipes.map((whole, i) => [
-    toRecipe(whole.recipe), element("span", { title: whole.reason }, badge(whole.verdict)), ...cells[i].slice(1, -1),
-    element("span", { title: whole.keep_high_groups.join("\n") }, cells[i].at(-1)),
-  ]);
+  const rows = recipes.map((whole, i) => [toRecipe(whole.recipe), badge(whole.verdict), ...cells[i].slice(1)]);
   return card(table(["Recipe", ...headings.map(capital)], rows, { id: "recipes" }));
 }
+
+const reasons = ({ explanations }) => explanations.length > 0 && element("section.card.stack", { id: "why" },
+  explanations.map(({ recipes, reason, keep_high: kept }) =>
+    element("p", {}, element("b", {}, `${recipes}. `), reason, kept && element("span.muted", {}, ` Keep high: ${kept}`))));
 
 function basis({ answer, caveat }) {
   const steps = answer.next_steps.map(({ why, command }) => element("p", {}, `${why}:`, element("code.command", {}, command)));
@@ -160,7 +161,7 @@ function matrix({ layers, recipes, counts }, { only }) {
     const words = `${SIGNS[verdict.verdict]} ${verdict.figure}${verdict.complete || unknown ? "" : ", in part"}`;
     return element("td", {}, element(`a.${verdict.verdict}`, attributes, element("span", {}, words), byTensor && element("small", {}, `@${verdict.step}`)));
   };
-  const why = (verdict) => element("td.why", {}, verdict.reason, " ", element("span.muted", {}, verdict.gemms.map((own) => `${SIGNS[own.verdict]} ${own.gemm}`).join(" ")));
+  const why = (verdict) => element("td.why", {}, verdict.reason, " ", element("span.muted", {}, verdict.gemms.map((own) => `${SIGNS[own.verdict]}\u00a0${own.gemm}`).join(" ")));
   const rows = layers.map(({ module, verdicts }) =>
     element("tr", {}, element("th", { scope: "row" }, layerName(module)), verdicts.map(cell), only && why(verdicts[0])));
   const corner = element("th", { scope: "col" }, "Layer");
