@@ -14,7 +14,7 @@ from numscope.capture.taps import boundaries
 from numscope.config.settings import Settings
 from numscope.health.monitor import Monitor
 from numscope.tracing import torch_private
-from numscope.tracing.calls import LayerCall, MicroBatch
+from numscope.tracing.calls import MicroBatch
 from numscope.tracing.layers import Layer
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack
 
@@ -43,9 +43,10 @@ class CapturedPasses(ModuleListener):
     def module_entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         layer = frame.layer
         if torch_private.in_backward():
-            frame.identify = self._recall_call if self.stack.clock.step.captured else None
+            is_captured = self.stack.clock.step.captured
+            frame.identify = self.schedule.numbers.repeated_call if is_captured else None
         elif frame.parent is None and (batch := self.batch):
-            frame.identify = functools.partial(self.new_call, batch)
+            frame.identify = functools.partial(self.schedule.numbers.first_call, batch)
             if self._skip_padding:
                 self._find_mask(batch, layer.module, args, kwargs)
         if frame.identify is None:
@@ -59,21 +60,6 @@ class CapturedPasses(ModuleListener):
             self._note_fused(layer)
         elif not layer.holds_compiled:
             frame.pushed_mode = self.stack.push_mode()
-
-    def new_call(
-        self, batch: MicroBatch, frame: Frame, layer: Layer, key: Hashable
-    ) -> LayerCall | None:
-        if not layer.is_selected_on(batch.step):
-            return None
-        key = id(layer.module), key
-        call = LayerCall(layer, batch, batch.count_call(key), key)
-        if frame.in_function and batch.training:
-            self.schedule.checkpointed.remember(key, call)
-        return call
-
-    def _recall_call(self, frame: Frame, layer: Layer, key: Hashable) -> LayerCall | None:
-        call = self.schedule.checkpointed.recall((id(layer.module), key), frame.grad_enabled)
-        return call and call.replace(forward=False)
 
     def _note_fused(self, layer: Layer) -> None:
         if uses := self.recorder.uses:

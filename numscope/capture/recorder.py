@@ -11,7 +11,7 @@ import torch
 from numscope.capture import raw
 from numscope.capture.coverage import WeightUses
 from numscope.capture.output.record_queue import RecordQueue
-from numscope.capture.sensitivity import Scorer
+from numscope.capture.scores.scorer import Scorer
 from numscope.config.settings import Settings
 from numscope.formats import OperandCast, Scaling, casts_for_role
 from numscope.formats.roles import RoleKind, role_named, role_names

@@ -8,12 +8,13 @@ from torch.optim import Optimizer
 
 from numscope.capture.coverage import FUSED, WeightUses
 from numscope.capture.recorder import Recorder
+from numscope.capture.taps.numbering import CallNumbers
 from numscope.capture.taps.parameters import ParameterTap
 from numscope.config.schedule import is_due
 from numscope.config.settings import Settings
 from numscope.health.triggers import Triggers, widen_selection
 from numscope.tracing import torch_private
-from numscope.tracing.calls import CheckpointedCalls, MicroBatch
+from numscope.tracing.calls import MicroBatch
 from numscope.tracing.clock import StepListener
 from numscope.tracing.layers import Layers, has_pass_roles
 from numscope.tracing.stack import ModuleStack
@@ -52,7 +53,7 @@ class Schedule(StepListener):
 
     def step_numbered(self) -> None:
         step = self._clock.step
-        self._whole_step, self.checkpointed = MicroBatch(step.number, None), CheckpointedCalls()
+        self._whole_step, self.numbers = MicroBatch(step.number, None), CallNumbers()
         self._parameters: ParameterTap | None = None
         self._unscaled.clear()
         self._recorder.begin_step()

@@ -24,6 +24,7 @@ from numscope.capture.output.admission import RunRequester
 from numscope.capture.output.record_queue import RecordQueue
 from numscope.capture.output.sinks import NoSink, sink_for
 from numscope.capture.passes import CapturedPasses
+from numscope.capture.probe.prober import Prober
 from numscope.capture.recorder import Recorder, Statistic
 from numscope.capture.saving import Saver
 from numscope.capture.schedule import Schedule
@@ -56,6 +57,8 @@ class Session:
         layers.check_patterns()
         raw.check_settings(settings)
         check_step_ranges(settings)
+        if settings.probe and not (settings.sensitivity and settings.schemes):
+            raise InputError("probe is for scores. Leave sensitivity on, and name some recipes.")
         self._sink: Any = sink_for(settings.store)
         self._requester = RunRequester(settings, layers, self._sink)
         identity = self.identity = self._requester.identity
@@ -88,6 +91,10 @@ class Session:
         clock.listeners += [self.schedule, monitor, self._saver]
         clock.is_ready = self._is_ready
         stack.listeners += [monitor, self._passes] if settings.watch else [self._passes]
+        self._prober = Prober(stack, self.schedule, errors)
+        if settings.probe:
+            stack.listeners.append(self._prober)
+            clock.listeners.append(self._prober)
         stack.open(TapMode(stack.thread, recorder, monitor.count_product))
         COMPILED_GRAPHS.join(self._passes)
         self.has_run = False
@@ -256,6 +263,7 @@ class Session:
         self.clock.close()
         self.stack.close()
         self._recorder.close()
+        self._prober.close()
         self.monitor.detach()
         COMPILED_GRAPHS.leave(self._passes)
 

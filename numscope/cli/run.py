@@ -28,6 +28,9 @@ def run(
     include: Annotated[list[str] | None, _option("Modules to capture. Repeatable.")] = None,
     exclude: Annotated[list[str] | None, _option("Modules to leave out. Repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Keep the tensors' values.")] = False,
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Run each captured batch again, for closer scores.")
+    ] = False,
     exit_after: Annotated[int | None, _option("End after so many captured steps.", "N")] = None,
     simulate: Annotated[
         str | None, _option("Train in this recipe, preset or plan file.", "PLAN")
@@ -58,4 +61,5 @@ def run(
             include=include or None,
             exclude=exclude or None,
             raw=raw or None,
+            probe=probe or None,
         )

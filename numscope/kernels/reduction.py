@@ -129,8 +129,12 @@ def rounded(
     history: AmaxHistory | None = None,
     backend: Backend | None = None,
     seed: int = 0,
+    extent: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The tensor's values after the recipe, as float32. `seed` is added to the recipe's own."""
+    """The tensor's values after the recipe, as float32. `seed` is added to the recipe's own.
+
+    If the tensor is a piece of a larger one, `extent` is that of the whole.
+    """
     if not tensor.numel():
         return torch.empty_like(tensor, dtype=torch.float32)
     matrix = as_matrix(tensor)
@@ -140,22 +144,26 @@ def rounded(
     if recipe.hadamard:
         values = Rotated(backend, data, _data_axis(axis, matrix), cast).quantize()
     else:
-        extent = _find_extent(data, backend) if cast.needs_extent else None
+        if not cast.needs_extent:
+            extent = None
+        elif extent is None:
+            extent = find_extent(data, backend)
         if extent is not None and recipe.scaling is Scaling.DELAYED:
             extent = (history or AmaxHistory()).advance(extent, recipe)
         values = backend.quantize(data, cast, extent)
     return (values.t() if matrix.flipped else values).reshape(tensor.shape).to(tensor.device)
 
 
-def _find_extent(data: torch.Tensor, backend: Backend) -> torch.Tensor:
+def find_extent(tensor: torch.Tensor, backend: Backend | None = None) -> torch.Tensor:
     """Find the extremes that scales need. On a CPU that is ten times as fast as `read_stats`."""
+    data = as_matrix(tensor).data
     if data.is_cpu:
         low, high = (end.item() for end in data.aminmax())
         if math.isfinite(high - low):
             extent = list(totals.NO_MOMENTS)
             extent[totals.MAX], extent[totals.NEG_MIN] = high, -low
             return torch.tensor(extent, dtype=torch.float64, device="cpu")
-    return backend.read_stats(data).moments
+    return (backend or backend_for(data.device)).read_stats(data).moments
 
 
 def _measure(

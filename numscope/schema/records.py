@@ -259,6 +259,35 @@ class Sensitivity:
     score: float = column("The weighted sum of the result's squared errors")
     signal: float = column("The same sum, of the result itself")
     error_ratio: float = column("The result's error energy over its energy, unweighted")
+    kept_ratio: float | None = column("The rounded result's energy over the same", default=None)
+    probe_score: float | None = column(
+        "With `probe`, for fprop and dgrad: the weighted energy of the gradients' error",
+        default=None,
+    )
+    weight_share: float | None = column(
+        "The share of `probe_score`, or else of `score`, from rounding the weight", default=None
+    )
+    bias_share: float | None = column(
+        "The share from errors that tokens have in common", default=None
+    )
+    gradient_energy: float | None = column(
+        "The weighted energy of this call's gradient of the weight, trained or not", default=None
+    )
+    gradient_noise: float | None = column("The part of that which is noise", default=None)
+    alignment: float | None = column(
+        "The output's energy over what a weight with random signs would give", default=None
+    )
+    token_weight: float | None = column(
+        "A labelled token's weight in the loss, if that is seen to be a cross-entropy", default=None
+    )
+    gradient_sketch: tuple[float, ...] | None = column(
+        "Random projections of the weight's gradient, which add up over calls. On one row of each",
+        default=None,
+    )
+    probe_sketch: tuple[float, ...] | None = column(
+        "The same, of what the probe weighs the weight's errors by. On one row of each GEMM",
+        default=None,
+    )
 
 
 @dataclass(frozen=True, slots=True)

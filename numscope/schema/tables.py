@@ -131,7 +131,7 @@ _TABLES = (
     ),
     Table(
         "sensitivity",
-        "What each recipe would cost in each GEMM, with `sensitivity`",
+        "What each recipe would cost in each GEMM",
         "run, attempt, step, micro_batch, rank, module, name, call, expert, product, gemm, recipe",
         (RUN, *declared_columns(Sensitivity)),
     ),

@@ -20,9 +20,11 @@ class MicroBatch:
     # True for real tokens, if padding is to be left out.
     mask: torch.Tensor | None = None
     calls: Counter[Hashable] = field(default_factory=Counter)
-    # For `sensitivity`: how many of its tokens the loss reads.
+    # For scores: how many of its tokens the loss reads, and the weight that it gives each.
     labelled: torch.Tensor | None = None
     labelled_by: Layer | None = None
+    # The probe's notes, during the forward pass and once it has probed that pass.
+    probe: Any = None
     # By id, the modules at which passes have entered the model, each with its turn.
     entries: dict[int, int] = field(default_factory=dict)
     # How often each gradient of each call has come; the call that each later pass is recorded as.
@@ -58,8 +60,10 @@ class LayerCall:
     # Set for one expert of a fused layer.
     expert: int | None = None
     tokens: int | None = None
-    # For `sensitivity`: what is kept of the forward pass until the gradient comes.
+    # For scores: what is kept of the forward pass until the gradient comes.
     operands: dict[Any, Any] | None = None
+    # If the product's node saves the input, which rows of what it saves are this call's.
+    saved_rows: Any = None
 
     @property
     def any_expert(self) -> int | None:

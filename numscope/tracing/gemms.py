@@ -237,6 +237,10 @@ def finder_for(op: Any) -> Finder | None:
     return _FINDERS[op]
 
 
+def may_have_weight(op: Any) -> bool:
+    return finder_for(op) in (_linear, _product, _grouped)
+
+
 class ScoreProduct(NamedTuple):
     """A product that will prove to be query · keyᵀ if a softmax follows."""
 

@@ -4,11 +4,12 @@ Its hooks are global, so the model itself is untouched, and can be copied and sa
 place only while the clock needs to hear of passes.
 """
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakSet
 
 import torch
@@ -101,6 +102,10 @@ class ModuleStack(StepListener):
     refuses compiled code. Any other takes its hooks off while torch compiles.
     """
 
+    # The stacks that replace ops now; the one that is `alone`, if any.
+    replacing: ClassVar[WeakSet["ModuleStack"]] = WeakSet()
+    only: ClassVar["ModuleStack | None"] = None
+
     def __init__(
         self,
         layers: Layers,
@@ -122,12 +127,24 @@ class ModuleStack(StepListener):
         # Our hooks ignore the wrapper that this warns of.
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         self.mode = mode
+        if self._replaces_ops:
+            self.replacing.add(self)
         self.clock.listeners.insert(0, self)
         self._follow(True)
 
     def close(self) -> None:
         """Remove the hooks. Close the clock too, or its next step brings them back."""
+        self.replacing.discard(self)
         self._follow(False)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Hide the passes in this block from every other stack."""
+        ModuleStack.only = self
+        try:
+            yield
+        finally:
+            ModuleStack.only = None
 
     def step_numbered(self) -> None:
         self._follow(not self.clock.closed)
@@ -156,6 +173,8 @@ class ModuleStack(StepListener):
     def before_module(self, module: nn.Module, args: tuple[Any, ...], depth: int = 1) -> None:
         """The pre-hook. `depth` counts the Python frames up to torch's call of the module."""
         if not self._replaces_ops and (is_compiling() or compiler_callback() is not None):
+            return
+        if self.only not in (None, self):
             return
         layer = self.layers.by_module.get(id(module))
         if layer is None and not (self._replaces_ops and (layer := self._adopt(module))):

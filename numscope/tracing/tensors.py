@@ -56,6 +56,12 @@ def as_gemm_operand(tensor: torch.Tensor, view: OperandView) -> torch.Tensor:
     return x if view.dtype in (None, x.dtype) else x.to(view.dtype)
 
 
+def as_matrix_operand(tensor: torch.Tensor, view: OperandView) -> torch.Tensor:
+    """Return the operand with all but its last dimension flattened."""
+    x = as_gemm_operand(tensor, view)
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
 def scalar_copy(value: Any, what: str) -> torch.Tensor:
     """Copy a number into a tensor of its own, on the same device."""
     if isinstance(value, torch.Tensor):

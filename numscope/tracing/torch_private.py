@@ -60,7 +60,8 @@ try:
     from torch._dynamo.output_graph import OutputGraph
     from torch.autograd.function import _SingleLevelFunction
     from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
-    from torch.utils._python_dispatch import _disable_current_modes
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._pytree import tree_leaves as _tree_leaves
     from torch.utils.checkpoint import _CheckpointFrame
 
     _group_gradients = torch.nn.utils.clip_grad._group_tensors_by_device_and_dtype
@@ -144,9 +145,19 @@ def in_function_forward() -> bool:
     )
 
 
-def saved_tensors_are_hooked() -> bool:
-    """Return whether a non-reentrant checkpoint or offloading intercepts saved tensors."""
-    return _saved_tensor_hooks(False) is not None
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """Return how a non-reentrant checkpoint or offloading packs and unpacks saved tensors."""
+    return _saved_tensor_hooks(False)
+
+
+@_needed
+def saved_left_operand() -> torch.Tensor:
+    """In a hook of a matrix product's node, return the left operand that it saved."""
+    node: Any = _current_node()
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return node.saved_tensors[0]
+    names = ("_saved_mat1", "_saved_batch1")
+    return getattr(node, next((name for name in names if hasattr(type(node), name)), "_saved_self"))
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
@@ -243,6 +254,8 @@ def hook_kwargs(depth: int) -> dict[str, Any]:
 
 
 without_dispatch_modes = _disable_current_modes
+DispatchMode = TorchDispatchMode
+tree_leaves = _tree_leaves
 
 
 class _IsolationState(threading.local):

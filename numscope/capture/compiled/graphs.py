@@ -75,7 +75,7 @@ class _GraphRun:
     def _start(
         self, module: fx.GraphModule, graph: fx.Graph, obstacle: str | None, args: Sequence[Any]
     ) -> None:
-        passes, checkpointed = self._passes, self._passes.schedule.checkpointed
+        passes, checkpointed = self._passes, self._passes.schedule.numbers.checkpointed
         frame, owner = passes.stack.thread.frame, self._owner(args)
         if owner is None and frame is None:
             return
@@ -132,7 +132,7 @@ class _GraphRun:
     def _new_call(
         self, batch: MicroBatch, frame: Frame, layer: Layer, key: Hashable
     ) -> LayerCall | None:
-        call = self._passes.new_call(batch, frame, layer, key)
+        call = self._passes.schedule.numbers.first_call(batch, frame, layer, key)
         self._calls[id(layer.module), key].append(call)
         return call and call.replace(recomputed=True)
 

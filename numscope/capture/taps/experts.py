@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from numscope.capture.recorder import Recorder
-from numscope.capture.taps.tap import Gradient, Tap, tap_weight
+from numscope.capture.taps.tap import Gradient, Tap, saves_left_operand, tap_weight
 from numscope.tracing import torch_private
 from numscope.tracing.gemms import Gathered, Grouped, cut_rows
 from numscope.tracing.stack import Frame
@@ -23,7 +23,9 @@ def tap_grouped(
         if ends is not None:
             # The one place where capture waits for the device: it must know where to cut.
             rows = cut_rows(ends)
-        taps = _record_forward(tap, rows, x, matrices, output)
+        taps = _record_forward(
+            tap, rows, x, matrices, output, saves_left_operand(output.grad_fn, since)
+        )
 
         def record_gradients(of_output: Gradient, of_x: Gradient, of_matrices: Gradient) -> None:
             with torch_private.Isolated():
@@ -63,15 +65,25 @@ def tap_gathered(
 
 
 def _record_forward(
-    tap: Tap, rows: Sequence[Any], x: torch.Tensor, matrices: torch.Tensor, output: torch.Tensor
+    tap: Tap,
+    rows: Sequence[Any],
+    x: torch.Tensor,
+    matrices: torch.Tensor,
+    output: torch.Tensor,
+    is_saved: bool = False,
 ) -> list[Tap]:
+    """`is_saved` says that the product's node keeps `x`."""
     taps = []
     # Under expert parallelism this rank's experts are a run of all of them.
     first = _first_expert(tap.call.parameter)
     with torch_private.Isolated():
         for expert, where in enumerate(rows):
             own = local(x)[where]
-            one = tap.replace(expert=first + expert, tokens=own.shape[:-1].numel())
+            one = tap.replace(
+                expert=first + expert,
+                tokens=own.shape[:-1].numel(),
+                saved_rows=where if is_saved else None,
+            )
             one.record("input", own, OperandView(output.dtype))
             one.record("weight", _part(matrices, expert), OperandView(output.dtype, True))
             one.record("output", _part(output, where))

@@ -8,7 +8,7 @@ import torch
 from torch.autograd.graph import Node
 
 from numscope.capture.recorder import Recorder
-from numscope.capture.taps.tap import Gradient, Tap, tap_weight
+from numscope.capture.taps.tap import Gradient, Tap, saves_left_operand, tap_weight
 from numscope.tracing import torch_private
 from numscope.tracing.adapters import ZERO3, LinearAdapter
 from numscope.tracing.autograd import Edge, find_source, gradient_edge, nodes_since
@@ -28,6 +28,11 @@ def tap_linear(
     tap = tap_weight(recorder, frame, found.weight, x_shape[:-1].numel())
     if tap is None:
         return
+    is_plain = not (is_wrapper(local(matrix)) or frame.in_own_function)
+    if is_plain and output.grad_fn is None:
+        tap = tap.replace(operands=None)
+    elif is_plain and tap.call.operands is not None and saves_left_operand(output.grad_fn, since):
+        tap = tap.replace(saved_rows=ALL_ROWS)
     tap.record("input", x, OperandView(output.dtype))
     tap.record("weight", matrix, OperandView(output.dtype, found.transposed))
     tap.record("output", output)

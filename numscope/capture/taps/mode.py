@@ -8,6 +8,7 @@ import torch.nn.functional as functional
 from torch import nn
 
 from numscope.capture.recorder import Recorder
+from numscope.capture.scores.operands import rereadable
 from numscope.capture.taps import attention, experts
 from numscope.capture.taps.linear import tap_linear
 from numscope.tracing import gemms, torch_private
@@ -50,8 +51,14 @@ class TapMode(ObservingMode):
             with self:
                 return gemms.traceable_multi_head_attention(*args, **kwargs)
         since = torch_private.next_sequence_number()
-        result = func(*args, **kwargs)
+        if self._recorder.scorer and gemms.may_have_weight(func):
+            with rereadable():
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
         try:
+            if (batch := self._thread.batch) and batch.probe:
+                batch.probe.note_op(frame.layer.module, func, args, result)
             self._see(frame, func, args, kwargs, result, since)
         except Exception as error:
             self._recorder.errors.failed(error, frame.layer.name)

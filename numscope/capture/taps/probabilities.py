@@ -41,7 +41,7 @@ class Probabilities:
         )
         if not keep or not wanted:
             self._kept = []
-        elif torch_private.saved_tensors_are_hooked():
+        elif torch_private.saved_tensor_hooks():
             # A checkpoint means to free these. They wait on the host, in the stream's order.
             with torch_private.Isolated():
                 self._kept = [parked(tensor) for tensor in self._kept]

@@ -76,12 +76,9 @@ class Tap:
         """Call back with the gradients of a product's result, and of its left and right operand."""
         if last is None:
             return
-        for node in nodes_since(last, since):
-            name = node.name().rstrip("0123456789")
-            if sides := (0, 1) if "grouped_mm" in name else _PRODUCTS.get(name):
-                break
-        else:
+        if (found := _find_product(last, since)) is None:
             raise LookupError(f"no matrix product lies behind {last.name()}")
+        node, sides = found
 
         def hook(inputs: Sequence[Gradient], outputs: Sequence[Gradient]) -> None:
             callback(outputs[0], inputs[sides[0]], inputs[sides[1]])
@@ -140,6 +137,21 @@ class Tap:
         return call.replace(number=batch.later_calls[key, earlier])
 
 
+def _find_product(last: Node | None, since: int) -> tuple[Node, tuple[int, int]] | None:
+    for node in nodes_since(last, since):
+        name = node.name().rstrip("0123456789")
+        if sides := (0, 1) if "grouped_mm" in name else _PRODUCTS.get(name):
+            return node, sides
+    return None
+
+
+def saves_left_operand(last: Node | None, since: int) -> bool:
+    """Return whether a product's node keeps its left operand where a score can read it."""
+    node, sides = _find_product(last, since) or (None, (0, 1))
+    is_known = node is not None and node.name().rstrip("0123456789") in _PRODUCTS
+    return bool(node and is_known and node.next_functions[sides[1]][0])
+
+
 def tap_weight(
     recorder: Recorder, frame: Frame, weight: Weight, tokens: int | None = None
 ) -> Tap | None:
@@ -155,9 +167,13 @@ def tap_weight(
         parameter=weight.parameter,
         expert=weight.expert,
         tokens=tokens,
-        operands={} if recorder.scorer and call.batch.training else None,
+        operands={} if _is_scored(recorder, call) else None,
     )
     return Tap(recorder, call)
+
+
+def _is_scored(recorder: Recorder, call: LayerCall) -> bool:
+    return bool(recorder.scorer and call.batch.training and call.layer.policy.schemes)
 
 
 def tap_attention(recorder: Recorder, frame: Frame) -> Tap | None:
@@ -166,7 +182,7 @@ def tap_attention(recorder: Recorder, frame: Frame) -> Tap | None:
     call = frame.new_call(frame.layer, "attention")
     if call is None:
         return None
-    scored = recorder.scorer and recorder.scorer.attention and call.batch.training
+    scored = recorder.scorer and recorder.scorer.attention and _is_scored(recorder, call)
     tap = Tap(recorder, call.replace(kind="attention", operands={} if scored else None))
     tap.miss_if_hidden(frame)
     return tap

@@ -7,6 +7,8 @@ from typing import Literal
 # Limits on an effect's `size`. docs/verdicts.md has the training runs that they come from.
 SAFE_UP_TO = 0.25
 UNSAFE_FROM = 0.6
+# A bias counts as so much more than noise of the same energy.
+BIAS_WEIGHT = 4.0
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Effect:
 
     @property
     def weighed(self) -> float:
-        return self.noise + self.bias
+        return self.noise + BIAS_WEIGHT * self.bias
 
     @property
     def size(self) -> float:

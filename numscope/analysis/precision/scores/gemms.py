@@ -1,5 +1,6 @@
 """Each GEMM of a run: its size, and the damage that each recipe would do in it, if known."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from numscope.analysis.engine import Scope
 from numscope.analysis.engine.filters import covered_modules, covers, items
 from numscope.analysis.engine.skipped_steps import skipped_steps
 from numscope.analysis.engine.versions import memoized
-from numscope.analysis.precision.scores.effect import Effect
+from numscope.analysis.precision.scores.effect import BIAS_WEIGHT, Effect
 from numscope.config.specs import NUMBERS, walk
 from numscope.config.values import Numbers
 from numscope.errors import InputError
@@ -22,9 +23,19 @@ from numscope.store.read.run import RunReader
 
 NONE = "none"
 GEMMS = tuple(map(str, Gemm))
-# How much more an error in fprop disturbs the gradients than it does the loss and the outputs.
-# docs/planning.md has the measurements.
-FORWARD_GAIN = 3.0
+# The fitted gains of fprop's estimate: through the loss's curvature, and through later layers'
+# inputs. A loss that is no cross-entropy has an unknown scale, so its curvature is capped.
+CURVATURE_GAIN, PASSED_ON_GAIN, MAX_CURVATURE = 0.45, 2.7, 300.0
+# A gradient is lost if rounding leaves less than this share of its energy.
+LOST_BELOW = 0.25
+# For each GEMM, estimated and then not: by what factor its sum over a model may be too high, and
+# too low. These are the worst that `python -m benchmarks verdicts` has measured.
+MARGINS = {
+    "fprop": ((6.0, 4.0), (4.0, 2.0)),
+    "dgrad": ((4.0, 8.0), (2.0, 2.0)),
+    "wgrad": ((2.0, 2.0), (2.0, 2.0)),
+}
+_EFFECT = "damage", "noise", "bias", "least", "most"
 
 
 class GemmKey(NamedTuple):
@@ -91,36 +102,62 @@ def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[Scor
     if not stored:
         raise InputError(
             f"Run {run.name!r} has no sensitivity scores. Capture a backward pass with "
-            "capture.attach(model, sensitivity=True, recipes=[the recipes to choose from])."
+            "capture.attach(model, recipes=[the recipes to choose from]), and leave sensitivity on."
         )
     # A step whose gradients overflowed, even in a parameter without a score, says nothing.
     wanted = [step for step in sorted(stored) if stored[step] and (steps is None or step in steps)]
-    rows = _query_file(run, "scores.sql", wanted or [-1])
+    spans = _spans(sorted(stored))
+    weights = {step: spans[step] for step in wanted} or {-1: 1}
+    margins = [
+        {"gemm": gemm, "exact": bool(exact), "too_high": high, "too_low": low}
+        for gemm, both in MARGINS.items()
+        for exact, (high, low) in enumerate(both)
+    ]
+    gains = CURVATURE_GAIN, PASSED_ON_GAIN, MAX_CURVATURE, BIAS_WEIGHT, margins
+    rows = _query_file(run, "scores.sql", list(weights), list(weights.values()), *gains)
     if not rows:
         listed = ", ".join(map(str, sorted(stored)[:20]))
         raise InputError(
             f"None of the chosen steps has finite gradients and scores. Steps scored: {listed}."
         )
     gemms: dict[GemmKey, ScoredGemm] = {}
-    scheduled_share = _scheduled_share(run, wanted)
+    scheduled_share = _scheduled_share(run, weights)
     for row in rows:
-        key, recipe = GemmKey(row["module"], row["product"], row["gemm"]), row["recipe"]
-        gemm = gemms.setdefault(key, ScoredGemm(key, row["module_type"], row["layer"]))
-        if row["relative"] is None:
+        key = GemmKey(row["module"], row["product"], row["gemm"])
+        gemm = gemms.get(key) or ScoredGemm(key, row["module_type"], row["layer"], exact=True)
+        gemms[key] = gemm
+        if row["damage"] is None:
             gemm.unscored = "no weight has a gradient to measure its error against"
         share = scheduled_share(key.module)
-        for mean in ("calls", "tokens", "loss_gap", "relative"):
-            row[mean] = (row[mean] or 0.0) / share
-        _add_shape(gemm, row)
-        damage = (row["loss_gap"] + row["relative"]) * (FORWARD_GAIN if key.gemm == "fprop" else 1)
-        # A recipe that makes a NaN of finite values is out of the question.
-        damage = math.inf if math.isnan(damage) else damage
-        gemm.damage[recipe] = gemm.damage.get(recipe, 0.0) + damage
-        total = gemm.damage[recipe]
-        gemm.effects[recipe] = Effect(total, total, 0.0, total / 2, 2 * total)
-        gemm.loss_gaps[recipe] = gemm.loss_gaps.get(recipe, 0.0) + row["loss_gap"]
-        gemm.error_ratios[recipe] = max(gemm.error_ratios.get(recipe, 0.0), row["error_ratio"])
+        for mean in ("calls", "tokens", "loss_gap", *_EFFECT):
+            # A recipe that makes a NaN of finite values is out of the question.
+            row[mean] = math.inf if row[mean] != row[mean] else (row[mean] or 0.0) / share
+        _add_scores(gemm, row)
+    if not all(row["has_noise"] for row in rows):
+        for gemm in gemms.values():
+            gemm.effects.clear()
     return sorted(gemms.values(), key=_model_order), wanted
+
+
+def _spans(steps: list[int]) -> dict[int, int]:
+    """Weigh each captured step by the steps since the one before, as early ones lie closer."""
+    gaps = [after - before for before, after in itertools.pairwise(steps)] or [1]
+    return dict(zip(steps, [gaps[0], *gaps], strict=False))
+
+
+def _add_scores(gemm: ScoredGemm, row: dict[str, Any]) -> None:
+    """Add a row of scores.sql. A GEMM with several weights has several."""
+    recipe, kind = row["recipe"], gemm.key.gemm
+    _add_shape(gemm, row)
+    gemm.exact &= row["exact"]
+    gemm.damage[recipe] = gemm.damage.get(recipe, 0.0) + row["damage"]
+    gemm.loss_gaps[recipe] = gemm.loss_gaps.get(recipe, 0.0) + row["loss_gap"]
+    gemm.error_ratios[recipe] = max(gemm.error_ratios.get(recipe, 0.0), row["error_ratio"])
+    effect = Effect(*(row[name] for name in _EFFECT))
+    gemm.effects[recipe] = gemm.effects[recipe] + effect if recipe in gemm.effects else effect
+    if kind != "fprop" and row["least_kept"] is not None and row["least_kept"] < LOST_BELOW:
+        lost = LostGradient(row["least_kept_step"], 1 - row["least_kept"])
+        gemm.lost[recipe] = max(lost, gemm.lost.get(recipe, lost), key=lambda own: own.share)
 
 
 @memoized("sensitivity", "tensors", most=1)
@@ -170,12 +207,14 @@ def covered_gemms(scope: Scope) -> list[ScoredGemm]:
     ]
 
 
-def _scheduled_share(run: RunReader, steps: list[int]) -> Callable[[str], float]:
+def _scheduled_share(run: RunReader, weights: dict[int, int]) -> Callable[[str], float]:
     """For a module, the share of the steps on which its section of the settings captures it."""
     shares = {}
     for pattern, section in (run.config.get("layers") or {}).items():
         spans = walk(NUMBERS, section["steps"] or "0-")
-        shares[pattern] = sum(step in spans for step in steps) / len(steps)
+        shares[pattern] = sum(w for step, w in weights.items() if step in spans) / sum(
+            weights.values()
+        )
     return lambda module: next((s for p, s in shares.items() if fnmatchcase(module, p)), 1) or 1
 
 
@@ -195,8 +234,8 @@ def predict(gemms: list[ScoredGemm], assignment: Assignment) -> tuple[float, flo
     return sum(gemm.loss_gaps[recipe] for gemm, recipe in chosen), math.sqrt(damage)
 
 
-def _query_file(run: RunReader, file: str, steps: list[int]) -> list[dict[str, Any]]:
-    return run.rows(resources.files(__package__).joinpath(file).read_text(), [steps])
+def _query_file(run: RunReader, file: str, *parameters: Any) -> list[dict[str, Any]]:
+    return run.rows(resources.files(__package__).joinpath(file).read_text(), list(parameters))
 
 
 def _add_shape(gemm: ScoredGemm, row: dict[str, Any]) -> None:

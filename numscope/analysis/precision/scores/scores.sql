@@ -1,66 +1,166 @@
-WITH chosen AS (
-    -- A head that runs in chunks has counted all of a micro-batch's tokens by its last one.
-    SELECT * REPLACE (
-        max(labelled_tokens) OVER (PARTITION BY step, rank, micro_batch, module) AS labelled_tokens
-    )
-    FROM sensitivity WHERE list_contains($1, step) AND NOT superseded(run, attempt, step)
+-- Each recipe's damage in each GEMM with one weight: a mean over the steps $1, with weights $2.
+-- $3 and $4 are the two gains of fprop's estimate, and $5 the most curvature of an unknown loss.
+-- $6 is the weight of a bias, and $7 lists how far off scores may be. See docs/scores.md.
+WITH weights AS (SELECT unnest($1) AS step, unnest($2) AS weight),
+chosen AS NOT MATERIALIZED (
+    SELECT *, hash(module, product, name, expert, shard) AS matrix FROM sensitivity
+    WHERE list_contains($1, step) AND NOT superseded(run, attempt, step)
 ),
-on_rank AS (
+calls AS (
     SELECT
-        step, rank, module, module_type, layer, product, name, expert, shard, gemm, recipe,
+        step, matrix, module, module_type, layer, product, name, expert, shard, rank, micro_batch,
+        call,
         max(in_features) AS in_features,
         max(out_features) AS out_features,
-        count(*) AS calls,
-        sum(tokens) AS tokens,
-        sum(labelled_tokens) FILTER (call = 0) AS own_tokens,
-        sum(score) AS score,
-        sum(signal) AS signal,
-        avg(error_ratio) AS error_ratio
+        max(tokens) AS tokens,
+        max(labelled_tokens) AS labelled,
+        max(token_weight) AS token_weight,
+        bool_or(gemm = 'wgrad') AS trained,
+        -- Rows of store format 1 have only wgrad's signal.
+        coalesce(max(gradient_energy), max(signal) FILTER (gemm = 'wgrad'), 0) AS energy,
+        max(gradient_noise) AS noise
     FROM chosen GROUP BY ALL
 ),
--- Data-parallel ranks each give an estimate of the same thing. Shards of a weight add up.
-on_step AS (
+sums AS (
     SELECT
-        step, module, module_type, layer, product, name, expert, shard, gemm, recipe,
+        step, matrix, module, module_type, layer, product, name, expert, shard,
         max(in_features) AS in_features,
         max(out_features) AS out_features,
-        avg(calls) AS calls,
-        avg(tokens) AS tokens,
-        avg(own_tokens) AS own_tokens,
-        avg(score) AS score,
-        avg(signal) AS signal,
-        avg(error_ratio) AS error_ratio
-    FROM on_rank GROUP BY ALL
+        count(DISTINCT rank) AS ranks,
+        count(*) AS calls,
+        sum(tokens) AS tokens,
+        sum(labelled) FILTER (call = 0) AS labelled,
+        max(token_weight) AS token_weight,
+        bool_or(trained) AS trained,
+        sum(energy) AS energy,
+        sum(noise) AS noise
+    FROM (
+        -- A head that runs in chunks has counted all of a micro-batch's tokens by its last one.
+        SELECT * REPLACE (max(labelled) OVER (PARTITION BY step, rank, micro_batch, module) AS labelled)
+        FROM calls
+    )
+    GROUP BY ALL
+),
+-- The energy of a sum over calls, over the sum of their energies: 1 for pure noise, or one call.
+coherences AS (
+    SELECT step, matrix, of_what, sum(total ** 2) / nullif(sum(squares), 0) AS coherence
+    FROM (
+        SELECT step, matrix, of_what, slot, sum(value) AS total, sum(value::DOUBLE ** 2) AS squares
+        FROM (
+            SELECT step, matrix, of_what, unnest(sketch) AS value, generate_subscripts(sketch, 1) AS slot
+            FROM (
+                SELECT step, matrix, 'gradient' AS of_what, gradient_sketch AS sketch FROM chosen
+                UNION ALL
+                SELECT step, matrix, gemm, probe_sketch FROM chosen
+            )
+            SEMI JOIN (FROM sums WHERE calls > 1) USING (step, matrix)
+            WHERE sketch IS NOT NULL
+        )
+        GROUP BY ALL
+    )
+    GROUP BY ALL
+),
+-- Data-parallel ranks average their gradients, and an expert may get no token on some of them.
+replicas AS (
+    SELECT step, coalesce(min(ranks) FILTER (expert IS NULL), max(ranks)) AS replicas
+    FROM sums GROUP BY step
+),
+matrices AS (
+    SELECT
+        sums.* EXCLUDE (energy, noise),
+        replicas,
+        CASE WHEN expert IS NULL THEN ranks ELSE replicas END ** -2 AS averaged,
+        coalesce(found.coherence, 1) AS together,
+        averaged * together * sums.energy AS whole,
+        CASE WHEN sums.noise IS NOT NULL THEN least(whole, averaged * greatest(
+            sums.noise, sums.energy * (calls - together) / nullif(calls - 1, 0)
+        )) END AS its_noise
+    FROM sums JOIN replicas USING (step)
+    LEFT JOIN (FROM coherences WHERE of_what = 'gradient') AS found USING (step, matrix)
 ),
 totals AS (
     SELECT
         step,
+        nullif(sum(whole) FILTER (trained), 0) AS of_trained,
+        -- An estimate takes frozen layers to stand for the trained ones around them.
+        CASE WHEN of_trained IS NOT NULL THEN sum(whole) END AS of_all,
+        greatest(sum(its_noise) FILTER (trained) / of_trained, 0.001) AS noise_share,
         -- Of pipeline stages, only the last can tell which tokens have a label.
-        coalesce(min(own_tokens) FILTER (expert IS NULL), max(own_tokens), 1) AS loss_terms,
-        nullif(sum(signal) FILTER (gemm = 'fprop'), 0) AS outputs,
-        nullif(sum(signal) FILTER (gemm = 'wgrad'), 0) AS gradients
-    FROM (
-        SELECT
-            step, module, name, expert, shard, gemm,
-            max(own_tokens) AS own_tokens, max(signal) AS signal
-        FROM on_step WHERE product = 'linear' GROUP BY ALL
-    )
-    GROUP BY step
+        coalesce(min(labelled / ranks) FILTER (expert IS NULL), max(labelled / ranks), 1) AS terms,
+        -- 1 over the sum of the tokens' squared weights in the loss, which is taken to be a mean.
+        max(replicas) / terms / greatest(1 / terms, max(token_weight)) ** 2 AS loss_terms,
+        least(
+            loss_terms * sum(coalesce(its_noise, whole)), CASE WHEN max(token_weight) IS NULL THEN $5 END
+        ) AS curvature,
+        coalesce(max(layer) + 2, 1) AS last_depth
+    FROM matrices WHERE product = 'linear' GROUP BY step
 ),
--- A resumed job may score other recipes.
-steps AS (
-    SELECT recipe, count(DISTINCT step) AS steps FROM on_step SEMI JOIN totals USING (step)
-    GROUP BY recipe
+errors AS (
+    SELECT
+        step, matrix, gemm, recipe,
+        probe_score IS NOT NULL OR gemm = 'wgrad' AS exact,
+        sum(score) AS score,
+        sum(best * (1 - coalesce(weight_share + bias_share, 0))) AS from_activations,
+        sum(best * coalesce(weight_share, 0)) AS from_weight,
+        -- A bias is taken to point the same way in every call.
+        sum(sqrt(best * coalesce(bias_share, 0))) ** 2 AS from_bias,
+        sum(error_ratio * coalesce(alignment * gradient_energy, 0)) AS passed_on,
+        avg(error_ratio) AS error_ratio,
+        sum(kept_ratio * tokens) / sum(tokens) FILTER (kept_ratio IS NOT NULL) AS kept_ratio
+    FROM (
+        SELECT *, coalesce(
+            probe_score, score / CASE WHEN gemm = 'dgrad' THEN greatest(alignment, 1) ELSE 1 END
+        ) AS best
+        FROM chosen
+    )
+    GROUP BY ALL
+),
+on_step AS (
+    SELECT
+        *,
+        averaged * CASE
+            WHEN exact THEN 1 / of_trained
+            WHEN gemm = 'fprop' THEN $3 * curvature / of_all
+            ELSE coalesce(layer + 1, last_depth) / of_all
+        END AS gain,
+        gain * from_activations AS averaging,
+        gain * from_weight * CASE
+            WHEN exact THEN coalesce(probed.coherence, 1) WHEN gemm = 'dgrad' THEN together ELSE 1
+        END + CASE WHEN exact OR gemm = 'dgrad' THEN 0
+            ELSE $4 * averaged * together * passed_on / of_all
+        END AS staying,
+        gain * from_bias AS bias,
+        averaging / noise_share + staying + $6 * bias AS weighed,
+        -- A resumed job may score other recipes.
+        weight / recipe_weight AS share,
+        -- Calls with a probe and calls without are two rows, of one size.
+        count(*) OVER (PARTITION BY step, matrix, gemm, recipe) AS parts
+    FROM errors JOIN matrices USING (step, matrix) JOIN totals USING (step) JOIN weights USING (step)
+    JOIN (SELECT unnest($7, recursive := true)) USING (gemm, exact)
+    JOIN (
+        SELECT recipe, sum(weight) AS recipe_weight
+        FROM (SELECT DISTINCT step, recipe FROM errors) JOIN weights USING (step)
+        -- A step on which no weight has a gradient, as with a head of zeros, says nothing.
+        SEMI JOIN (FROM totals QUALIFY of_trained IS NOT NULL OR count(of_trained) OVER () = 0) USING (step)
+        GROUP BY recipe
+    ) USING (recipe)
+    LEFT JOIN (SELECT * RENAME (of_what AS gemm) FROM coherences) AS probed USING (step, matrix, gemm)
 )
 SELECT
     module, module_type, layer, product, name, expert, shard, gemm, recipe,
+    bool_and(exact) AS exact,
     max(in_features) AS in_features,
     max(out_features) AS out_features,
-    sum(calls / steps) AS calls,
-    sum(tokens / steps) AS tokens,
-    sum(CASE WHEN gemm = 'fprop' THEN score * loss_terms / 2 ELSE 0 END / steps) AS loss_gap,
-    sum(score / CASE WHEN gemm = 'fprop' THEN outputs ELSE gradients END / steps) AS relative,
-    avg(error_ratio) AS error_ratio
-FROM on_step JOIN totals USING (step) JOIN steps USING (recipe)
-GROUP BY ALL
-ORDER BY ALL
+    sum(share * calls / ranks / parts) AS calls,
+    sum(share * tokens / ranks / parts) AS tokens,
+    sum(CASE WHEN gemm = 'fprop' THEN share * averaged * score * loss_terms / 2 ELSE 0 END) AS loss_gap,
+    sum(share * (averaging + staying + bias)) AS damage,
+    sum(share * (averaging / noise_share + staying)) AS noise,
+    sum(share * bias) AS bias,
+    sum(share * weighed / too_high) AS "least",
+    sum(share * weighed * too_low) AS most,
+    bool_and(its_noise IS NOT NULL) AS has_noise,
+    avg(error_ratio) AS error_ratio,
+    min(kept_ratio) AS least_kept,
+    arg_min(step, kept_ratio) AS least_kept_step
+FROM on_step GROUP BY ALL ORDER BY ALL

@@ -1,0 +1,103 @@
+"""Copies of all that a forward pass reads or changes, so that a second pass leaves no trace."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from numscope.tracing import torch_private
+
+_CONTAINERS = (list, dict, set)
+
+
+class CannotProbeError(Exception):
+    """Says why, in words that follow "because"."""
+
+
+class RandomState:
+    def __init__(self, gpus: Sequence[int]) -> None:
+        self._host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._gpus = {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
+
+    def restore(self) -> None:
+        random.setstate(self._host[0])
+        np.random.set_state(self._host[1])
+        torch.set_rng_state(self._host[2])
+        for gpu, state in self._gpus.items():
+            torch.cuda.set_rng_state(state, gpu)
+
+
+class Snapshot:
+    """A call of a model as it begins: its arguments, attributes, buffers, RNG and autocast."""
+
+    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.model, self._modules = model, list(model.modules())
+        self.parameters = list(model.parameters())
+        self._gpus = sorted({p.get_device() for p in self.parameters if p.is_cuda})
+        self._random = RandomState(self._gpus)
+        self._autocast = {
+            kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in ("cpu", "cuda")[: 1 + bool(self._gpus)]
+        }
+        # Copies by the id of their original. Parameters are replaced later, and only once.
+        self._copies: dict[int, Any] = {id(own): own for own in (*self._modules, *self.parameters)}
+        self._attributes = [self._copy(vars(module)) for module in self._modules]
+        for leaf in torch_private.tree_leaves((args, kwargs)):
+            if isinstance(leaf, Tensor):
+                self._copy(leaf)
+        try:
+            self._arguments = copy.deepcopy((args, kwargs), self._copies)
+        except (TypeError, RuntimeError) as error:
+            raise CannotProbeError(f"an argument of the model cannot be copied ({error})") from None
+
+    def leaves(self) -> list[Tensor]:
+        """The copied tensors that may get a gradient."""
+        copies = (x for x in self._copies.values() if isinstance(x, Tensor))
+        return [x for x in copies if not isinstance(x, nn.Parameter)]
+
+    @contextlib.contextmanager
+    def installed(self, parameters: Mapping[int, nn.Parameter]) -> Iterator[None]:
+        """Give the modules their copied state and these parameters, by the ids of their own."""
+        present, random_state = [vars(module) for module in self._modules], RandomState(self._gpus)
+        try:
+            for module, attributes in zip(self._modules, self._attributes, strict=True):
+                object.__setattr__(module, "__dict__", attributes)
+                own = torch_private.own_parameters(module)
+                own.update({name: parameters.get(id(p), p) for name, p in own.items()})
+            self._random.restore()
+            yield
+        finally:
+            for module, attributes in zip(self._modules, present, strict=True):
+                object.__setattr__(module, "__dict__", attributes)
+            random_state.restore()
+
+    def call(self) -> Any:
+        with contextlib.ExitStack() as modes:
+            for kind, (dtype, enabled) in self._autocast.items():
+                modes.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            return self.model(*self._arguments[0], **self._arguments[1])
+
+    def _copy(self, value: Any) -> Any:
+        """Copy tensors, generators and the containers around them. Other objects stay shared."""
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if isinstance(value, Tensor):
+            found: Any = value.detach().clone().requires_grad_(value.requires_grad)
+        elif isinstance(value, torch.Generator):
+            found = value.clone_state()
+        elif isinstance(value, random.Random | np.random.Generator | np.ndarray):
+            found = copy.deepcopy(value)
+        elif isinstance(value, _CONTAINERS):
+            found = self._copies[id(value)] = copy.copy(value)
+            if value and not isinstance(value, set):
+                for key in list(value) if isinstance(value, dict) else range(len(value)):
+                    found[key] = self._copy(value[key])
+        else:
+            return value
+        self._copies[id(value)] = found
+        return found

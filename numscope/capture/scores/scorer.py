@@ -1,0 +1,364 @@
+"""Keeps each GEMM's operands until its gradient comes, scores them, and queues the records."""
+
+import functools
+import zlib
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numscope.capture.output.record_queue import RecordQueue
+from numscope.capture.scores.energies import Energies, Histories, LayerEnergies, Tangents
+from numscope.capture.scores.operands import Held, Holder
+from numscope.formats import Gemm, Recipe
+from numscope.kernels.delayed import AmaxHistory, SingleStepHistory, WarmHistory
+from numscope.kernels.heads import Pieces
+from numscope.kernels.transfer import Transfer
+from numscope.schema.jobs import Identity
+from numscope.schema.records import Record, Sensitivity
+from numscope.tracing import torch_private
+from numscope.tracing.calls import LayerCall
+from numscope.tracing.sharding import find_placement
+from numscope.tracing.tensors import (
+    AS_GIVEN,
+    OperandView,
+    as_gemm_operand,
+    as_matrix_operand,
+    local,
+)
+
+# Attention is scored on a sample of its heads, of about this many probabilities, or on one head.
+MAX_HEADS, SAMPLED_PROBABILITIES = 8, 2**22
+# A probe moves each weight by this share of its row's RMS: well above bfloat16's rounding, and
+# small enough to be linear.
+EPSILON = 0.02
+# If that changes a layer's input by more than this share, the two passes differ in something else.
+MAX_CHANGE = 0.3
+
+Operands = dict[str, Tensor]
+
+
+class Scorer:
+    def __init__(self, attention: bool, identity: Identity, queue: RecordQueue) -> None:
+        self.attention, self._identity, self._queue = attention, identity, queue
+        self._holder = Holder()
+        # Delayed scaling's history of each operand, and the last step that added to it.
+        self._histories: dict[Hashable, tuple[AmaxHistory, int]] = {}
+
+    def see(
+        self, call: LayerCall, role: str, tensor: Any, view: OperandView, scale: Tensor | None
+    ) -> None:
+        """Take note of an operand, or score the layer on its gradient. `scale` is the loss's.
+
+        A score that cannot be made is left out, and readers count the layer as unscored.
+        """
+        assert call.operands is not None
+        see = self._see_attention if call.kind == "attention" else self._see_linear
+        try:
+            see(call, call.operands, role, tensor, view, scale)
+        except Exception as error:
+            errors, name = self._queue.errors, call.layer.name
+            if not (is_out_of_memory(error) or type(error) is LookupError):
+                errors.failed(error, name, role, missed=False)
+                return
+            why = str(error) if type(error) in (MemoryError, LookupError) else ""
+            errors.notice(
+                "scores_skipped",
+                f"{name or 'The model'} is NOT SCORED: {why or 'memory ran out'}. Training goes "
+                "on, and verdicts count each such layer as unknown. Try a smaller micro-batch.",
+                once=why,
+                module=name,
+            )
+
+    def _see_linear(
+        self,
+        call: LayerCall,
+        kept: dict[Any, Any],
+        role: str,
+        tensor: Any,
+        view: OperandView,
+        scale: Tensor | None,
+    ) -> None:
+        if role == "input":
+            has_dgrad = tensor.requires_grad or call.expert is not None
+            if call.saved_rows is not None:
+                tensor = None
+            elif torch_private.saved_tensor_hooks() or not _is_trained(call):
+                tensor = self._holder.hold(tensor)
+            kept[call.expert, role] = tensor, view, has_dgrad
+        elif role == "weight":
+            kept[call.expert, role] = tensor, view
+            if call.batch.probe and _is_trained(call) and call.parameter is not None:
+                has_dgrad = (call.expert, "input") in kept and kept[call.expert, "input"][2]
+                call.batch.probe.note_weight(call.parameter, _matrix(tensor, view), has_dgrad)
+        elif (
+            role == "grad_output"
+            and {(call.expert, "input"), (call.expert, "weight")} <= kept.keys()
+        ):
+            x, x_view, has_dgrad = _take(kept, (call.expert, "input"))
+            weight, weight_view = _take(kept, (call.expert, "weight"))
+            gradient = _matrix(tensor, view)
+            if isinstance(x, Held):
+                x = x.read(tensor.device)
+            elif x is None:
+                x = local(torch_private.saved_left_operand())[call.saved_rows]
+            runs = True, has_dgrad, _is_trained(call)
+            gemms = [gemm for gemm, own in zip(Gemm, runs, strict=True) if own]
+            operands = {
+                "input": _matrix(x, x_view),
+                "weight": _matrix(weight, weight_view),
+                "grad_output": gradient,
+            }
+            where = self._weights_shard(call, weight, weight_view)
+            self._score(call, "linear", [operands], 1, gemms, scale, where)
+
+    def _see_attention(
+        self,
+        call: LayerCall,
+        kept: dict[Any, Any],
+        role: str,
+        x: Any,
+        view: OperandView,
+        scale: Tensor | None,
+    ) -> None:
+        if role in ("query", "key", "value"):
+            kept[role] = as_gemm_operand(x, view)
+        if role == "probs":
+            heads, size = torch.Size(x.shape[:-2]).numel(), x.shape[-2] * x.shape[-1]
+            count = max(1, min(heads, MAX_HEADS, SAMPLED_PROBABILITIES // max(1, size)))
+            # The offset walks through a sequence's heads, whatever their number.
+            kept["heads"] = (
+                heads,
+                [(i * heads // count + i % -(-heads // count)) % heads for i in range(count)],
+            )
+            kept[role] = _heads(x, view, *kept["heads"])
+        if "heads" in kept:
+            for name in kept.keys() & {"query", "key", "value"}:
+                if isinstance(kept[name], Tensor):
+                    kept[name] = _heads(kept[name], AS_GIVEN, *kept["heads"])
+        names = {"grad_scores": ("qk", "query", "key"), "grad_output": ("pv", "probs", "value")}
+        if role in names and "heads" in kept and names[role][1] in kept:
+            product, (heads, chosen) = names[role][0], kept["heads"]
+            left, right = (_take(kept, name) for name in names[role][1:])
+            stacks = zip(left, right, _heads(x, view, heads, chosen), strict=True)
+            samples = [
+                {"input": a, "weight": b if product == "qk" else b.T, "grad_output": gradient}
+                for a, b, gradient in stacks
+            ]
+            self._score(call, product, samples, heads / len(chosen), list(Gemm), scale, 0)
+
+    def _delayed_histories(self, call: LayerCall) -> Histories:
+        """Give delayed scaling its history, as far back as every step has been scored."""
+        step, layer = call.batch.step, (call.layer.name, call.parameter_name, call.expert)
+        advanced: dict[Hashable, AmaxHistory] = {}
+
+        def history(role: str, recipe: Recipe) -> AmaxHistory:
+            if (role, recipe) not in advanced:
+                kept, last = self._histories.get((layer, role, recipe), (None, step))
+                kept = kept if kept and 0 <= step - last <= 1 else WarmHistory()
+                self._histories[layer, role, recipe] = kept, step
+                advanced[role, recipe] = SingleStepHistory(kept)
+            return advanced[role, recipe]
+
+        return history
+
+    def _weights_shard(self, call: LayerCall, weight: Any, view: OperandView) -> int:
+        if self._identity.world_size == 1:
+            return 0
+        transposed, rank = view.transposed, self._identity.rank
+        return find_placement(weight, "weight", call.parameter, transposed, rank)[1]
+
+    def _score(
+        self,
+        call: LayerCall,
+        product: str,
+        samples: list[Operands],
+        factor: float,
+        gemms: list[Gemm],
+        scale: Tensor | None,
+        shard: int,
+    ) -> None:
+        """Score a layer, or some of attention's heads, which stand for `factor` times as many."""
+        x, weight, schemes = samples[0]["input"], samples[0]["weight"], call.layer.policy.schemes
+        if not (x.numel() and weight.numel()):
+            return
+        batch, identity, layer, is_linear = (
+            call.batch,
+            self._identity,
+            call.layer,
+            product == "linear",
+        )
+        place = batch.step, batch.number, identity.rank, layer.name, call.number, call.expert
+        generator = torch.Generator(x.device).manual_seed(zlib.crc32(repr(place).encode()))
+        pairs = {gemm: [s.of(gemm).operands(is_linear) for s in schemes] for gemm in gemms}
+        with torch.autocast(x.device.type, enabled=False):
+            tangents, change = _tangents(call, samples[0]) if is_linear else (None, None)
+            # A sample of heads has no history of its own.
+            histories = self._delayed_histories(call) if is_linear else None
+            each = [LayerEnergies(own, tangents, generator, histories) for own in samples]
+            found = {
+                "sums": sum(torch.stack([own.weigh(*p) for p in pairs.items()]) for own in each),
+                "gradient": sum(own.gradient for own in each),
+                "random_output": sum(own.random_output for own in each),
+                "sketches": each[0].sketches(2 * batch.step) if is_linear else None,
+                "labelled": _count_labelled(call, each[0] if is_linear else None),
+                "scale": scale,
+                "change": change,
+            }
+        results = {
+            k: v.to(x.device, non_blocking=True) for k, v in found.items() if torch.is_tensor(v)
+        }
+        transfer, errors = Transfer(x.device), self._queue.errors
+        shared: dict[str, Any] = {
+            "attempt": identity.attempt,
+            "step": batch.step,
+            "micro_batch": batch.number,
+            "rank": identity.rank,
+            "module": layer.name,
+            "module_type": type(layer.module).__name__.removeprefix("FSDP"),
+            "name": call.parameter_name,
+            "call": call.number,
+            "expert": call.any_expert,
+            "layer": layer.place.layer,
+            "shard": shard,
+            "product": product,
+            "tokens": round(len(x) * len(samples) * factor),
+            "in_features": weight.shape[1],
+            "out_features": weight.shape[0],
+        }
+
+        def finish() -> list[Record]:
+            values = dict(zip(results, transfer.fetch(*results.values()), strict=True))
+            probed = "change" in values and bool(values["change"] <= MAX_CHANGE)
+            if "change" in values and values["change"] > MAX_CHANGE:
+                errors.notice(
+                    "probe_skipped",
+                    f"The probe's pass differs too much from the real one at {shared['module']}, "
+                    "perhaps by a random generator of the model's own. Such scores are estimates.",
+                    once="change",
+                )
+            return _records(shared, gemms, [s.name for s in schemes], values, factor, probed)
+
+        self._queue.put_tensor(finish, sum(result.nbytes for result in results.values()))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # torch's allocator for the CPU raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
+        error
+    )
+
+
+def _is_trained(call: LayerCall) -> bool:
+    return getattr(call.parameter, "requires_grad", True)
+
+
+def _tangents(call: LayerCall, operands: Operands) -> tuple[Tangents | None, Tensor | None]:
+    """Find a probed call's tangents, and the share by which the probe changed its input."""
+    moved = call.batch.probe.take(call) if call.batch.probe else {}
+    if any(
+        role not in moved or moved[role].shape != operands[role].shape for role in Tangents._fields
+    ):
+        return None, None
+    x = operands["input"]
+    tangents = Tangents(
+        *(
+            torch.sub(moved[role].to(x.device, non_blocking=True).float(), operands[role]).div_(
+                EPSILON
+            )
+            for role in Tangents._fields
+        )
+    )
+    size = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
+    return tangents, (EPSILON * size(tangents.input) / size(x.float())).nan_to_num(0)
+
+
+def _count_labelled(call: LayerCall, energies: LayerEnergies | None) -> Tensor | None:
+    """Backward begins at the last layer, where a token without a label has no gradient."""
+    batch, layer = call.batch, call.layer
+    # A head may take a micro-batch's tokens in chunks.
+    is_chunk = batch.labelled_by is layer and layer.place.component == "head"
+    is_chunk = is_chunk and call.number not in batch.later_calls.values()
+    if energies and call.any_expert is None and (batch.labelled is None or is_chunk):
+        own = energies.labelled()
+        if batch.labelled is not None:
+            own = torch.stack([own[0] + batch.labelled[0], own[1].maximum(batch.labelled[1])])
+        batch.labelled, batch.labelled_by = own, layer
+    return batch.labelled
+
+
+def _records(
+    shared: dict[str, Any],
+    gemms: list[Gemm],
+    recipes: list[str],
+    values: dict[str, Tensor],
+    factor: float,
+    probed: bool,
+) -> list[Record]:
+    scale = values["scale"].item() if "scale" in values else 1.0
+    unit = _ratio(factor, scale**2)
+    labelled, token_weight = values["labelled"].tolist() if "labelled" in values else (0, 0)
+    energy, noise = values["gradient"].tolist()
+    sketches = (values["sketches"] / scale).tolist() if "sketches" in values else []
+    sums = [[Energies(*row) for row in rows] for rows in values["sums"].tolist()]
+    shared = shared | {
+        "labelled_tokens": int(labelled) or None,
+        "token_weight": _ratio(token_weight, scale) or None,
+        "gradient_energy": energy * unit,
+        "gradient_noise": noise * unit,
+        "alignment": _ratio(sums[0][0].exact, values["random_output"].item()),
+    }
+    records: list[Record] = []
+    for gemm, rows in zip(gemms, sums, strict=True):
+        has_probe = probed and gemm is not Gemm.WGRAD
+        # A probe that is not trusted leaves no shares, as those are of its own score.
+        has_shares = has_probe or gemm is Gemm.WGRAD or "change" not in values
+        for recipe, own in zip(recipes, rows, strict=True):
+            is_first = recipe == recipes[0] and bool(sketches)
+            records.append(
+                Sensitivity(
+                    **shared,
+                    gemm=gemm.value,
+                    recipe=recipe,
+                    score=own.score * unit,
+                    signal=own.signal * unit,
+                    error_ratio=_ratio(own.error, own.exact),
+                    kept_ratio=own.rounded / own.exact if own.exact else None,
+                    probe_score=own.best * unit if has_probe else None,
+                    weight_share=_ratio(own.from_weight, own.best) * has_shares,
+                    bias_share=_ratio(own.from_bias, own.best) * has_shares,
+                    gradient_sketch=tuple(sketches[0]) if is_first and gemm is Gemm.FPROP else None,
+                    probe_sketch=(
+                        tuple(sketches[1 + (gemm is Gemm.DGRAD)])
+                        if is_first and has_probe
+                        else None
+                    ),
+                )
+            )
+    return records
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def _take(kept: dict[Any, Any], key: Any) -> Any:
+    """Return an operand, and let go of it unless another backward pass may come."""
+    return kept[key] if torch_private.keeps_graph() else kept.pop(key)
+
+
+def _matrix(tensor: Tensor, view: OperandView) -> Tensor:
+    x = as_matrix_operand(tensor, view)
+    # Other devices have no kernels of ours, and may lack float64.
+    return x if x.is_cpu or x.is_cuda else x.cpu()
+
+
+def _heads(x: Tensor | Pieces, view: OperandView, heads: int, chosen: list[int]) -> list[Tensor]:
+    """Copy the chosen heads. With grouped queries, several heads share one key."""
+    if isinstance(x, Pieces):
+        assert x.head
+        return [x.head(head) for head in chosen]
+    seen = as_gemm_operand(x, view)
+    stack = seen.reshape(-1, *seen.shape[-2:])
+    return [stack[head * len(stack) // heads].clone() for head in chosen]
