@@ -34,7 +34,7 @@ class TensorStats:
 
 
 class Backend(Protocol):
-    """The four operations of a back end.
+    """The operations of a back end.
 
     Matrices are 2-D, contiguous, not empty, and of a dtype in ENCODINGS. An `extent` is the moments
     that scales of the whole tensor come from: the matrix's own, those of the tensor that it is a
@@ -51,6 +51,9 @@ class Backend(Protocol):
 
     def quantize(self, matrix: Tensor, cast: Cast, extent: Tensor | None) -> Tensor:
         """The rounded values, as float32."""
+
+    def quantize_each(self, matrix: Tensor, casts: Casts, extent: Tensor) -> Tensor:
+        """A stack of the values that each cast gives."""
 
     def hadamard(self, matrix: Tensor, axis: int, inverse: bool) -> Tensor:
         """Rotate runs of 16 along `axis` into bfloat16, or back into float32."""

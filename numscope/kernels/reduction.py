@@ -1,8 +1,9 @@
 """One tensor's summary and recipe errors: started on its device, finished on the host."""
 
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -129,12 +130,8 @@ def rounded(
     history: AmaxHistory | None = None,
     backend: Backend | None = None,
     seed: int = 0,
-    extent: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The tensor's values after the recipe, as float32. `seed` is added to the recipe's own.
-
-    If the tensor is a piece of a larger one, `extent` is that of the whole.
-    """
+    """The tensor's values after the recipe, as float32. `seed` is added to the recipe's own."""
     if not tensor.numel():
         return torch.empty_like(tensor, dtype=torch.float32)
     matrix = as_matrix(tensor)
@@ -144,14 +141,41 @@ def rounded(
     if recipe.hadamard:
         values = Rotated(backend, data, _data_axis(axis, matrix), cast).quantize()
     else:
-        if not cast.needs_extent:
-            extent = None
-        elif extent is None:
-            extent = find_extent(data, backend)
+        extent = find_extent(data, backend) if cast.needs_extent else None
         if extent is not None and recipe.scaling is Scaling.DELAYED:
             extent = (history or AmaxHistory()).advance(extent, recipe)
         values = backend.quantize(data, cast, extent)
     return (values.t() if matrix.flipped else values).reshape(tensor.shape).to(tensor.device)
+
+
+def rounded_rows(
+    rows: torch.Tensor,
+    recipes: Sequence[Recipe],
+    extent: torch.Tensor,
+    histories: Callable[[Recipe], AmaxHistory],
+) -> torch.Tensor:
+    """Round some whole rows of a matrix by each recipe, and stack the results.
+
+    `rows` is contiguous and not empty, and `extent` is that of the whole matrix.
+    """
+    matrix = as_matrix(rows)
+    backend, stacks = backend_for(matrix.data.device), []
+    for is_alone, run in itertools.groupby(recipes, _needs_more_than_values):
+        if not is_alone:
+            casts = tuple(lower(recipe, -1, matrix.encoding) for recipe in run)
+            stacks.append(backend.quantize_each(matrix.data, casts, extent))
+        for recipe in run if is_alone else ():
+            cast = lower(recipe, -1, matrix.encoding)
+            if recipe.hadamard:
+                stacks.append(Rotated(backend, matrix.data, -1, cast).quantize()[None])
+            else:
+                past = histories(recipe).advance(extent, recipe)
+                stacks.append(backend.quantize(matrix.data, cast, past)[None])
+    return stacks[0] if len(stacks) == 1 else torch.cat(stacks)
+
+
+def _needs_more_than_values(recipe: Recipe) -> bool:
+    return recipe.hadamard or recipe.scaling is Scaling.DELAYED
 
 
 def find_extent(tensor: torch.Tensor, backend: Backend | None = None) -> torch.Tensor:
@@ -192,7 +216,7 @@ def _plan(operand_casts: tuple[OperandCast, ...], encoding: Encoding, flipped: b
     places = []
     for operand_cast in operand_casts:
         cast = _cast(operand_cast.recipe, operand_cast.axis, encoding, flipped)
-        if operand_cast.recipe.hadamard or operand_cast.recipe.scaling is Scaling.DELAYED:
+        if _needs_more_than_values(operand_cast.recipe):
             places.append((len(alone), 0))
             alone.append(_Step((cast,), operand_cast))
         else:

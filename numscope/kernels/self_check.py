@@ -57,6 +57,9 @@ class SelfChecking:
         probes = [(("quantize", cast.unseeded), probe)]
         return self._run(matrix, probes, lambda backend: backend.quantize(matrix, cast, extent))
 
+    def quantize_each(self, matrix: Tensor, casts: Casts, extent: Tensor) -> Tensor:
+        return torch.stack([self.quantize(matrix, cast, extent) for cast in casts])
+
     def hadamard(self, matrix: Tensor, axis: int, inverse: bool) -> Tensor:
         def probe(backend: Backend, x: Tensor) -> list[Tensor]:
             return [backend.hadamard(x, axis, inverse).float()]

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from numscope.capture.scores import sampling
 from numscope.capture.scores.sampling import Sample, times, times_squares
-from numscope.formats import Gemm, Recipe, Scaling
+from numscope.formats import Gemm, Recipe
 from numscope.formats.recipes import HADAMARD_SIZE
-from numscope.kernels.delayed import AmaxHistory, WarmHistory
-from numscope.kernels.reduction import find_extent, rounded
+from numscope.kernels.delayed import AmaxHistory
+from numscope.kernels.reduction import find_extent, rounded_rows
 
 # The batch's noise is told from the gradients of this many stretches of its tokens.
 STRETCHES = 8
@@ -81,7 +81,7 @@ class LayerEnergies:
         operands: dict[str, Tensor],
         tangents: Tangents | None,
         generator: torch.Generator,
-        histories: Histories | None = None,
+        histories: Histories,
     ) -> None:
         self._operands, self._tangents = operands, tangents
         self._generator, self._histories = generator, histories
@@ -180,18 +180,16 @@ class LayerEnergies:
         for start in range(0, len(pairs), size):
             recipes = zip(*pairs[start : start + size], strict=True)
             errors = [
-                torch.stack([self._rounded(x, role, recipe) for recipe in own]).sub_(before)
+                self._rounded(x, role, own).sub_(before)
                 for x, before, role, own in zip(given, exact, gemm.operands, recipes, strict=True)
             ]
             yield _Errors(*exact, *errors)
 
-    def _rounded(self, lines: Tensor, role: str, recipe: Recipe) -> Tensor:
+    def _rounded(self, lines: Tensor, role: str, recipes: Sequence[Recipe]) -> Tensor:
         if role not in self._extents:
             self._extents[role] = find_extent(self._operands[role])
-        history = None
-        if recipe.scaling is Scaling.DELAYED:
-            history = self._histories(role, recipe) if self._histories else WarmHistory()
-        return rounded(lines, recipe, -1, history, extent=self._extents[role])
+        histories = functools.partial(self._histories, role)
+        return rounded_rows(lines, recipes, self._extents[role], histories)
 
     def _with_weight(
         self, gemm: Gemm, tokens: Sample, features: Sample
@@ -220,12 +218,12 @@ class LayerEnergies:
 
     def _wgrad(self, outputs: Sample, inputs: Sample, errors: _Errors) -> Tensor:
         g, x, of_g, of_x = errors
-        exact, error = g @ x.mT, of_g @ (x + of_x).mT + g @ of_x.mT
+        exact, error = g @ x.mT, torch.baddbmm(of_g @ x.mT, g + of_g, of_x.mT)
         rows, columns = self._row_weights(outputs), inputs.weights
         score = error.square() @ columns @ rows
         # What the score would be if no two tokens' errors had anything in common.
-        by_chance = ((rows @ of_g.square()) * (columns @ (x + of_x).square())).sum(1)
-        by_chance += (columns @ of_x.square()) @ (rows @ g.square())
+        from_g, from_x = rows @ of_g.square_(), columns @ of_x.square_()
+        by_chance = (from_g * (from_x + columns @ x.square())).sum(1) + from_x @ (rows @ g.square())
         bias = (score - 1.5 * by_chance).clamp(min=0)
         sums = [score, score, torch.zeros_like(score), bias, self.gradient[0].expand_as(score)]
         return _with_results(sums, outputs, inputs, exact, error)
@@ -258,7 +256,7 @@ def _weigh_by(
     """Weigh errors value by value, as those of different values are independent but for a bias."""
     x, w, of_x, of_w = errors
     exact, from_x = x @ w.mT, of_x @ w.mT
-    error = from_x + (x + of_x) @ of_w.mT
+    error = torch.baddbmm(from_x, x + of_x, of_w.mT)
     of_x, of_w = of_x.square_().flatten(1), of_w.square_().flatten(1)
     scores = []
     for own in importances:

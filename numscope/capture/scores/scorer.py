@@ -195,7 +195,7 @@ class Scorer:
         with torch.autocast(x.device.type, enabled=False):
             tangents, change = _tangents(call, samples[0]) if is_linear else (None, None)
             # A sample of heads has no history of its own.
-            histories = self._delayed_histories(call) if is_linear else None
+            histories = self._delayed_histories(call) if is_linear else lambda *_: WarmHistory()
             each = [LayerEnergies(own, tangents, generator, histories) for own in samples]
             found = {
                 "sums": sum(torch.stack([own.weigh(*p) for p in pairs.items()]) for own in each),

@@ -35,11 +35,15 @@ class NumbaBackend:
         return torch.from_numpy(errors)
 
     def quantize(self, matrix: Tensor, cast: Cast, extent: Tensor | None) -> Tensor:
-        moments = _NO_EXTENT if extent is None else extent.numpy()
-        values = matrices.rounded_values(
-            *_arguments(matrix), cast, moments, torch.get_num_threads()
+        moments, threads = _NO_EXTENT if extent is None else extent.numpy(), torch.get_num_threads()
+        values = matrices.rounded_values(*_arguments(matrix), (cast,), moments, threads)
+        return torch.from_numpy(values[0])
+
+    def quantize_each(self, matrix: Tensor, casts: Casts, extent: Tensor) -> Tensor:
+        moments, threads = extent.numpy(), torch.get_num_threads()
+        return torch.from_numpy(
+            matrices.rounded_values(*_arguments(matrix), casts, moments, threads)
         )
-        return torch.from_numpy(values)
 
     def hadamard(self, matrix: Tensor, axis: int, inverse: bool) -> Tensor:
         words, dtype, (rows, cols) = _arguments(matrix)

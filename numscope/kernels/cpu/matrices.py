@@ -56,11 +56,11 @@ def measure_distinct_values(values: Array, counts: Array, casts: Casts, extent: 
 
 
 def rounded_values(
-    words: Array, encoding: Encoding, shape: Shape, cast: Cast, extent: Array, threads: int
+    words: Array, encoding: Encoding, shape: Shape, casts: Casts, extent: Array, threads: int
 ) -> Array:
     # NumPy asks for huge pages; filling torch's allocation of 64 MB takes five times as long.
-    output = np.empty(shape, np.float32)
-    _sweep(words, encoding, shape, (cast,), extent, threads, output.reshape(-1))
+    output = np.empty((len(casts), *shape), np.float32)
+    _sweep(words, encoding, shape, casts, extent, threads, output.reshape(-1))
     return output
 
 

@@ -29,16 +29,17 @@ def sweep(
     strips: Array,
     ones: Array,
     errors: Array,
-    output: Array,
+    outputs: Array,
 ) -> None:
-    """Add one shard's totals to `errors`, or, given an `output`, write its rounded values."""
+    """Add one shard's totals to `errors`, or, given `outputs`, write each cast's rounded values."""
+    size = len(outputs) // len(all_casts)
     height = region_rows(rows, cols, shards)
     across = -(-cols // STRIP)
     regions = -(-rows // height) * across
     for region in range(regions * shard // shards, regions * (shard + 1) // shards):
         top, left = region // across * height, region % across * STRIP
         for index in range(len(all_casts)):
-            cast = all_casts[index]
+            cast, output = all_casts[index], outputs[index * size : (index + 1) * size]
             if cast.tile_rows == casts.WHOLE and cast.tile_cols == casts.WHOLE:
                 band = top, min(top + height, rows), left, min(left + STRIP, cols)
                 scale_whole_tensor(extent, cast, strips)

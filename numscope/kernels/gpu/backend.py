@@ -90,6 +90,9 @@ class TritonBackend:
         )
         return result
 
+    def quantize_each(self, matrix: Tensor, casts: Casts, extent: Tensor) -> Tensor:
+        return torch.stack([self.quantize(matrix, cast, extent) for cast in casts])
+
     def hadamard(self, matrix: Tensor, axis: int, inverse: bool) -> Tensor:
         result = torch.empty_like(matrix, dtype=torch.float32 if inverse else torch.bfloat16)
         runs, each = matrix.numel() // 16, self.chunk // 16

@@ -43,6 +43,9 @@ class ReferenceBackend:
             result[where] = quantized.values
         return result
 
+    def quantize_each(self, matrix: Tensor, casts: Casts, extent: Tensor) -> Tensor:
+        return torch.stack([self.quantize(matrix, cast, extent) for cast in casts])
+
     def hadamard(self, matrix: Tensor, axis: int, inverse: bool) -> Tensor:
         lines = matrix.float().movedim(axis, -1)
         signs = 1 - 2 * ((HADAMARD_SIGNS >> torch.arange(16, device=matrix.device)) & 1)
