@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from numscope.analysis.engine.groups import by_depth
+from numscope.analysis.precision.grading.answer import MOST_KEPT_HIGH, SPELLED_OUT
 from numscope.analysis.precision.grading.layers import lowest
 from numscope.analysis.precision.grading.results import (
     GRADES,
@@ -20,10 +21,11 @@ from numscope.analysis.precision.grading.results import (
     ratio_text,
     with_severity,
 )
-from numscope.analysis.precision.grading.roll_up import alike, group_name
+from numscope.analysis.precision.grading.roll_up import MAX_GROUPS, alike, group_name, roll_up_worst
 
 SIGNS: dict[Grade, str] = {"safe": "✓", "marginal": "~", "unsafe": "✕", "unknown": "?"}
 RECIPE_HEADINGS = ("verdict", "gradient error", "vs. batch noise", "bias", "must stay high")
+_BRIEF_GROUPS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,11 +148,15 @@ def recipe_cells(whole: RecipeVerdict) -> tuple[str, ...]:
 
 def explanations(recipes: Sequence[RecipeVerdict]) -> list[Explanation]:
     """Say why recipes are not safe. Those that have the same reason share it."""
-    names: dict[tuple[str, tuple[str, ...]], list[str]] = collections.defaultdict(list)
-    for whole in recipes:
-        if whole.verdict != "safe":
-            names[whole.reason, whole.keep_high_groups].append(whole.recipe)
-    return [Explanation(", ".join(own), why, ", ".join(kept)) for (why, kept), own in names.items()]
+    troubled = [whole for whole in recipes if whole.verdict != "safe"]
+    offered = [w for w in troubled if w.keep_high and (w.keep_high_share or 0) <= MOST_KEPT_HIGH]
+    # With many lists, each is cut short. Asking for one recipe gives its whole list.
+    most = MAX_GROUPS if len(offered) <= SPELLED_OUT else _BRIEF_GROUPS
+    kept = {whole.recipe: ", ".join(roll_up_worst(whole.keep_high, most)) for whole in offered}
+    names: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+    for whole in troubled:
+        names[whole.reason, kept.get(whole.recipe, "")].append(whole.recipe)
+    return [Explanation(", ".join(own), *words) for words, own in names.items()]
 
 
 def legend(result: VerdictResult) -> str:

@@ -10,6 +10,7 @@ from torch import nn
 import numscope
 from numscope import analysis, capture
 from numscope.analysis import Filter
+from numscope.capture.scores.scorer import Scorer
 from tests import command_line
 from tests.capture.loops import mlp, tiny, train, train_mlp
 
@@ -55,6 +56,19 @@ def test_attention_and_norms_get_no_verdict_and_the_answer_says_so(store, result
     assert "Attention's own products were not judged" in basis
     assert "model.layers.{0-1}.input_layernorm" in basis
     assert analysis.check(store, "llama", recipes="bf16").status == 0
+
+
+def test_a_recipe_that_flushes_the_gradients_loses_the_smallest_altogether(result):
+    queries = [v for v in result.verdicts if v.recipe == FLUSHING and v.module.endswith("q_proj")]
+    assert [(v.verdict, v.figure) for v in queries] == [("unsafe", "lost")] * 2
+
+
+def test_scores_are_labelled_as_estimates_unless_they_were_probed(tmp_path, result):
+    assert result.answer.basis[0].startswith("The errors are estimates")
+    with capture.attach(model := tiny("llama"), tmp_path, recipes=["bf16"], probe=True):
+        train(model, steps=1)
+    probed = analysis.verdicts(numscope.open(tmp_path))
+    assert probed.answer.basis[0] == "The errors are from probed scores, on step 0 alone."
 
 
 def test_the_baseline_is_given_also_if_it_is_not_asked_for(store):
@@ -135,6 +149,21 @@ def test_a_layers_section_leaves_its_layers_out_of_the_other_recipes(tmp_path):
     result = analysis.verdicts(numscope.open(tmp_path))
     assert result.recipes[0].verdict == "safe"
     assert "The run's `layers` setting keeps bf16 from 1 layer." in result.answer.basis
+
+
+def test_a_step_whose_scores_were_all_skipped_is_not_taken_for_safe(tmp_path, monkeypatch):
+    def short_of_memory(*_):
+        raise MemoryError
+
+    with capture.attach(model := mlp(), tmp_path, recipes=["bf16"], every=1):
+        train_mlp(model, 1)
+        monkeypatch.setattr(Scorer, "_see_linear", short_of_memory)
+        train_mlp(model, 1)
+    store = numscope.open(tmp_path)
+    result = analysis.verdicts(store)
+    assert result.recipes[0].verdict == "unknown"
+    assert "There are no scores for step 1." in result.answer.basis
+    assert analysis.check(store, where=Filter(steps=0)).status == 0
 
 
 def test_evaluation_passes_have_no_scores(tmp_path):

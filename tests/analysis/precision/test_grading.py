@@ -197,6 +197,24 @@ def test_the_answer_groups_the_safe_and_offers_only_what_is_worth_it(stored):
     assert trial.endswith(",plan.yaml --steps 200 train.py")
 
 
+def test_many_recipes_that_are_safe_in_part_share_a_sentence(stored):
+    names = ["fp8", "mxfp8", "nvfp4", "mxfp4"]
+    gemms = [
+        gemm(f"m{n}", dict.fromkeys(names, 0.0) | {r: HARM}, size=n + 1)
+        for n, r in enumerate(names)
+    ]
+    assert analysis.verdicts(stored(gemms)).summary == (
+        "fp8 (10%), mxfp8 (20%), nvfp4 (30%) and mxfp4 (40%) are safe if that share of the FLOPs "
+        "stays high."
+    )
+
+
+def test_the_share_of_bias_is_of_the_figure_that_is_graded():
+    effect = Effect(damage=2.0, noise=1.0, bias=1.0)
+    whole = judged(gemm("a", 2.0, effects={"e4m3": effect})).whole
+    assert whole.noise_ratio**2 * (1 - whole.bias_share) == pytest.approx(effect.noise)
+
+
 def test_a_rolled_up_row_has_the_worst_verdict_and_the_damage_of_all(stored):
     gemms = [gemm(f"layers.{n}.fc", HARM if n == 1 else ROOM / 9) for n in range(3)]
     [row] = VerdictTable(analysis.verdicts(stored(gemms))).rolled_up().rows.values()

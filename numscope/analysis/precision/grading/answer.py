@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from numscope.analysis.engine import Scope
 from numscope.analysis.engine.non_finite import NonFinite
-from numscope.analysis.precision.grading.evidence import Evidence, is_linear, scored_steps
+from numscope.analysis.precision.grading.evidence import Evidence, is_linear
 from numscope.analysis.precision.grading.keep_high import joint_effect
 from numscope.analysis.precision.grading.recipes import Judged
 from numscope.analysis.precision.grading.results import (
@@ -26,7 +26,7 @@ BASELINE = "bf16"
 # A recipe that needs more of the FLOPs high saves too little to be offered.
 MOST_KEPT_HIGH = 0.8
 # More recipes than this that are safe in part share one sentence.
-_SPELLED_OUT = 3
+SPELLED_OUT = 3
 
 
 def first_non_finite(judged: Sequence[Judged]) -> Verdict | None:
@@ -96,9 +96,9 @@ def _predicate(judged: Judged) -> tuple[int, str]:
 def _conditions(recipes: list[RecipeVerdict]) -> list[str]:
     recipes = sorted(recipes, key=lambda whole: whole.keep_high_share or 0.0)
     shares = [percent_text(whole.keep_high_share or 0.0) for whole in recipes]
-    if len(recipes) > _SPELLED_OUT:
-        each = [f"{whole.recipe} {share}" for whole, share in zip(recipes, shares, strict=True)]
-        return [f"These are safe if part of the FLOPs stays high: {', '.join(each)}."]
+    if len(recipes) > SPELLED_OUT:
+        each = [f"{whole.recipe} ({share})" for whole, share in zip(recipes, shares, strict=True)]
+        return [f"{listed(each)} are safe if that share of the FLOPs stays high."]
     return [
         f"{whole.recipe} is safe if {layer_name(whole.keep_high[0])}, {share} of the FLOPs, stays "
         "high."
@@ -119,11 +119,15 @@ def basis(
     """Say what the answer rests on, and what it leaves out."""
     scored = [own.whole for own in judged if own.whole.noise_ratio is not None]
     if scored:
-        steps = _steps_text(scored_steps(scope))
+        steps = _steps_text(evidence.steps.scored)
         if any(whole.estimated for whole in scored):
-            yield f"The errors are estimates, made without a probe on {steps}."
+            probed = scope.run.config.get("probe")
+            how = "as the probe did not reach every score," if probed else "made without a probe"
+            yield f"The errors are estimates, {how} on {steps}."
         else:
             yield f"The errors are from probed scores, on {steps}."
+        if unscored := evidence.steps.unscored:
+            yield f"There are no scores for {_steps_text(unscored).removesuffix(' alone')}."
         yield (
             f"Safe is at most {ratio_text(SAFE_UP_TO)} the batch's own noise, and unsafe at least "
             f"{ratio_text(UNSAFE_FROM)}, after allowing for how far off scores can be."
@@ -134,7 +138,10 @@ def basis(
             yield f"The baseline, {BASELINE}, has a gradient error of {error}."
         yield from _not_judged(scope, evidence, thresholds)
     elif any(own.layers for own in judged):
-        yield f"The rounding figures are of {_steps_text(scope.steps)}, with no scores."
+        yield f"The rounding figures are of {_steps_text(scope.steps)}."
+        if any(own.whole.gradient_error is not None for own in judged):
+            yield "The gradient errors are rough estimates, from scores that cannot be graded."
+    yield from (message for _, message in evidence.steps.events.values())
     limits = [
         f"{words} {pair[0]:g} and {pair[1]:g}{unit}"
         for words, pair, unit in (

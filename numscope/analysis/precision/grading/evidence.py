@@ -1,8 +1,10 @@
 """Gathers what is known of each layer under each recipe: its tensors, scores and misses."""
 
 import collections
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from numscope.analysis.engine import Scope
 from numscope.analysis.engine.filters import covers, items
@@ -54,6 +56,15 @@ class Layer:
     linear: bool = True
 
 
+class ScoredSteps(NamedTuple):
+    """The covered steps with scores, the captured ones without, and what capture said of that."""
+
+    scored: list[int]
+    unscored: list[int]
+    # The first message of each kind of event, and its step.
+    events: dict[str, tuple[int, str]]
+
+
 @dataclass(frozen=True)
 class Evidence:
     # For each recipe, the layers that get a verdict.
@@ -64,6 +75,7 @@ class Evidence:
     unjudged_others: list[str]
     # For each recipe, how many linear layers a `layers` section keeps it from.
     left_out: dict[str, int]
+    steps: ScoredSteps
 
 
 def scored_gemms(scope: Scope) -> list[ScoredGemm]:
@@ -92,15 +104,40 @@ def unfollowed_fields(scope: Scope) -> list[str]:
     return [name for name in _FINER_THAN_SCORES if getattr(scope.where, name) is not None]
 
 
-def scored_steps(scope: Scope) -> list[int]:
-    return [step for step in _steps_with_scores(scope.run) if covers(scope.where, "steps", step)]
+def scored_steps(scope: Scope) -> ScoredSteps:
+    finite, events = _read_scored_steps(scope.run)
+    scored = [
+        step for step in sorted(finite) if finite[step] and covers(scope.where, "steps", step)
+    ]
+    thrown_away = {step for _, step in skipped_steps(scope.run)}
+    unscored = [step for step in scope.steps if step not in finite and step not in thrown_away]
+    last = max([*scored, *unscored], default=-1)
+    return ScoredSteps(scored, unscored, {k: own for k, own in events.items() if own[0] <= last})
 
 
 @memoized("sensitivity", "tensors")
-def _steps_with_scores(run: RunReader) -> list[int]:
+def _read_scored_steps(run: RunReader) -> tuple[dict[int, bool], dict[str, tuple[int, str]]]:
+    """Read whether each step's scores can be used, and the first reasons for skipping any."""
     skipped = set(skipped_steps(run))
-    rows = run.rows(f"SELECT DISTINCT attempt, step FROM sensitivity WHERE {CURRENT}")
-    return sorted({row["step"] for row in rows if (row["attempt"], row["step"]) not in skipped})
+    steps = run.rows(f"""
+        SELECT attempt, step, bool_and(isfinite(signal)) AS finite FROM sensitivity
+        WHERE {CURRENT} GROUP BY ALL
+    """)
+    events = run.rows(f"""
+        SELECT kind, min(step) AS step, left(arg_min(message, step), 400) AS message FROM events
+        WHERE kind IN ('scores_skipped', 'probe_skipped') AND {CURRENT} GROUP BY kind ORDER BY kind
+    """)
+    return (
+        {r["step"]: r["finite"] and (r["attempt"], r["step"]) not in skipped for r in steps},
+        {row["kind"]: (row["step"], row["message"]) for row in events},
+    )
+
+
+def _skipped_whole_steps(steps: ScoredSteps) -> list[Unseen]:
+    """A step on which every score was skipped leaves no gap among the steps that have some."""
+    first, message = steps.events.get("scores_skipped", (math.inf, ""))
+    lost = [step for step in steps.unscored if step >= first]
+    return [Unseen(GEMMS, NOT_SCORED, f"step {step} has no scores. {message}") for step in lost[:1]]
 
 
 def gather(
@@ -117,6 +154,8 @@ def gather(
         concerned = GEMMS if miss.role is None else role_named(miss.role).gemms
         missed[miss.module].append(Unseen(concerned, "not captured", str(miss)))
     anywhere, schedule = missed.pop(None, []), recipe_schedule(scope.run)
+    steps = scored_steps(scope)
+    skipped = _skipped_whole_steps(steps)
     reasons = {gap.recipe: gap.reason for gap in errors.gaps}
     # Such a filter may leave a layer no tensor, and then it is not asked about.
     needs_tensors = bool(unfollowed_fields(scope))
@@ -143,7 +182,7 @@ def gather(
                     left_out[recipe] += linear
                     continue
             elif scored and (own or linear):
-                lacks_score += _unscored(own, recipe)
+                lacks_score += [*skipped, *_unscored(own, recipe)]
             elif scored and not (thresholds or troubled or misses):
                 unjudged.add(module)
                 continue
@@ -153,7 +192,7 @@ def gather(
     attention = {str(row.module) for row in errors.rows if row.component == _ATTENTION}
     others = sorted(unjudged - attention, key=natural_order)
     attention -= {gemm.key.module for gemm in gemms if not is_linear(gemm)}
-    return Evidence(layers, sorted(attention, key=natural_order), others, left_out)
+    return Evidence(layers, sorted(attention, key=natural_order), others, left_out, steps)
 
 
 def _multiplied(rows: Sequence[Overflow]) -> bool:

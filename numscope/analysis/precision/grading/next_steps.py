@@ -4,7 +4,7 @@ import dataclasses
 import math
 import shlex
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from numscope.analysis.engine import Filter, Scope
@@ -14,7 +14,7 @@ from numscope.analysis.engine.schemes import find_scheme
 from numscope.analysis.precision.grading.answer import first_non_finite, is_safe_in_part
 from numscope.analysis.precision.grading.evidence import Evidence, unfollowed_fields
 from numscope.analysis.precision.grading.recipes import Judged
-from numscope.analysis.precision.grading.results import NextStep, Thresholds
+from numscope.analysis.precision.grading.results import NextStep, RecipeVerdict, Thresholds
 from numscope.analysis.precision.grading.roll_up import exact_globs
 
 SCRIPT, PLAN_FILE = "train.py", "plan.yaml"
@@ -81,22 +81,31 @@ def next_steps(
     if unknown and unknown < layers and len(globs := exact_globs(unknown, layers)) <= _MAX_GLOBS:
         exclude = (*items(scope.where, "exclude"), *globs)
         yield report("Judge the other layers, with the unknown ones left high", exclude=exclude)
-    if close := [o.whole.recipe for o in scored if o.whole.estimated and _is_close(o)]:
+    close = [own.whole.recipe for own in scored if own.whole.estimated and _is_close(own)]
+    if close and not scope.run.config.get("probe"):
         why = "Narrow the estimates with a probe, which may keep fewer layers high"
         yield NextStep(why, capture_command(scope, close, probe=True), False)
 
     # Commands cannot name a recipe that the user's own code defines.
     usable = [own for own in scored if not _is_users_own(scope, own.whole.recipe)]
-    usable.sort(key=lambda own: _bits_saved(scope, own), reverse=True)
+    saved = {own.whole.recipe: _bits_saved(scope, own.whole.recipe) for own in usable}
+    usable.sort(key=lambda o: -saved[o.whole.recipe] * (1 - (o.whole.keep_high_share or 0.0)))
     plans = (_plan(scope, own) for own in usable if not evidence.left_out[own.whole.recipe])
     if plan := next(filter(None, plans), None):
         yield plan
-    usable = [own for own in usable if _bits_saved(scope, own) > 0]
-    tried = [o.whole.recipe for o in usable if o.whole.seen == "safe"][:1]
-    tried += [o.whole.recipe for o in usable if o.whole.seen == "marginal"][:1]
-    if tried := tried + [PLAN_FILE] * bool(plan):
+    if tried := _worth_a_trial([own.whole for own in usable], saved) + [PLAN_FILE] * bool(plan):
         words = [*_flag("recipes", tried), *_flag("steps", TRIAL_STEPS), SCRIPT]
         yield NextStep("Confirm it by training", shlex.join(["numscope", "trial", *words]), False)
+
+
+def _worth_a_trial(recipes: Sequence[RecipeVerdict], saved: Mapping[str, float]) -> list[str]:
+    """The safe recipe that saves the most, and the likeliest marginal one that saves more."""
+    safe = [whole.recipe for whole in recipes if whole.seen == "safe" and saved[whole.recipe] > 0]
+    best = sorted(safe, key=saved.__getitem__, reverse=True)[:1]
+    least = saved[best[0]] if best else 0.0
+    marginal = [own for own in recipes if own.seen == "marginal" and saved[own.recipe] > least]
+    marginal.sort(key=lambda whole: whole.noise_ratio or 0.0)
+    return best + [whole.recipe for whole in marginal[:1]]
 
 
 def _is_close(judged: Judged) -> bool:
@@ -109,12 +118,9 @@ def _is_users_own(scope: Scope, recipe: str) -> bool:
     return recipe in scope.run.config.get("defined_recipes", {})
 
 
-def _bits_saved(scope: Scope, judged: Judged) -> float:
-    """The bits that a value saves on average. A marginal recipe is counted as if all were low."""
-    gemms = find_scheme(scope.run, judged.whole.recipe).gemms
-    bits = statistics.fmean(recipe.bits_per_value for gemm in gemms for recipe in gemm.operands())
-    low = 1 - (judged.whole.keep_high_share or 0.0) if judged.whole.seen == "unsafe" else 1
-    return low * (_HIGH_BITS - bits)
+def _bits_saved(scope: Scope, recipe: str) -> float:
+    operands = (own for gemm in find_scheme(scope.run, recipe).gemms for own in gemm.operands())
+    return _HIGH_BITS - statistics.fmean(own.bits_per_value for own in operands)
 
 
 def _on_run(scope: Scope, why: str, command: str, words: list[str]) -> NextStep:

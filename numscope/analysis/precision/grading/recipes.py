@@ -107,15 +107,18 @@ def _choose_high(
 
 
 def _bias_share(effect: Effect) -> float | None:
+    """The share of the graded figure's square that is bias, which is weighed more than noise."""
     weighed = effect.weighed
-    return None if not math.isfinite(weighed) else effect.bias / weighed if weighed else 0.0
+    if not math.isfinite(weighed):
+        return None
+    return 1 - effect.noise / weighed if effect.bias else 0.0
 
 
 def _effect_reason(effect: Effect, estimated: bool, partial: bool) -> str:
     if not math.isfinite(effect.damage):
         return "Rounding gives NaN or inf in the gradients."
     share = _bias_share(effect)
-    bias = f", with {percent_text(share)} of it bias" if share else ""
+    bias = f", with {percent_text(share)} of it bias" if share and share >= 0.01 else ""
     least, most = (ratio_text(math.sqrt(bound)) for bound in (effect.least, effect.most))
     margin = f" ({least} to {most} if the scores are off)" * (least != most and not partial)
     return (
