@@ -91,7 +91,7 @@ def test_odd_tensors_give_right_rows(tmp_path):
         ("scalar", [], 1, 0, 0, 0, -3, 3),
         ("strided", [3, 2], 6, 1, 0, 0, 5, 10),
     ]
-    assert rows(store, "select count(*), min(role) from format_errors") == [(5 * 12, "custom")]
+    assert rows(store, "select count(*), min(role) from format_errors") == [(5 * 15, "custom")]
     for tensor_id, name in rows(store, "select tensor_id, module from tensors"):
         torch.testing.assert_close(
             store.tensor(tensor_id), odd[name], rtol=0, atol=0, equal_nan=True

@@ -226,9 +226,9 @@ def test_refusals(store, options, words):
 
 
 def test_a_run_without_scores_says_what_to_capture(tmp_path):
-    with capture.attach(model := mlp(), tmp_path):
+    with capture.attach(model := mlp(), tmp_path, sensitivity=False):
         train_mlp(model)
-    with pytest.raises(InputError, match="sensitivity=True"):
+    with pytest.raises(InputError, match="leave sensitivity on"):
         analysis.plan(numscope.open(tmp_path), recipes=MX, low_share=0.5)
 
 

@@ -3,7 +3,11 @@ import torch
 from torch import nn
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx
 
+import numscope
 from numscope.analysis.precision.scores.gemms import read_scores
+from numscope.capture.scores import sampling
+from numscope.formats import parse_recipe
+from numscope.kernels.reduction import find_extent, rounded_rows
 from numscope.store.read.store import open_run
 from tests.analysis.planning.scored import scored
 from tests.capture.loops import (
@@ -28,18 +32,23 @@ def mxfp4(x):
 
 
 def expected_scores(x, weight, gradient):
-    def row_sizes(values):
-        return values.double().square().mean(1, keepdim=True).sqrt()
+    """The manual's sums, over whole operands that torchao has rounded. These have no bias."""
+    x, w, g = (tensor.double() for tensor in (x, weight, gradient))
 
-    products = {
-        "fprop": (x, weight, gradient.double()),
-        "dgrad": (gradient, weight.T, row_sizes(x)),
-        "wgrad": (gradient.T, x.T, row_sizes(weight)),
+    def squared_error(values):
+        return (mxfp4(values.float()) - values).square()
+
+    x_rows, w_rows = x.square().mean(1), w.square().mean(1)
+    by_token = g.square().T @ x.square()
+    together = (g.T @ x).square().sum(1) @ w_rows / (by_token.sum(1) @ w_rows)
+    wgrad = mxfp4(gradient.T) @ mxfp4(x.float().T).T - g.T @ x
+    scores = {
+        "fprop": (squared_error(x) * (g @ w).square()).sum() + (squared_error(w) * by_token).sum(),
+        "dgrad": x_rows @ squared_error(g) @ w.square().sum(1)
+        + together * squared_error(w.T).sum(0) @ by_token.mean(1),
+        "wgrad": wgrad.square().sum(1) @ w_rows,
     }
-    return {
-        gemm: ((mxfp4(a) @ mxfp4(b).T - a.double() @ b.double().T) * by).square().sum().item()
-        for gemm, (a, b, by) in products.items()
-    }
+    return {gemm: score.item() for gemm, score in scores.items()}
 
 
 def by_place(sink):
@@ -52,13 +61,13 @@ def by_place(sink):
 @pytest.mark.parametrize("scale", [None, 1024.0])
 def test_scores_are_those_of_torchaos_operands(scale):
     torch.manual_seed(0)
-    model, x, gradient = nn.Linear(64, 96), inputs(0, (2, 16, 64)), inputs(1, (32, 96)).detach()
+    model, x, gradient = nn.Linear(64, 32), inputs(0, (2, 16, 64)), inputs(1, (32, 32)).detach()
     scaler = torch.amp.GradScaler("cpu", scale or 1, enabled=bool(scale))
     with captured(model, **SETTINGS) as sink:
         scaler.scale((model(x).flatten(0, 1) * gradient).sum()).backward()
     expected = expected_scores(x.detach().flatten(0, 1), model.weight.detach(), gradient)
     assert {s.gemm: s.score for s in sink.sensitivity} == pytest.approx(expected, rel=1e-5)
-    assert {(s.tokens, s.in_features, s.out_features) for s in sink.sensitivity} == {(32, 64, 96)}
+    assert {(s.tokens, s.in_features, s.out_features) for s in sink.sensitivity} == {(32, 64, 32)}
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -140,3 +149,64 @@ def test_damage_does_not_depend_on_how_a_layer_is_scaled(tmp_path):
         return {gemm.key: gemm.damage["mxfp4"] for gemm in read_scores(open_run(store))[0]}
 
     assert damages(64) == pytest.approx(damages(1), rel=1e-5)
+
+
+def layer_scores(x, weight, gradient, recipes, step=0):
+    model = nn.Linear(*weight.shape[::-1], bias=False)
+    model.weight.data = weight
+    with captured(model, recipes=recipes, roles=["output"], start_step=step) as sink:
+        model(x.requires_grad_()).backward(gradient)
+    return {(s.recipe, s.gemm): s for s in sink.sensitivity}
+
+
+def heavy_tailed(rows, columns, seed):
+    """Its rows differ widely in size, and so do its columns."""
+    generator = torch.Generator().manual_seed(seed)
+    x, by_row, by_column = (
+        torch.randn(shape, generator=generator) for shape in ((rows, columns), (rows, 1), columns)
+    )
+    return x * (by_row + by_column).exp()
+
+
+def test_a_sample_of_lines_scores_like_the_whole_operands():
+    x, weight, gradient = (
+        heavy_tailed(512, 384, 0),
+        heavy_tailed(640, 384, 1),
+        heavy_tailed(512, 640, 2),
+    )
+    whole = expected_scores(x, weight, gradient)
+    samples = [layer_scores(x, weight, gradient, ["mxfp4"], step) for step in range(12)]
+    for gemm, score in whole.items():
+        ratios = torch.tensor([found["mxfp4", gemm].score / score for found in samples])
+        assert 0 < ratios.std() < 0.15
+        assert ratios.mean() == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.parametrize(
+    "recipe", ["fp8", "fp8_rowwise", "fp8_block2d", "nvfp4:square=true", "int4"]
+)
+def test_sampled_lines_are_rounded_as_in_the_whole(recipe):
+    x, recipe = heavy_tailed(700, 300, 0), parse_recipe(recipe)
+    run = recipe.block if recipe.square else 1
+    sample = sampling.draw(x.square().sum(1), run, torch.Generator().manual_seed(0))
+    [found] = rounded_rows(sample.of(x), [recipe], find_extent(x), None)
+    counts = sample.weights > 0
+    assert torch.equal(found[counts], sample.of(numscope.quantize(x, recipe))[counts])
+
+
+def test_a_line_that_outweighs_the_rest_is_always_in_the_sample():
+    sizes = torch.ones(10_000).index_fill(0, torch.tensor(1234), 1000)
+    for seed in range(20):
+        sample = sampling.draw(sizes, 1, torch.Generator().manual_seed(seed))
+        assert sample.weights[sample.lines == 1234].tolist() == [1]
+        assert sample.weights @ sizes[sample.lines] == pytest.approx(sizes.sum(), rel=1e-3)
+
+
+def test_flushing_a_softmaxs_small_gradients_is_a_bias_and_rounding_them_is_not():
+    x, weight = inputs(0, (256, 64)).detach() + 1, inputs(1, (128, 64)).detach() + 0.5
+    labels = nn.functional.one_hot(torch.arange(256) % 128)
+    gradient = (0.2 * inputs(2, (256, 128)).detach()).softmax(-1) - labels
+    found = layer_scores(x, weight, gradient, ["mxfp4", "mxfp4:rounding=stochastic"])
+    for gemm in ("dgrad", "wgrad"):
+        assert found["mxfp4", gemm].bias_share > 0.5
+        assert found["mxfp4:rounding=stochastic", gemm].bias_share == 0

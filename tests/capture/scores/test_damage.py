@@ -1,0 +1,121 @@
+"""Damage is that of the step's gradient, however the step is split, scaled or sharded."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import numscope
+from benchmarks.scores import Measured
+from numscope import capture
+from numscope.analysis.precision.scores.gemms import read_gemms
+from numscope.store.read.store import open_run
+from tests.capture.scores.steps import RECIPE, SETTINGS, classifier, effects, step
+from tests.ranks import on_ranks
+from tests.records import rows
+
+GEMMS = ("fprop", "dgrad", "wgrad")
+
+
+@pytest.fixture(scope="module")
+def scored(tmp_path_factory):
+    @functools.cache
+    def run(probe=False, **options):
+        folder = tmp_path_factory.mktemp("scores")
+        with capture.attach(model := classifier(), folder, probe=probe, **SETTINGS):
+            step(model, **options)
+        return effects(folder)
+
+    return run
+
+
+def assert_alike(found, expected, share):
+    for gemm in GEMMS:
+        assert found[gemm].gradient_error == pytest.approx(expected[gemm].gradient_error, rel=share)
+        assert found[gemm].size == pytest.approx(expected[gemm].size, rel=share)
+
+
+@pytest.mark.parametrize("gemm", GEMMS)
+def test_a_probe_predicts_the_error_that_simulation_gives(scored, gemm):
+    model, losses = classifier(), []
+
+    def loss():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.Tensor, "backward", lambda tensor: losses.append(tensor))
+            step(model)
+        return losses.pop()
+
+    measured = Measured(model, loss).damage({"default": {gemm: RECIPE}})
+    assert scored(probe=True)[gemm].gradient_error == pytest.approx(measured**0.5, rel=0.2)
+
+
+@pytest.mark.parametrize("probe", [False, True])
+def test_accumulation_changes_no_score(scored, probe):
+    assert_alike(scored(probe, parts=8), scored(probe), 0.2)
+
+
+@pytest.mark.parametrize("probe", [False, True])
+def test_a_gradscalers_scale_changes_no_score(scored, probe):
+    assert_alike(scored(probe, scaler=torch.amp.GradScaler("cpu", 2.0**14)), scored(probe), 1e-4)
+
+
+@pytest.mark.parametrize("probe", [False, True])
+def test_a_summed_cross_entropy_scores_like_a_mean(scored, probe):
+    assert_alike(scored(probe, factor=512), scored(probe), 0.01)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    on_ranks(Path(__file__).with_name("steps.py"), cwd=folder)
+    return folder / "numscope-data"
+
+
+@pytest.mark.parametrize("run", ["ddp", "fsdp", "tp", "ddp-probed", "unused-probed"])
+def test_two_ranks_score_like_one_process_with_their_whole_batch(scored, ranks, run):
+    assert_alike(effects(ranks, run), scored(probe="probed" in run), 0.2)
+
+
+def test_a_model_that_talks_to_other_ranks_is_not_probed_and_says_so(ranks):
+    query = "select distinct run, message from events order by 1"
+    found = dict(rows(numscope.open(ranks), query))
+    assert list(found) == ["fsdp-probed", "talkative-probed", "tp-probed"]
+    assert "sharded" in found["fsdp-probed"]
+    assert "talks to other ranks" in found["talkative-probed"]
+
+
+def gemms_of(folder):
+    return {g.key[::2]: g for g in read_gemms(open_run(numscope.open(folder)), None)}
+
+
+def test_a_flushed_gradient_is_lost_however_small_its_share(tmp_path):
+    class TwoPaths(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.loud, self.quiet = nn.Linear(64, 32), nn.Linear(64, 32)
+
+        def forward(self, x):
+            return self.loud(x) + 1e-7 * self.quiet(x)
+
+    with capture.attach(model := TwoPaths(), tmp_path, recipes=["fp16", "bf16"]):
+        step(model)
+    found = gemms_of(tmp_path)
+    assert found["quiet", "wgrad"].damage["fp16"] < 1e-12
+    assert found["quiet", "wgrad"].lost == {"fp16": (0, 1.0)}
+    assert found["loud", "wgrad"].lost == {}
+
+
+def test_a_step_without_any_weighted_gradient_is_left_out_of_the_mean(tmp_path):
+    def damage(steps):
+        model, folder = classifier(), tmp_path / str(steps)
+        head = model[4].weight.detach().clone()
+        with capture.attach(model, folder, start_step=2 - steps, **SETTINGS) as cap:
+            for factor in (0, 1)[-steps:]:
+                model[4].weight.data = head * factor
+                step(model)
+                cap.step()
+        return effects(folder)["wgrad"].damage
+
+    assert damage(2) == pytest.approx(damage(1))
