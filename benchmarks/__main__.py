@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.timing import FIGURES_FILE, FOLDER_VARIABLE, Figure
 
 HERE = Path(__file__).parent
-NAMES = sorted({path.stem for path in HERE.glob("[!_]*.py")} - {"timing", "gpu"})
+NAMES = sorted({path.stem for path in HERE.glob("[!_]*.py")} - {"timing", "gpu", "small_models"})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ import numscope
 from benchmarks.small_models import ARCHITECTURES, batch_loss
 from benchmarks.timing import report
 from numscope import analysis, capture
-from numscope.analysis.precision.verdicts import BADNESS
+from numscope.analysis.precision.grading.results import BADNESS, VerdictResult
 from numscope.formats import DEFAULT_RECIPES, Gemm
 
 PRETRAINED = {
@@ -75,7 +75,7 @@ class Measured:
         return [gradient.mul_(size.sqrt()) for gradient, size in zip(found, sizes, strict=True)]
 
 
-def predict(model: nn.Module, loss: Callable[[], Tensor], probe: bool) -> analysis.VerdictResult:
+def predict(model: nn.Module, loss: Callable[[], Tensor], probe: bool) -> VerdictResult:
     with tempfile.TemporaryDirectory() as folder:
         with capture.attach(model, folder, probe=probe, strict=True):
             loss().backward()
@@ -83,7 +83,7 @@ def predict(model: nn.Module, loss: Callable[[], Tensor], probe: bool) -> analys
         return analysis.verdicts(numscope.open(folder))
 
 
-def whole_recipes(name: str, measured: Measured, found: dict[str, analysis.VerdictResult]) -> None:
+def whole_recipes(name: str, measured: Measured, found: dict[str, VerdictResult]) -> None:
     errors = {recipe: measured.damage(recipe) ** 0.5 for recipe in DEFAULT_RECIPES}
     for method, result in found.items():
         ratios = [own.gradient_error / errors[own.recipe] for own in result.recipes]
@@ -101,7 +101,7 @@ def whole_recipes(name: str, measured: Measured, found: dict[str, analysis.Verdi
         report(what, wrong, "", at_most=0, detail=", ".join(listed))
 
 
-def by_layer(name: str, measured: Measured, found: dict[str, analysis.VerdictResult]) -> None:
+def by_layer(name: str, measured: Measured, found: dict[str, VerdictResult]) -> None:
     layers = random.Random(0).sample(list(measured.layers), min(SAMPLED, len(measured.layers)))
     for recipe in BY_LAYER:
         scored = {

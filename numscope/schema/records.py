@@ -284,6 +284,9 @@ class Sensitivity:
         "Random projections of the weight's gradient, which add up over calls. On one row of each",
         default=None,
     )
+    error_sketch: tuple[float, ...] | None = column(
+        "The same, of the error that rounding activations and their gradients makes", default=None
+    )
     probe_sketch: tuple[float, ...] | None = column(
         "The same, of what the probe weighs the weight's errors by. On one row of each GEMM",
         default=None,

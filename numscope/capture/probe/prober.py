@@ -45,7 +45,7 @@ class Prober(ModuleListener, StepListener):
             if layer.parent is not None:
                 self._forget(batch)
                 raise CannotProbeError(
-                    f"{layer.name} is called from outside the model. Attach a module whose forward "
+                    "a part of the model is called from outside it. Attach a module whose forward "
                     "pass does it all"
                 )
             self._admitted = batch
@@ -59,11 +59,11 @@ class Prober(ModuleListener, StepListener):
             frame.at_exit.append(functools.partial(self._note_output, batch))
 
     def step_finished(self) -> None:
-        if any(batch.backward_ran for batch in self._pending):
-            self._say("the gradients do not come from a call of `backward` on a loss")
         self.close()
 
     def close(self) -> None:
+        if any(batch.backward_ran for batch in self._pending):
+            self._say("the gradients do not come from a call of `backward` on a loss")
         for batch in list(self._pending):
             self._forget(batch)
 

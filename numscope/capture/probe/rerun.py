@@ -38,6 +38,8 @@ class ProbedPass:
         # for a gradient to reach its layer.
         self.weights: dict[int, tuple[int, bool]] = {}
         self.moved: dict[Hashable, dict[str, Tensor]] = {}
+        # The largest share by which the input of any layer that is scored so far has changed.
+        self.change: Tensor | None = None
 
     def note_weight(self, parameter: Tensor, matrix: Tensor, has_dgrad: bool) -> None:
         """`matrix` is a view or a cast of the parameter, as output × input features."""

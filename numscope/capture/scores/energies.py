@@ -14,7 +14,7 @@ import torch.nn.functional as functional
 from torch import Tensor
 
 from numscope.capture.scores import sampling
-from numscope.capture.scores.sampling import Sample, times, times_squares
+from numscope.capture.scores.sampling import ERROR_SKETCH, LINES, Sample, times, times_squares
 from numscope.formats import Gemm, Recipe
 from numscope.formats.recipes import HADAMARD_SIZE
 from numscope.kernels.delayed import AmaxHistory
@@ -24,8 +24,8 @@ from numscope.kernels.reduction import find_extent, rounded_rows
 STRETCHES = 8
 # Errors that add up over tokens count as a bias from this many standard deviations of chance.
 SIGNIFICANT = 4.0
-# Recipes are weighed together, up to this many values of an operand's sample.
-STACKED = 2**19
+# Two samples of features, or a stack of recipes, may have this share of the layer's values, within limits.
+WORKING_SHARE, MIN_WORKING, MAX_WORKING = 1 / 32, 2**17, 2**19
 
 Pair = tuple[Recipe, Recipe]
 Histories = Callable[[str, Recipe], AmaxHistory]
@@ -62,6 +62,8 @@ class _Importance(NamedTuple):
     # Two tokens' errors in the result act together as Σ (error × `features`), times `tokens`.
     features: Tensor | float | None = None
     tokens: Tensor | float = 1.0
+    # Random projections of the tokens, whose products are `tokens` on average.
+    projected: Tensor | float = 1.0
 
 
 class _Errors(NamedTuple):
@@ -74,17 +76,20 @@ class _Errors(NamedTuple):
 
 
 class LayerEnergies:
-    """Weighs rounding errors in one call of a layer. Its operands are matrices."""
+    """Weighs rounding errors in one call of a layer. Its operands are matrices.
+
+    Calls with one `seed` have sketches that add up, as over a step's micro-batches and ranks.
+    """
 
     def __init__(
         self,
         operands: dict[str, Tensor],
         tangents: Tangents | None,
-        generator: torch.Generator,
+        seed: int,
         histories: Histories,
     ) -> None:
         self._operands, self._tangents = operands, tangents
-        self._generator, self._histories = generator, histories
+        self._seed, self._histories = seed, histories
         x, w, g = self._x, self._w, self._g = [
             operands[role] for role in ("input", "weight", "grad_output")
         ]
@@ -99,12 +104,13 @@ class LayerEnergies:
             "inputs": times_squares(self._g_rows, x),
         }
         self._samples: dict[tuple[str, int], Sample] = {}
+        self._working = max(MIN_WORKING, int(WORKING_SHARE * (x.numel() + w.numel() + g.numel())))
         self._extents: dict[str, Tensor] = {}
 
     @functools.cached_property
     def gradient(self) -> Tensor:
         """The weighted energy of the weight's gradient, and the part of it that is noise."""
-        outputs = self._sample("outputs", 1)
+        outputs = self._sample("outputs")
         columns, weights = outputs.of(self._g.mT).float(), self._row_weights(outputs)
         stretches = zip(columns.chunk(STRETCHES, 1), self._x.chunk(STRETCHES), strict=True)
         total, apart, count = columns.new_zeros(()), columns.new_zeros(()), 0
@@ -120,29 +126,29 @@ class LayerEnergies:
         """The energy that the output would have if the weight's signs were random."""
         return self._mean_squares.sum() * self._x_rows.sum()
 
-    def sketches(self, seed: int) -> Tensor:
+    def sketches(self) -> Tensor:
         """Project the weight's gradient, then what a probe weighs the weight's errors by."""
-        scales = self._mean_squares.sqrt()
+        scales, seed = self._mean_squares.sqrt(), self._seed
         x, g = sampling.project(self._x, seed), sampling.project(self._g, seed + 1, scales)
         pairs = [(x, g)]
         if tangents := self._tangents:
             pairs.append((x, sampling.project(tangents.grad_output, seed + 1, scales)))
             pairs.append((sampling.project(tangents.input, seed), g))
-        return torch.stack([(a * b).sum(1) for a, b in pairs])
+        return torch.stack([torch.einsum("st,st->s", a, b) for a, b in pairs])
 
     def labelled(self) -> Tensor:
         """Count the tokens with a gradient. Beside that, give their weight in a cross-entropy.
 
         The weight is 0 unless the gradient looks like that of logits: one value against the rest.
         """
-        rows = self._sample("tokens", 1).of(self._g).float()
+        rows = self._sample("tokens").of(self._g).float()
         sizes = rows.abs()
         peak = sizes.amax(1)
         fits = (sizes.sum(1) <= 2.5 * peak) & (rows.sum(1).abs() <= 0.1 * peak)
         return torch.stack([self._g_rows.ne(0).sum(), peak.amax() * (fits.float().mean() > 0.5)])
 
     def weigh(self, gemm: Gemm, pairs: Sequence[Pair]) -> Tensor:
-        """Return a row of `Energies` for each pair of recipes."""
+        """Return a row for each pair of recipes: its `Energies`, then the sketch of its error."""
         alike: dict[tuple[int, int, int], list[int]] = collections.defaultdict(list)
         length = {Gemm.FPROP: self._x.shape[1], Gemm.DGRAD: len(self._w), Gemm.WGRAD: len(self._x)}
         for index, pair in enumerate(pairs):
@@ -158,9 +164,14 @@ class LayerEnergies:
             rows.update(zip(indices, found, strict=True))
         return torch.stack([rows[index] for index in range(len(pairs))])
 
-    def _sample(self, lines: str, run: int) -> Sample:
+    def _sample(self, lines: str, run: int = 1) -> Sample:
         if (lines, run) not in self._samples:
-            self._samples[lines, run] = sampling.draw(self._sizes[lines], run, self._generator)
+            # A feature's values are as many as the tokens, which may dwarf a narrow layer.
+            fitting = LINES if lines == "tokens" else self._working // (2 * len(self._x))
+            count, sizes = min(LINES, max(LINES // 4, fitting)), self._sizes[lines]
+            seed = self._seed + list(self._sizes).index(lines)
+            generator = torch.Generator(sizes.device).manual_seed(seed)
+            self._samples[lines, run] = sampling.draw(sizes, run, generator, count)
         return self._samples[lines, run]
 
     def _row_weights(self, outputs: Sample) -> Tensor:
@@ -176,7 +187,7 @@ class LayerEnergies:
         given = [s.of(m) for s, m in zip((left, right), self._matrices(gemm), strict=True)]
         given = [functional.pad(x, (0, padding)) if padding else x.contiguous() for x in given]
         exact = [x.float() for x in given]
-        size = max(1, STACKED // max(x.numel() for x in given))
+        size = max(1, min(self._working, MAX_WORKING) // max(x.numel() for x in given))
         for start in range(0, len(pairs), size):
             recipes = zip(*pairs[start : start + size], strict=True)
             errors = [
@@ -207,14 +218,16 @@ class LayerEnergies:
             of_result = tokens.of(self._x_rows)[:, None] / width
             together = (self.gradient[0] / self._sizes["outputs"].sum()).nan_to_num(1, 1)
             of_weight = self._g_columns * (together / width)
-            own = _Importance(of_result * self._w_rows, of_weight, 1.0, x @ x.mT / width)
+            projected = sampling.project(x, self._seed)[:ERROR_SKETCH].mT * width**-0.5
+            alike = x @ x.mT / width
+            own = _Importance(of_result * self._w_rows, of_weight, 1.0, alike, projected)
         importances = [own]
         if self._tangents:
             tangent = self._tangents.grad_output if gemm is Gemm.FPROP else self._tangents.input
             rows, columns = tokens.of(tangent).float(), features.of(tangent.mT).float()
             squares = times(rows, weight).square_(), times(columns, activation).square_()
             importances.append(_Importance(*squares, tokens.of(columns.mT)))
-        return functools.partial(_weigh_by, importances, of_result)
+        return functools.partial(_weigh_by, importances, of_result, features.signs(self._seed + 2))
 
     def _wgrad(self, outputs: Sample, inputs: Sample, errors: _Errors) -> Tensor:
         g, x, of_g, of_x = errors
@@ -226,7 +239,9 @@ class LayerEnergies:
         by_chance = (from_g * (from_x + columns @ x.square())).sum(1) + from_x @ (rows @ g.square())
         bias = (score - 1.5 * by_chance).clamp(min=0)
         sums = [score, score, torch.zeros_like(score), bias, self.gradient[0].expand_as(score)]
-        return _with_results(sums, outputs, inputs, exact, error)
+        left, right = outputs.signs(self._seed + 1) * rows.sqrt(), inputs.signs(self._seed)
+        sketch = (left @ error * (right * columns.sqrt())).sum(2)
+        return _with_results(sums, outputs, inputs, exact, error, sketch)
 
 
 # The lines of each GEMM's left and right operand.
@@ -249,6 +264,7 @@ def _rows(matrix: Tensor) -> Tensor:
 def _weigh_by(
     importances: list[_Importance],
     of_result: Tensor,
+    signs: Tensor,
     tokens: Sample,
     features: Sample,
     errors: _Errors,
@@ -258,19 +274,21 @@ def _weigh_by(
     exact, from_x = x @ w.mT, of_x @ w.mT
     error = torch.baddbmm(from_x, x + of_x, of_w.mT)
     of_x, of_w = of_x.square_().flatten(1), of_w.square_().flatten(1)
-    scores = []
+    scores, sketch = [], exact.new_zeros(len(error), ERROR_SKETCH)
     for own in importances:
         from_weight = of_w @ (own.weight * features.weights[:, None]).flatten()
         bias = torch.zeros_like(from_weight)
         if own.features is not None:
             scales = tokens.weights[:, None] * features.weights.sqrt() * own.features
-            bias = _shared_by_tokens(from_x * scales, own.tokens)
+            terms = from_x * scales
+            bias = _shared_by_tokens(terms, own.tokens)
+            sketch = (terms @ signs.mT * own.projected).sum(1)
         scores.append(
             of_x @ (own.activation * tokens.weights[:, None]).flatten() + from_weight + bias
         )
     signal = tokens.weights @ (exact.square() * of_result) @ features.weights
     sums = [scores[0], scores[-1], from_weight, bias, signal.expand_as(bias)]
-    return _with_results(sums, tokens, features, exact, error)
+    return _with_results(sums, tokens, features, exact, error, sketch)
 
 
 def _shared_by_tokens(terms: Tensor, likeness: Tensor | float) -> Tensor:
@@ -282,9 +300,11 @@ def _shared_by_tokens(terms: Tensor, likeness: Tensor | float) -> Tensor:
 
 
 def _with_results(
-    sums: list[Tensor], left: Sample, right: Sample, exact: Tensor, error: Tensor
+    sums: list[Tensor], left: Sample, right: Sample, exact: Tensor, error: Tensor, sketch: Tensor
 ) -> Tensor:
     """Complete the rows of `Energies`. In float32, a vanishing gradient's square would be 0."""
     results = torch.stack([error, exact.expand_as(error), exact + error], 1).double().square_()
     plain = results @ right.weights.double() @ left.weights.double()
-    return torch.cat([torch.stack(sums, 1).double(), plain], 1)
+    return torch.cat(
+        [torch.stack(sums, 1).double(), plain, sketch.double() * ERROR_SKETCH**-0.5], 1
+    )

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as functional
 from torch import Tensor
 
-# A sample has this many lines. Recipes with square blocks take whole runs of lines, and need more.
-LINES, LINES_IN_RUNS, MIN_RUNS = 64, 128, 2
+# A sample has this many lines. Recipes with square blocks take twice as many, in whole runs.
+LINES, MIN_RUNS = 64, 2
 # A piece has this many values, or this share of its matrix.
-PIECE, PIECES = 2**18, 32
-SKETCH = 64
+PIECE, PIECES = 2**17, 32
+# The projections in a gradient's sketch, and in that of a recipe's error.
+SKETCH, ERROR_SKETCH = 64, 32
 
 
 class Sample(NamedTuple):
@@ -20,6 +21,8 @@ class Sample(NamedTuple):
     lines: Tensor | None
     # How many lines each one stands for.
     weights: Tensor
+    # The lines that it was drawn from.
+    total: int
 
     def of(self, x: Tensor) -> Tensor:
         """Select the sample along the first dimension."""
@@ -29,16 +32,22 @@ class Sample(NamedTuple):
             return x.mT.index_select(1, self.lines).mT.contiguous()
         return x.index_select(0, self.lines)
 
+    def signs(self, seed: int) -> Tensor:
+        """Give each line `ERROR_SKETCH` random signs, which it has in any other sample too."""
+        signs = _signs(self.total, seed, self.weights.device)[:ERROR_SKETCH]
+        return (signs if self.lines is None else signs[:, self.lines]).float()
 
-def draw(sizes: Tensor, run: int, generator: torch.Generator) -> Sample:
+
+def draw(sizes: Tensor, run: int, generator: torch.Generator, lines: int = LINES) -> Sample:
     """Draw runs of lines, each with a chance that follows its size. Large ones are always taken.
 
-    This is priority sampling, which needs no wait for the device.
+    This is priority sampling. It needs no wait for the device, and from like sizes and one seed it
+    draws nearly the same lines.
     """
-    count = LINES if run == 1 else max(MIN_RUNS, LINES_IN_RUNS // run)
+    count = lines if run == 1 else max(MIN_RUNS, 2 * lines // run)
     total = len(sizes)
     if total <= count * run:
-        return Sample(None, torch.ones_like(sizes))
+        return Sample(None, torch.ones_like(sizes), total)
     by_run = sizes if run == 1 else functional.pad(sizes, (0, -total % run)).view(-1, run).sum(1)
     # A small line may still have a large error, so each keeps some chance.
     shares = (by_run / by_run.sum()).nan_to_num_(0, 0) + 0.1 / len(by_run)
@@ -51,11 +60,11 @@ def draw(sizes: Tensor, run: int, generator: torch.Generator) -> Sample:
     each = (shares.sum() - (own * certain).sum()) / (~certain).sum()
     weights = torch.where(certain, 1, each / own)
     if run == 1:
-        return Sample(chosen, weights)
-    lines = chosen[:, None] * run + torch.arange(run, device=chosen.device)
+        return Sample(chosen, weights, total)
+    taken = chosen[:, None] * run + torch.arange(run, device=chosen.device)
     # A short last run is filled with copies that count for nothing, and change no block's scale.
     return Sample(
-        lines.clamp(max=total - 1).flatten(), (weights[:, None] * (lines < total)).flatten()
+        taken.clamp(max=total - 1).flatten(), (weights[:, None] * (taken < total)).flatten(), total
     )
 
 

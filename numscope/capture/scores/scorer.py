@@ -1,7 +1,6 @@
 """Keeps each GEMM's operands until its gradient comes, scores them, and queues the records."""
 
-import functools
-import zlib
+import time
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,14 +10,16 @@ from torch import Tensor
 from numscope.capture.output.record_queue import RecordQueue
 from numscope.capture.scores.energies import Energies, Histories, LayerEnergies, Tangents
 from numscope.capture.scores.operands import Held, Holder
+from numscope.capture.scores.sampling import row_energies
 from numscope.formats import Gemm, Recipe
 from numscope.kernels.delayed import AmaxHistory, SingleStepHistory, WarmHistory
 from numscope.kernels.heads import Pieces
 from numscope.kernels.transfer import Transfer
 from numscope.schema.jobs import Identity
-from numscope.schema.records import Record, Sensitivity
+from numscope.schema.records import Event, Record, Sensitivity
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
+from numscope.tracing.error_log import log
 from numscope.tracing.sharding import find_placement
 from numscope.tracing.tensors import (
     AS_GIVEN,
@@ -34,7 +35,11 @@ MAX_HEADS, SAMPLED_PROBABILITIES = 8, 2**22
 # small enough to be linear.
 EPSILON = 0.02
 # If that changes a layer's input by more than this share, the two passes differ in something else.
-MAX_CHANGE = 0.3
+MAX_CHANGE = 0.5
+_DISTRUSTED = (
+    "Some scores are estimates, as the probe's pass differs too much from the real one. The model "
+    "may draw from a random generator that none of its modules holds."
+)
 
 Operands = dict[str, Tensor]
 
@@ -42,7 +47,7 @@ Operands = dict[str, Tensor]
 class Scorer:
     def __init__(self, attention: bool, identity: Identity, queue: RecordQueue) -> None:
         self.attention, self._identity, self._queue = attention, identity, queue
-        self._holder = Holder()
+        self._holder, self._has_distrusted = Holder(), False
         # Delayed scaling's history of each operand, and the last step that added to it.
         self._histories: dict[Hashable, tuple[AmaxHistory, int]] = {}
 
@@ -189,19 +194,17 @@ class Scorer:
             call.layer,
             product == "linear",
         )
-        place = batch.step, batch.number, identity.rank, layer.name, call.number, call.expert
-        generator = torch.Generator(x.device).manual_seed(zlib.crc32(repr(place).encode()))
         pairs = {gemm: [s.of(gemm).operands(is_linear) for s in schemes] for gemm in gemms}
         with torch.autocast(x.device.type, enabled=False):
             tangents, change = _tangents(call, samples[0]) if is_linear else (None, None)
             # A sample of heads has no history of its own.
             histories = self._delayed_histories(call) if is_linear else lambda *_: WarmHistory()
-            each = [LayerEnergies(own, tangents, generator, histories) for own in samples]
+            each = [LayerEnergies(own, tangents, 3 * batch.step, histories) for own in samples]
             found = {
                 "sums": sum(torch.stack([own.weigh(*p) for p in pairs.items()]) for own in each),
                 "gradient": sum(own.gradient for own in each),
                 "random_output": sum(own.random_output for own in each),
-                "sketches": each[0].sketches(2 * batch.step) if is_linear else None,
+                "sketches": each[0].sketches() if is_linear else None,
                 "labelled": _count_labelled(call, each[0] if is_linear else None),
                 "scale": scale,
                 "change": change,
@@ -209,7 +212,7 @@ class Scorer:
         results = {
             k: v.to(x.device, non_blocking=True) for k, v in found.items() if torch.is_tensor(v)
         }
-        transfer, errors = Transfer(x.device), self._queue.errors
+        transfer = Transfer(x.device)
         shared: dict[str, Any] = {
             "attempt": identity.attempt,
             "step": batch.step,
@@ -231,14 +234,14 @@ class Scorer:
         def finish() -> list[Record]:
             values = dict(zip(results, transfer.fetch(*results.values()), strict=True))
             probed = "change" in values and bool(values["change"] <= MAX_CHANGE)
-            if "change" in values and values["change"] > MAX_CHANGE:
-                errors.notice(
-                    "probe_skipped",
-                    f"The probe's pass differs too much from the real one at {shared['module']}, "
-                    "perhaps by a random generator of the model's own. Such scores are estimates.",
-                    once="change",
-                )
-            return _records(shared, gemms, [s.name for s in schemes], values, factor, probed)
+            records = _records(shared, gemms, [s.name for s in schemes], values, factor, probed)
+            if "change" in values and not probed and not self._has_distrusted:
+                # This runs on the writer's thread, which may take no more from the queue.
+                self._has_distrusted = True
+                log.warning("numscope: %s", _DISTRUSTED)
+                moment = shared["attempt"], shared["step"], shared["rank"], time.time()
+                records.append(Event(*moment, "probe_skipped", _DISTRUSTED))
+            return records
 
         self._queue.put_tensor(finish, sum(result.nbytes for result in results.values()))
 
@@ -255,7 +258,7 @@ def _is_trained(call: LayerCall) -> bool:
 
 
 def _tangents(call: LayerCall, operands: Operands) -> tuple[Tangents | None, Tensor | None]:
-    """Find a probed call's tangents, and the share by which the probe changed its input."""
+    """Find a probed call's tangents, and the most that the probe changed an input from here on."""
     moved = call.batch.probe.take(call) if call.batch.probe else {}
     if any(
         role not in moved or moved[role].shape != operands[role].shape for role in Tangents._fields
@@ -270,8 +273,15 @@ def _tangents(call: LayerCall, operands: Operands) -> tuple[Tangents | None, Ten
             for role in Tangents._fields
         )
     )
-    size = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
-    return tangents, (EPSILON * size(tangents.input) / size(x.float())).nan_to_num(0)
+    change, probe = (
+        (EPSILON * (row_energies(tangents.input).sum() / row_energies(x).sum()).sqrt()).nan_to_num(
+            0
+        ),
+        call.batch.probe,
+    )
+    # What spoils a later layer's input spoils this one's gradient.
+    probe.change = change if probe.change is None else change.maximum(probe.change.to(x.device))
+    return tangents, probe.change
 
 
 def _count_labelled(call: LayerCall, energies: LayerEnergies | None) -> Tensor | None:
@@ -301,7 +311,9 @@ def _records(
     labelled, token_weight = values["labelled"].tolist() if "labelled" in values else (0, 0)
     energy, noise = values["gradient"].tolist()
     sketches = (values["sketches"] / scale).tolist() if "sketches" in values else []
-    sums = [[Energies(*row) for row in rows] for rows in values["sums"].tolist()]
+    count = len(Energies._fields)
+    sums = [[Energies(*row) for row in rows] for rows in values["sums"][..., :count].tolist()]
+    of_errors = (values["sums"][..., count:] / scale).tolist()
     shared = shared | {
         "labelled_tokens": int(labelled) or None,
         "token_weight": _ratio(token_weight, scale) or None,
@@ -310,11 +322,12 @@ def _records(
         "alignment": _ratio(sums[0][0].exact, values["random_output"].item()),
     }
     records: list[Record] = []
-    for gemm, rows in zip(gemms, sums, strict=True):
+    for gemm, rows, projections in zip(gemms, sums, of_errors, strict=True):
         has_probe = probed and gemm is not Gemm.WGRAD
         # A probe that is not trusted leaves no shares, as those are of its own score.
         has_shares = has_probe or gemm is Gemm.WGRAD or "change" not in values
-        for recipe, own in zip(recipes, rows, strict=True):
+        has_sketch = has_shares and bool(sketches)
+        for recipe, own, of_error in zip(recipes, rows, projections, strict=True):
             is_first = recipe == recipes[0] and bool(sketches)
             records.append(
                 Sensitivity(
@@ -328,6 +341,7 @@ def _records(
                     probe_score=own.best * unit if has_probe else None,
                     weight_share=_ratio(own.from_weight, own.best) * has_shares,
                     bias_share=_ratio(own.from_bias, own.best) * has_shares,
+                    error_sketch=tuple(of_error) if has_sketch and any(of_error) else None,
                     gradient_sketch=tuple(sketches[0]) if is_first and gemm is Gemm.FPROP else None,
                     probe_sketch=(
                         tuple(sketches[1 + (gemm is Gemm.DGRAD)])

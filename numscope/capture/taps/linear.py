@@ -29,9 +29,7 @@ def tap_linear(
     if tap is None:
         return
     is_plain = not (is_wrapper(local(matrix)) or frame.in_own_function)
-    if is_plain and output.grad_fn is None:
-        tap = tap.replace(operands=None)
-    elif is_plain and tap.call.operands is not None and saves_left_operand(output.grad_fn, since):
+    if is_plain and tap.call.operands is not None and saves_left_operand(output.grad_fn, since):
         tap = tap.replace(saved_rows=ALL_ROWS)
     tap.record("input", x, OperandView(output.dtype))
     tap.record("weight", matrix, OperandView(output.dtype, found.transposed))

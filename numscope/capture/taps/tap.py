@@ -146,7 +146,12 @@ def _find_product(last: Node | None, since: int) -> tuple[Node, tuple[int, int]]
 
 
 def saves_left_operand(last: Node | None, since: int) -> bool:
-    """Return whether a product's node keeps its left operand where a score can read it."""
+    """Return whether a product's node keeps its left operand where a score can read it.
+
+    Without a node no gradient comes, so there too nothing else needs to keep it.
+    """
+    if last is None:
+        return True
     node, sides = _find_product(last, since) or (None, (0, 1))
     is_known = node is not None and node.name().rstrip("0123456789") in _PRODUCTS
     return bool(node and is_known and node.next_functions[sides[1]][0])

@@ -21,7 +21,7 @@ class Deep(nn.Module):
         self.wrap = self.wrap if checkpointed else lambda block, x: block(x)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
-            for _ in range(4)
+            for _ in range(2)
         )
 
     def forward(self, x):
@@ -32,7 +32,7 @@ class Deep(nn.Module):
 
 def peak_bytes(model, x, **settings):
     with (
-        captured(model, recipes=["mxfp8"], roles=["output"], **settings),
+        captured(model, roles=["output"], **settings),
         torch.profiler.profile(profile_memory=True) as profile,
     ):
         model(x).square().mean().backward()

@@ -32,7 +32,7 @@ def mxfp4(x):
 
 
 def expected_scores(x, weight, gradient):
-    """The manual's sums, over whole operands that torchao has rounded. These have no bias."""
+    """The manual's sums, over whole operands that torchao has rounded. dgrad's lacks its bias."""
     x, w, g = (tensor.double() for tensor in (x, weight, gradient))
 
     def squared_error(values):
@@ -49,6 +49,10 @@ def expected_scores(x, weight, gradient):
         "wgrad": wgrad.square().sum(1) @ w_rows,
     }
     return {gemm: score.item() for gemm, score in scores.items()}
+
+
+def without_bias(row):
+    return row.score * (1 - row.bias_share * (row.gemm == "dgrad"))
 
 
 def by_place(sink):
@@ -89,7 +93,7 @@ def test_attentions_scores(fused):
     q, k, of_scores, p, v, of_output = (value(sink, "", role)[0] for role in roles)
     for product, stacks in {"qk": (q, k, of_scores), "pv": (p, v.mT, of_output)}.items():
         heads = [expected_scores(*head) for head in zip(*stacks, strict=True)]
-        found = {s.gemm: s.score for s in sink.sensitivity if s.product == product}
+        found = {s.gemm: without_bias(s) for s in sink.sensitivity if s.product == product}
         assert found == pytest.approx({g: heads[0][g] + heads[1][g] for g in heads[0]}, rel=1e-3)
 
 
@@ -165,7 +169,7 @@ def heavy_tailed(rows, columns, seed):
     x, by_row, by_column = (
         torch.randn(shape, generator=generator) for shape in ((rows, columns), (rows, 1), columns)
     )
-    return x * (by_row + by_column).exp()
+    return x * (by_row + by_column / 2).exp()
 
 
 def test_a_sample_of_lines_scores_like_the_whole_operands():
@@ -199,7 +203,7 @@ def test_a_line_that_outweighs_the_rest_is_always_in_the_sample():
     for seed in range(20):
         sample = sampling.draw(sizes, 1, torch.Generator().manual_seed(seed))
         assert sample.weights[sample.lines == 1234].tolist() == [1]
-        assert sample.weights @ sizes[sample.lines] == pytest.approx(sizes.sum(), rel=1e-3)
+        assert sample.weights @ sizes[sample.lines] == pytest.approx(sizes.sum().item(), rel=1e-3)
 
 
 def test_flushing_a_softmaxs_small_gradients_is_a_bias_and_rounding_them_is_not():

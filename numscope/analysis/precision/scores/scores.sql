@@ -3,7 +3,13 @@
 -- $6 is the weight of a bias, and $7 lists how far off scores may be. See docs/scores.md.
 WITH weights AS (SELECT unnest($1) AS step, unnest($2) AS weight),
 chosen AS NOT MATERIALIZED (
-    SELECT *, hash(module, product, name, expert, shard) AS matrix FROM sensitivity
+    SELECT
+        *,
+        hash(module, product, name, expert, shard) AS matrix,
+        probe_score IS NOT NULL OR gemm = 'wgrad' AS exact,
+        CASE WHEN gemm = 'dgrad' AND NOT exact THEN 1 / greatest(alignment, 1) ELSE 1 END AS damping,
+        coalesce(probe_score, score * damping) AS best
+    FROM sensitivity
     WHERE list_contains($1, step) AND NOT superseded(run, attempt, step)
 ),
 calls AS (
@@ -60,21 +66,21 @@ coherences AS (
     )
     GROUP BY ALL
 ),
--- Data-parallel ranks average their gradients, and an expert may get no token on some of them.
+-- Data-parallel ranks average their gradients. Beyond them, tensor parallelism runs copies of the
+-- layers that it does not split.
 replicas AS (
-    SELECT step, coalesce(min(ranks) FILTER (expert IS NULL), max(ranks)) AS replicas
+    SELECT step, coalesce(max(ranks) FILTER (expert IS NULL AND shard > 0), max(ranks)) AS replicas
     FROM sums GROUP BY step
 ),
 matrices AS (
     SELECT
         sums.* EXCLUDE (energy, noise),
         replicas,
-        CASE WHEN expert IS NULL THEN ranks ELSE replicas END ** -2 AS averaged,
+        greatest(1, ranks / replicas) AS copies,
+        (replicas * copies) ** -2 AS averaged,
         coalesce(found.coherence, 1) AS together,
         averaged * together * sums.energy AS whole,
-        CASE WHEN sums.noise IS NOT NULL THEN least(whole, averaged * greatest(
-            sums.noise, sums.energy * (calls - together) / nullif(calls - 1, 0)
-        )) END AS its_noise
+        CASE WHEN noise IS NOT NULL THEN least(whole, averaged * copies * noise) END AS its_noise
     FROM sums JOIN replicas USING (step)
     LEFT JOIN (FROM coherences WHERE of_what = 'gradient') AS found USING (step, matrix)
 ),
@@ -97,23 +103,34 @@ totals AS (
 ),
 errors AS (
     SELECT
-        step, matrix, gemm, recipe,
-        probe_score IS NOT NULL OR gemm = 'wgrad' AS exact,
+        step, matrix, gemm, recipe, exact,
         sum(score) AS score,
         sum(best * (1 - coalesce(weight_share + bias_share, 0))) AS from_activations,
         sum(best * coalesce(weight_share, 0)) AS from_weight,
-        -- A bias is taken to point the same way in every call.
-        sum(sqrt(best * coalesce(bias_share, 0))) ** 2 AS from_bias,
+        sum(best * coalesce(bias_share, 0)) AS from_bias,
+        sum(sqrt(best * coalesce(bias_share, 0))) ** 2 AS if_all_agree,
         sum(error_ratio * coalesce(alignment * gradient_energy, 0)) AS passed_on,
         avg(error_ratio) AS error_ratio,
         sum(kept_ratio * tokens) / sum(tokens) FILTER (kept_ratio IS NOT NULL) AS kept_ratio
+    FROM chosen GROUP BY step, matrix, gemm, recipe, exact
+),
+-- The energy of the calls' errors when they are added up, and when they are not.
+shared_errors AS (
+    SELECT
+        step, matrix, gemm, recipe, exact,
+        sum(total ** 2) AS of_sum,
+        sum(squares) AS of_each
     FROM (
-        SELECT *, coalesce(
-            probe_score, score / CASE WHEN gemm = 'dgrad' THEN greatest(alignment, 1) ELSE 1 END
-        ) AS best
-        FROM chosen
+        SELECT
+            step, matrix, gemm, recipe, exact, slot,
+            sum(value * sqrt(damping)) AS total, sum(value::DOUBLE ** 2 * damping) AS squares
+        FROM (
+            SELECT *, unnest(error_sketch) AS value, generate_subscripts(error_sketch, 1) AS slot
+            FROM chosen SEMI JOIN (FROM sums WHERE calls > 1) USING (step, matrix)
+        )
+        GROUP BY ALL
     )
-    GROUP BY ALL
+    GROUP BY step, matrix, gemm, recipe, exact
 ),
 on_step AS (
     SELECT
@@ -123,13 +140,19 @@ on_step AS (
             WHEN gemm = 'fprop' THEN $3 * curvature / of_all
             ELSE coalesce(layer + 1, last_depth) / of_all
         END AS gain,
-        gain * from_activations AS averaging,
+        gain * copies * from_activations AS averaging,
         gain * from_weight * CASE
-            WHEN exact THEN coalesce(probed.coherence, 1) WHEN gemm = 'dgrad' THEN together ELSE 1
+            WHEN exact THEN coalesce(probed.coherence, 1) WHEN gemm = 'dgrad' THEN together
+            ELSE copies
         END + CASE WHEN exact OR gemm = 'dgrad' THEN 0
             ELSE $4 * averaged * together * passed_on / of_all
         END AS staying,
-        gain * from_bias AS bias,
+        coalesce(of_sum - copies * of_each, 0) AS in_common,
+        -- Some of that is chance, and a false find costs far more where tokens are sampled.
+        in_common - CASE WHEN gemm = 'wgrad' THEN 0.5 ELSE 4 END * copies * of_each AS evident,
+        gain * (
+            copies * from_bias + greatest(0, evident, least(in_common, if_all_agree - copies * from_bias))
+        ) AS bias,
         averaging / noise_share + staying + $6 * bias AS weighed,
         -- A resumed job may score other recipes.
         weight / recipe_weight AS share,
@@ -144,6 +167,7 @@ on_step AS (
         SEMI JOIN (FROM totals QUALIFY of_trained IS NOT NULL OR count(of_trained) OVER () = 0) USING (step)
         GROUP BY recipe
     ) USING (recipe)
+    LEFT JOIN shared_errors USING (step, matrix, gemm, recipe, exact)
     LEFT JOIN (SELECT * RENAME (of_what AS gemm) FROM coherences) AS probed USING (step, matrix, gemm)
 )
 SELECT
@@ -153,7 +177,7 @@ SELECT
     max(out_features) AS out_features,
     sum(share * calls / ranks / parts) AS calls,
     sum(share * tokens / ranks / parts) AS tokens,
-    sum(CASE WHEN gemm = 'fprop' THEN share * averaged * score * loss_terms / 2 ELSE 0 END) AS loss_gap,
+    sum(CASE WHEN gemm = 'fprop' THEN share * averaged * copies * score * loss_terms / 2 ELSE 0 END) AS loss_gap,
     sum(share * (averaging + staying + bias)) AS damage,
     sum(share * (averaging / noise_share + staying)) AS noise,
     sum(share * bias) AS bias,
