@@ -24,7 +24,7 @@ from numscope.kernels.reduction import find_extent, rounded_rows
 STRETCHES = 8
 # Errors that add up over tokens count as a bias from this many standard deviations of chance.
 SIGNIFICANT = 4.0
-# Two samples of features, or a stack of recipes, may have this share of the layer's values, within limits.
+# Two samples of features, or a stack of recipes, may have this share of the layer's values.
 WORKING_SHARE, MIN_WORKING, MAX_WORKING = 1 / 32, 2**17, 2**19
 
 Pair = tuple[Recipe, Recipe]

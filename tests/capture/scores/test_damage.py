@@ -22,10 +22,12 @@ GEMMS = ("fprop", "dgrad", "wgrad")
 @pytest.fixture(scope="module")
 def scored(tmp_path_factory):
     @functools.cache
-    def run(probe=False, **options):
+    def run(probe=False, steps=1, **options):
         folder = tmp_path_factory.mktemp("scores")
-        with capture.attach(model := classifier(), folder, probe=probe, **SETTINGS):
-            step(model, **options)
+        with capture.attach(model := classifier(), folder, probe=probe, every=1, **SETTINGS) as cap:
+            for _ in range(steps):
+                step(model, **options)
+                cap.step()
         return effects(folder)
 
     return run
@@ -53,7 +55,8 @@ def test_a_probe_predicts_the_error_that_simulation_gives(scored, gemm):
 
 @pytest.mark.parametrize("probe", [False, True])
 def test_accumulation_changes_no_score(scored, probe):
-    assert_alike(scored(probe, parts=8), scored(probe), 0.2)
+    # Each step has sketches of its own, whose errors average out.
+    assert_alike(scored(probe, 4, parts=8), scored(probe, 4), 0.2)
 
 
 @pytest.mark.parametrize("probe", [False, True])
