@@ -44,6 +44,8 @@ _STYLE: dict[Any, Any] = {
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers differ too.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+# Two of Tol's, so that each default recipe has its own.
+_MORE_COLOURS = ("#332288", "#882255")
 _MARKERS = "osD^vP*X<>h"
 _GRADE_COLOURS = {
     "safe": "#dcebfa",
@@ -217,4 +219,5 @@ def _plot() -> tuple[Figure, Axes]:
 
 
 def _look(index: int) -> dict[str, Any]:
-    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
+    colours = (*_COLOURS, *_MORE_COLOURS)
+    return {"color": colours[index % len(colours)], "marker": _MARKERS[index % len(_MARKERS)]}

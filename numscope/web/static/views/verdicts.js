@@ -31,11 +31,13 @@ export default {
   }]],
   render: (page, { values }) => [
     top(values),
-    values.only ? oneRecipe(page) : [summary(page), columns("", recipeTable(page), basis(page)), reasons(page)],
+    values.only ? oneRecipe(page) : [summary(page), columns("left", recipeTable(page), basis(page)), reasons(page)],
     !values.only && !isRolledUp(values) && map(page),
-    card(controls(page, values), matrix(page, values), pager(page, values), element("p.note", {}, page.legend), notes(page.notes)),
-    !values.only && element("div.card", { id: "reason", role: "status" },
-      element("p.muted", {}, "Point at a cell for its reason, and click it for its tensor. Click a recipe for the layers that cannot take it. Arrow keys move between cells.")),
+    // The reason sticks to the foot of the window only while the matrix is in it.
+    element("div.stack", {},
+      card(controls(page, values), matrix(page, values), pager(page, values), element("p.note", {}, page.legend), notes(page.notes)),
+      !values.only && element("div.card", { id: "reason", role: "status" },
+        element("p.muted", {}, "Point at a cell for its reason, and click it for its tensor. Click a recipe for the layers that cannot take it. Arrow keys move between cells."))),
   ],
   shown() {
     const holder = byId("matrix").parentNode;
