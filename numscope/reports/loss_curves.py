@@ -32,7 +32,7 @@ def draw_loss_curves(
         figure = Figure(figsize=(7, 5), layout="constrained")
         losses, gaps = figure.subplots(2, 1, sharex=True)
         figure.suptitle(printable(title), wrap=True)
-        lines, labels = losses.plot(reference, color="black", linewidth=1), ["baseline"]
+        lines, labels = losses.plot(reference, color="black", linewidth=2), ["baseline"]
         for number, own in enumerate(noise_runs):
             line = gaps.plot(_mean_gaps(own, reference, compared_steps), color="0.7", linewidth=1)
             lines, labels = (lines, labels) if number else (lines + line, [*labels, "noise runs"])
@@ -47,6 +47,7 @@ def draw_loss_curves(
             labels.append("limit")
             # Else a stalled run would flatten every other line.
             gaps.set_yscale("symlog", linthresh=limit)
+            gaps.yaxis.set_major_formatter("{x:g}")
         losses.set_ylabel("Loss")
         gaps.set(xlabel="Step", ylabel=f"Gap to the baseline, mean of {compared_steps} steps")
         figure.legend(lines, labels, loc="outside right center", frameon=False)

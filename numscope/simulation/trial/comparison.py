@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import stdtrit
 
+from numscope.simulation.trial.dependencies import MISSING
 from numscope.simulation.trial.results import Outcome, RecipeTrial, TrialResult
 from numscope.simulation.trial.runs import Ending, Record
 
@@ -14,10 +15,13 @@ MIN_STEPS, MIN_NOISE_RUNS = 20, 2
 CONFIDENCE = 0.95
 # The limit is a share of the loss, but within these shares of the loss's fall. Else a stall would
 # be level where the loss falls little, and a trifle would be behind where it falls to zero.
-LEAST_OF_FALL, MOST_OF_FALL = 0.0025, 0.1
+LEAST_OF_FALL, MOST_OF_FALL = 0.005, 0.1
 # The loss has fallen if it has by so many standard errors.
 CLEAR_FALL = 3
 
+_SOURCES = (".py", ".yaml", ".yml", ".json", ".toml")
+_NOT_FINITE = "The loss turns NaN or inf with no rounding at all. Mend that first."
+_UNSTABLE = "A harmless perturbation also makes training diverge or stop, so it is unstable."
 _PHRASES = {
     Outcome.LEVEL: ("{} is level with the baseline.", "{} are level with the baseline."),
     Outcome.BEHIND: ("{} falls behind.", "{} fall behind."),
@@ -72,11 +76,12 @@ def find_obstacle(baseline: Record, noise_runs: Sequence[Record]) -> str | None:
     return next(filter(None, mismatches), None)
 
 
-_NOT_FINITE = "The loss turns NaN or inf with no rounding at all. Mend that first."
-
-
 def find_mismatch(baseline: Record, other: Record) -> str | None:
-    """Return how a run's start or data differ from the baseline's, if they do."""
+    """Return how a run's code, start or data differ from the baseline's, if they do."""
+    for key, state in baseline.dependencies.items():
+        states = {state, other.dependencies.get(key, state)}
+        if key.endswith(_SOURCES) and len(states - {MISSING}) > 1:
+            return f"{key.partition(':')[2]} was edited between two runs. Run the trial again."
     if other.start != baseline.start:
         return (
             "The runs do not start from the same weights. Give the script a fixed seed, and keep "
@@ -128,7 +133,8 @@ class _Reference:
             return row(verdict=Outcome.FAILED, reason=record.error)
         losses, is_short = _curve(record), len(record.losses) < len(self.losses)
         mismatch = find_mismatch(self._baseline, record)
-        if record.start != self._baseline.start:
+        # If one rank stops on NaN, the others are ended, and their digests are lost.
+        if record.start != self._baseline.start and not record.stopped_on_nan:
             return row(verdict=Outcome.CANNOT_TELL, reason=str(mismatch))
         if (step := self._find_divergence(record)) is not None:
             verdict, reason = Outcome.DIVERGED, f"Its loss is NaN or inf from step {step} on."
@@ -232,11 +238,6 @@ class _Reference:
 
     def _last(self, losses: np.ndarray) -> np.ndarray:
         return losses[-self.window :]
-
-
-_UNSTABLE = (
-    "A harmless perturbation also makes training diverge or stop, so it is unstable as it is."
-)
 
 
 def _curve(record: Record) -> np.ndarray:

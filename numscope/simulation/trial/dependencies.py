@@ -13,6 +13,7 @@ from typing import Any
 
 from numscope.simulation.trial.journal import cache_folders
 
+MISSING = "missing"
 # A data set may have millions of files. Modules are noted beyond this.
 _MAX_PATHS = 2000
 # A larger file is known by its size and time.
@@ -98,14 +99,14 @@ def _state_of_path(path: str) -> str:
             return f"{found.st_size} {found.st_mtime_ns}"
         return _digest(Path(path).read_bytes())
     except (OSError, ValueError):
-        return "missing"
+        return MISSING
 
 
 def _state_of_listing(folder: str, is_made: Callable[[str], bool] = lambda path: False) -> str:
     try:
         paths = [path for path in Path(folder).iterdir() if path.name != "__pycache__"]
     except (OSError, ValueError):
-        return "missing"
+        return MISSING
     return _digest(repr(sorted(path.name for path in paths if not is_made(str(path)))))
 
 

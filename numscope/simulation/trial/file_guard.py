@@ -41,6 +41,7 @@ _OVERWRITERS = {
     "torch.jit:ScriptModule.save": (1, "f"),
     "torch.jit:RecursiveScriptModule.save": (1, "f"),
     "torch.export:save": (1, "f"),
+    "torch.distributed:FileStore.__init__": (1, "file_name"),
     "safetensors:serialize_file": (1, "filename"),
     "tokenizers:Tokenizer.save": (1, "path"),
 }
@@ -105,6 +106,14 @@ class FileGuard:
         finally:
             self._thread.unguarded = before
 
+    def protects(self, path: Path) -> bool:
+        """Return whether this is a file or a folder of the user's, or a link to one."""
+        with self.unguarded():
+            whole = _whole(path)
+            return not whole.startswith("/dev/std") and (
+                self._is_users(whole) or self._is_users(os.path.realpath(whole))
+            )
+
     # Where a path leads. These take whole paths, and return None for the path itself.
 
     def _is_free(self, path: str) -> bool:
@@ -116,7 +125,8 @@ class FileGuard:
         except (OSError, ValueError):
             return False
         is_stored = stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)
-        return is_stored and not self._is_free(path) and not self._journal.is_made(path)
+        is_made = self._journal.is_made(path) or self._journal.is_temporary(path)
+        return is_stored and not (self._is_free(path) or is_made)
 
     def _follow(self, path: str) -> str:
         """Return where a link points for the script, which may have replaced or removed it."""
@@ -138,6 +148,8 @@ class FileGuard:
 
     def _to_write(self, path: str, keeps: bool) -> str | None:
         """`keeps` says that the file's bytes are still needed."""
+        if self._journal.is_hidden(os.path.dirname(path)):
+            raise _error(errno.ENOENT, path)
         if not self._is_users(path):
             self._note_if_new(path)
             return None
@@ -334,6 +346,9 @@ class FileGuard:
         return self._to_write(path, keeps=False) or path
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "tempfile.mkdtemp":
+            with self.unguarded():
+                self._journal.note_temporary(_whole(args[0]))
         if event not in _AUDITED or self._thread.unguarded:
             return
         if event == "open" and not args[2] & _WRITES:
@@ -399,7 +414,7 @@ def _replace_everywhere(handlers: dict[str, Callable[..., Any]], thread: _Thread
             owner, _, method = name.rpartition(".")
             setattr(pkgutil.resolve_name(owner), method, _as_method(replacement))
         for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-            if function in able:
+            if id(function) in map(id, able):
                 able.add(replacement)
     for name, module in list(sys.modules.items()):
         # Imports go through these two, and must stay quick.

@@ -19,8 +19,8 @@ class Journal:
 
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder / "files"
-        self._made, self._copies, self._hidden = (
-            self._folder / name for name in ("made", "copies", "hidden")
+        self._made, self._cached, self._temporary, self._copies, self._hidden = (
+            self._folder / name for name in ("made", "cached", "temporary", "copies", "hidden")
         )
 
     def is_made(self, path: str) -> bool:
@@ -29,10 +29,18 @@ class Journal:
     def note_made(self, path: str) -> None:
         """Call it before the path is created."""
         if not self.is_made(path):
-            self._made.mkdir(parents=True, exist_ok=True)
-            # A link is written at once, so no crash leaves half of a path.
-            with contextlib.suppress(FileExistsError):
-                _entry(self._made, path).symlink_to(path)
+            # Asked now, as the script may have moved its caches.
+            if any(Path(path).is_relative_to(c) or c.is_relative_to(path) for c in cache_folders()):
+                _note(self._cached, path)
+            _note(self._made, path)
+
+    def is_temporary(self, path: str) -> bool:
+        """Return whether it is in a temporary folder, where all is the run's, whoever wrote it."""
+        return any(os.path.lexists(_entry(self._temporary, str(p))) for p in Path(path).parents)
+
+    def note_temporary(self, folder: str) -> None:
+        if not os.path.lexists(folder):
+            _note(self._temporary, folder)
 
     @property
     def has_changes(self) -> bool:
@@ -70,13 +78,14 @@ class Journal:
             for entry in list(self._made.iterdir()):
                 with contextlib.suppress(FileNotFoundError):
                     made.append((entry.readlink(), entry))
-        caches = cache_folders()
         # Files come before their folder.
         for path, entry in sorted(made, reverse=True):
+            if os.path.lexists(self._cached / entry.name):
+                continue
             try:
-                if any(path.is_relative_to(c) or c.is_relative_to(path) for c in caches):
-                    continue
-                if path.is_dir() and not path.is_symlink():
+                if os.path.lexists(self._temporary / entry.name):
+                    shutil.rmtree(path)
+                elif path.is_dir() and not path.is_symlink():
                     path.rmdir()
                 elif path.lstat().st_ctime <= last_alive + _GRACE_SECONDS:
                     path.unlink()
@@ -110,6 +119,13 @@ def cache_folders() -> list[Path]:
     found = [Path(os.path.realpath(os.path.expanduser(f))) for f in folders if f]  # noqa: PTH111
     # Else a run's checkpoints would stay, and the next would resume from them.
     return [folder for folder in found if not Path.cwd().is_relative_to(folder)]
+
+
+def _note(folder: Path, path: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    # A link is written at once, so no crash leaves half of a path.
+    with contextlib.suppress(FileExistsError):
+        _entry(folder, path).symlink_to(path)
 
 
 def _entry(folder: Path, path: str) -> Path:

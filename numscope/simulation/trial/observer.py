@@ -46,6 +46,7 @@ class Observer(StepListener, ModuleListener):
         self._model: nn.Module | None = None
         self._simulator: Simulator | None = None
         self._loss_scale: Tensor | None = None
+        self._has_scaler = False
         self._gave_nan: Tensor | None = None
         # Of the current step.
         self._losses: list[Tensor] = []
@@ -87,7 +88,12 @@ class Observer(StepListener, ModuleListener):
         if self._clock.step.ended or (self._losses and not self._clock.optimizers.any_is_ours()):
             self.step_finished()
         with torch_private.Isolated():
+            gradients = [
+                dense_values(p.grad) for p in self._model.parameters() if p.grad is not None
+            ]
             flags = [*(~loss.isfinite() for loss in self._losses), self._gave_nan]
+            # A scaler's overflows are no divergence.
+            flags += [] if self._has_scaler else [~each.isfinite().all() for each in gradients]
             return any(flag is not None and bool(flag) for flag in flags)
 
     def wants_passes(self) -> bool:
@@ -111,7 +117,7 @@ class Observer(StepListener, ModuleListener):
             frame.at_exit.append(self._note_output)
 
     def loss_scaled(self, scale: Tensor) -> None:
-        self._loss_scale = scale.clone()
+        self._loss_scale, self._has_scaler = scale.clone(), True
 
     def before_update(self, optimizer: Optimizer | None, owns: bool) -> None:
         if optimizer and self._run.perturbation:
@@ -173,7 +179,8 @@ class Observer(StepListener, ModuleListener):
         with torch_private.Isolated():
             floats = (x for x in _tensors_in(output) if x.is_floating_point() and not x.is_nested)
             if (first := next(floats, None)) is not None:
-                self._gave_nan = dense_values(first).isnan().any()
+                # Not -inf, which masks logits.
+                self._gave_nan = ~(dense_values(first) < torch.inf).all()
 
     def _note_miss(self, kind: str, message: str, once: object = None, **place: Any) -> None:
         if message not in self._record.misses:

@@ -26,7 +26,7 @@ class Ranks:
         self._store: Any = None
         self._rounds, self._starts_ranks = 0, nproc_per_node is not None
         self.rank, self._processes = 0, 1
-        is_launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+        is_launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
         if is_launched and self._starts_ranks:
             raise InputError("torchrun has started the ranks already. Leave out --nproc-per-node.")
         self._meets = is_launched or self._starts_ranks

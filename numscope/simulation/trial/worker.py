@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import multiprocessing.spawn
 import os
 import pickle
 import random
@@ -15,10 +16,12 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 import torch.multiprocessing
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import get_worker_info
 
 from numscope.capture.integrations.scripts import run_with
 from numscope.simulation.handle import Simulation
+from numscope.simulation.trial.commands import Command
 from numscope.simulation.trial.dependencies import Dependencies
 from numscope.simulation.trial.file_guard import FileGuard
 from numscope.simulation.trial.observer import Observer
@@ -39,7 +42,8 @@ class Worker:
         self._run, self._record, self._pid = run, Record(rank=rank), os.getpid()
         self._dependencies = Dependencies(os.environ)
         self._guard = FileGuard(run.folder, self._dependencies)
-        self._progress = run.progress(rank).open("wb", buffering=0)
+        self._progress = run.progress(rank).open("ab", buffering=0)
+        self._launcher = os.getppid()
 
     def work(self) -> NoReturn:
         run, record = self._run, self._record
@@ -73,9 +77,16 @@ class Worker:
             ending, error = Ending.FAILED, "The script trained no model in its own process."
         self._end(ending, error)
 
+    def guard_child(self) -> None:
+        """Guard a process of the script's own. It may load data or save, but not train."""
+        self._refuse_what_cannot_be_followed()
+        self._guard.install()
+        register_optimizer_step_pre_hook(lambda *_: self._end(Ending.REFUSED, _STARTS_RANKS))
+
     def _count_step(self) -> None:
         if os.getpid() != self._pid:
             self._end(Ending.REFUSED, _STARTS_RANKS)
+        self._die_if_orphaned()
         if len(self._record.losses) == 1:
             with self._guard.unguarded():
                 self._dependencies.note_modules()
@@ -93,9 +104,14 @@ class Worker:
                     stream.flush()
             record.save(self._run.record(record.rank))
         # Other ranks may still need this one's connections. The launcher ends them all together.
-        while ending is Ending.FINISHED:
-            signal.pause()
+        while ending is Ending.FINISHED and os.getpid() == self._pid:
+            self._die_if_orphaned()
+            time.sleep(1)
         os._exit(0)
+
+    def _die_if_orphaned(self) -> None:
+        if os.getppid() != self._launcher:
+            os.killpg(self._pid, signal.SIGKILL)
 
     def _refuse_what_cannot_be_followed(self) -> None:
         def refuse(message: str, *args: Any, **kwargs: Any) -> NoReturn:
@@ -109,15 +125,40 @@ class Worker:
             setattr(owner, name, functools.partial(refuse, message))
         script = Path(self._run.script).resolve()
 
-        def refuse_relaunch(event: str, args: tuple[Any, ...]) -> None:
-            """Lightning, for one, starts the script again for each further rank."""
-            if event == "subprocess.Popen":
-                program, *words = map(os.fsdecode, args[1])
-                is_launcher = Path(program).name.startswith(("python", "torchrun", "accelerate"))
-                if is_launcher and any(os.path.realpath(word) == str(script) for word in words):
+        def check_command(event: str, args: tuple[Any, ...]) -> None:
+            if event not in ("os.system", "subprocess.Popen"):
+                return
+            with self._guard.unguarded():
+                command = Command(event, args)
+                if command.starts(script):
                     refuse(_STARTS_RANKS)
+                for path in filter(self._guard.protects, command.changed_paths()):
+                    refuse(
+                        f"The script runs `{command.text}`, which would change {path}, and a trial "
+                        "cannot redirect another program. Use shutil for that, or give the script "
+                        "a new folder to write to."
+                    )
 
-        sys.addaudithook(refuse_relaunch)
+        sys.addaudithook(check_command)
+        prepare = multiprocessing.spawn.get_preparation_data
+        multiprocessing.spawn.get_preparation_data = lambda name: {
+            "numscope": _GuardInChild(self._run, self._record.rank),
+            **prepare(name),
+        }
+
+
+class _GuardInChild:
+    """Guards the process that unpickles it, which is one that multiprocessing has spawned."""
+
+    def __init__(self, run: Run, rank: int) -> None:
+        self._arguments = run, rank
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _guard_child, self._arguments
+
+
+def _guard_child(run: Run, rank: int) -> None:
+    Worker(run, rank).guard_child()
 
 
 def _seed(seed: int) -> None:
