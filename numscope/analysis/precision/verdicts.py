@@ -60,7 +60,7 @@ def judge(scope: Scope, errors: OverflowResult, thresholds: Thresholds) -> Verdi
     return VerdictResult(
         run=errors.run,
         steps=errors.steps,
-        notes=(*missing.notes, *errors.notes, *_filter_notes(scope, judged)),
+        notes=tuple(dict.fromkeys([*missing.notes, *errors.notes, *_filter_notes(scope, judged)])),
         summary=" ".join(answer.sentences),
         answer=answer,
         recipes=tuple(own.whole for own in judged),

@@ -129,7 +129,8 @@ def test_a_lost_step_makes_a_scored_recipe_unknown(stored):
     store = stored([gemm("a", 0.0)], Missed(0, 1, 0, "dropped", "The store was behind."))
     result = analysis.verdicts(store)
     assert result.recipes[0].verdict == "unknown"
-    assert "is safe" not in result.summary.partition(".")[0]
+    assert result.summary.startswith("e4m3 is unknown")
+    assert sum("The store was behind" in note for note in result.notes) == 1
 
 
 def test_damage_that_cannot_be_weighed_is_shown_and_not_graded(stored):

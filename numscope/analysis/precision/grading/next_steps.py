@@ -90,7 +90,7 @@ def next_steps(
     usable = [own for own in scored if not _is_users_own(scope, own.whole.recipe)]
     saved = {own.whole.recipe: _bits_saved(scope, own.whole.recipe) for own in usable}
     usable.sort(key=lambda o: -saved[o.whole.recipe] * (1 - (o.whole.keep_high_share or 0.0)))
-    plans = (_plan(scope, own) for own in usable if not evidence.left_out[own.whole.recipe])
+    plans = (_plan(scope, own, evidence) for own in usable)
     if plan := next(filter(None, plans), None):
         yield plan
     if tried := _worth_a_trial([own.whole for own in usable], saved) + [PLAN_FILE] * bool(plan):
@@ -128,14 +128,14 @@ def _on_run(scope: Scope, why: str, command: str, words: list[str]) -> NextStep:
     return NextStep(why, line, True)
 
 
-def _plan(scope: Scope, judged: Judged) -> NextStep | None:
+def _plan(scope: Scope, judged: Judged, evidence: Evidence) -> NextStep | None:
     """Plan as many FLOPs low as `keep_high` leaves, if `plan` can cover the same layers."""
     where, whole = scope.where, judged.whole
     narrowed = where.modules or where.layers or where.components or unfollowed_fields(scope)
-    if narrowed or not is_safe_in_part(judged):
+    if narrowed or evidence.left_out[whole.recipe] or not is_safe_in_part(judged):
         return None
-    layers = [verdict.module for verdict in judged.layers]
-    pins = exact_globs([v.module for v in judged.faulty if v.damage is not None], layers)
+    layers = {layer.module for layer in evidence.layers[whole.recipe] if layer.linear}
+    pins = exact_globs(layers & {verdict.module for verdict in judged.faulty}, layers)
     if len(pins) > _MAX_GLOBS:
         return None
     low_share = math.floor(100 * (1 - (whole.keep_high_share or 0.0))) / 100
