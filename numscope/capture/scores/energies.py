@@ -87,6 +87,7 @@ class LayerEnergies:
         tangents: Tangents | None,
         seed: int,
         histories: Histories,
+        is_last: bool,
     ) -> None:
         self._operands, self._tangents = operands, tangents
         self._seed, self._histories = seed, histories
@@ -105,6 +106,11 @@ class LayerEnergies:
         }
         self._samples: dict[tuple[str, int], Sample] = {}
         self._working = max(MIN_WORKING, int(WORKING_SHARE * (x.numel() + w.numel() + g.numel())))
+        # A feature's values are as many as the tokens, which may dwarf a narrow layer.
+        features = min(LINES, max(LINES // 4, self._working // (2 * len(x))))
+        # The loss's own gradient is the likeliest to round with a bias, which takes more to see.
+        tokens = min(4 * LINES, max(LINES, self._working // max(w.shape))) if is_last else LINES
+        self._counts = {"tokens": tokens, "outputs": features, "inputs": features}
         self._extents: dict[str, Tensor] = {}
 
     @functools.cached_property
@@ -166,9 +172,7 @@ class LayerEnergies:
 
     def _sample(self, lines: str, run: int = 1) -> Sample:
         if (lines, run) not in self._samples:
-            # A feature's values are as many as the tokens, which may dwarf a narrow layer.
-            fitting = LINES if lines == "tokens" else self._working // (2 * len(self._x))
-            count, sizes = min(LINES, max(LINES // 4, fitting)), self._sizes[lines]
+            count, sizes = self._counts[lines], self._sizes[lines]
             seed = self._seed + list(self._sizes).index(lines)
             generator = torch.Generator(sizes.device).manual_seed(seed)
             self._samples[lines, run] = sampling.draw(sizes, run, generator, count)

@@ -199,13 +199,14 @@ class Scorer:
             tangents, change = _tangents(call, samples[0]) if is_linear else (None, None)
             # A sample of heads has no history of its own.
             histories = self._delayed_histories(call) if is_linear else lambda *_: WarmHistory()
-            each = [LayerEnergies(own, tangents, 3 * batch.step, histories) for own in samples]
+            is_last, seed = is_linear and _is_last(call), 3 * batch.step
+            each = [LayerEnergies(own, tangents, seed, histories, is_last) for own in samples]
             found = {
                 "sums": sum(torch.stack([own.weigh(*p) for p in pairs.items()]) for own in each),
                 "gradient": sum(own.gradient for own in each),
                 "random_output": sum(own.random_output for own in each),
                 "sketches": each[0].sketches() if is_linear else None,
-                "labelled": _count_labelled(call, each[0] if is_linear else None),
+                "labelled": _count_labelled(call, each[0]) if is_last else batch.labelled,
                 "scale": scale,
                 "change": change,
             }
@@ -284,18 +285,22 @@ def _tangents(call: LayerCall, operands: Operands) -> tuple[Tangents | None, Ten
     return tangents, probe.change
 
 
-def _count_labelled(call: LayerCall, energies: LayerEnergies | None) -> Tensor | None:
-    """Backward begins at the last layer, where a token without a label has no gradient."""
+def _is_last(call: LayerCall) -> bool:
+    """Return whether backward begins at this layer, of those that are scored."""
     batch, layer = call.batch, call.layer
     # A head may take a micro-batch's tokens in chunks.
     is_chunk = batch.labelled_by is layer and layer.place.component == "head"
     is_chunk = is_chunk and call.number not in batch.later_calls.values()
-    if energies and call.any_expert is None and (batch.labelled is None or is_chunk):
-        own = energies.labelled()
-        if batch.labelled is not None:
-            own = torch.stack([own[0] + batch.labelled[0], own[1].maximum(batch.labelled[1])])
-        batch.labelled, batch.labelled_by = own, layer
-    return batch.labelled
+    return call.any_expert is None and (batch.labelled is None or is_chunk)
+
+
+def _count_labelled(call: LayerCall, energies: LayerEnergies) -> Tensor:
+    """In the last layer, a token without a label has no gradient."""
+    batch, own = call.batch, energies.labelled()
+    if batch.labelled is not None:
+        own = torch.stack([own[0] + batch.labelled[0], own[1].maximum(batch.labelled[1])])
+    batch.labelled, batch.labelled_by = own, call.layer
+    return own
 
 
 def _records(

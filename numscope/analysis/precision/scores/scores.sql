@@ -148,8 +148,9 @@ on_step AS (
             ELSE $4 * averaged * together * passed_on / of_all
         END AS staying,
         coalesce(of_sum - copies * of_each, 0) AS in_common,
-        -- Some of that is chance, and a false find costs far more where tokens are sampled.
-        in_common - CASE WHEN gemm = 'wgrad' THEN 0.5 ELSE 4 END * copies * of_each AS evident,
+        -- Some of that is chance. A false find costs more where 64 tokens stand for many.
+        CASE WHEN gemm = 'wgrad' THEN 1 ELSE least(8, greatest(1, tokens / calls / 64)) END AS doubt,
+        in_common - 0.5 * doubt * copies * of_each AS evident,
         gain * (
             copies * from_bias + greatest(0, evident, least(in_common, if_all_agree - copies * from_bias))
         ) AS bias,
