@@ -215,9 +215,14 @@ class _ModelFinder:
 def _find_model(parameters: set[int]) -> nn.Module | None:
     """Return the outermost of the modules that hold the most of these parameters' ids."""
 
-    def rank(module: nn.Module) -> tuple[int, int]:
+    def rank(module: nn.Module) -> tuple[int, bool, int]:
         held = sum(id(parameter) in parameters for parameter in module.parameters())
-        return held, sum(1 for _ in module.modules())
+        # A TorchScript export shares the model's parameters.
+        return (
+            held,
+            not isinstance(module, torch.jit.ScriptModule),
+            sum(1 for _ in module.modules()),
+        )
 
     model = max(
         filter(torch_private.is_initialized, find_instances(nn.Module)), key=rank, default=None

@@ -1,11 +1,12 @@
 """Starts and ends a trial's workers, from a process that outlives the trial's own.
 
-That process loads torch once and forks each worker. If the trial is killed, it still ends the
-workers and clears away their files.
+If the trial is killed, that process still ends the workers and clears away their files. Without a
+GPU it also spares each worker the import of torch.
 """
 
 import contextlib
 import gc
+import multiprocessing.process
 import os
 import pickle
 import signal
@@ -79,6 +80,8 @@ class _Server:
         self._connection = connection
         self._journal: Journal | None = None
         self._workers: dict[int, int] = {}
+        # A GPU's driver, and macOS's libraries, do not survive a fork.
+        self._starts_afresh = sys.platform != "linux" or torch.accelerator.is_available()
 
     def serve(self) -> None:
         try:
@@ -140,14 +143,14 @@ class _Server:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         os.chdir(folder)
+        multiprocessing.process.ORIGINAL_DIR = str(folder)  # type: ignore[attr-defined]
         log = os.open(run.log(rank), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
         os.dup2(log, 1)
         os.dup2(log, 2)
         hash_seed = os.environ["PYTHONHASHSEED"]
         os.environ.clear()
         os.environ.update(environment, PYTHONHASHSEED=hash_seed)
-        # A GPU's driver, and macOS's libraries, do not survive a fork.
-        if torch.accelerator.current_accelerator() or sys.platform != "linux":
+        if self._starts_afresh:
             os.execv(sys.executable, [*_command("worker"), pickle.dumps((run, rank)).hex()])
         if threads := environment.get("OMP_NUM_THREADS", "").partition(",")[0]:
             torch.set_num_threads(int(threads))

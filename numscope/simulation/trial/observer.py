@@ -46,7 +46,6 @@ class Observer(StepListener, ModuleListener):
         self._model: nn.Module | None = None
         self._simulator: Simulator | None = None
         self._loss_scale: Tensor | None = None
-        self._has_scaler = False
         self._gave_nan: Tensor | None = None
         # Of the current step.
         self._losses: list[Tensor] = []
@@ -93,14 +92,15 @@ class Observer(StepListener, ModuleListener):
             ]
             flags = [*(~loss.isfinite() for loss in self._losses), self._gave_nan]
             # A scaler's overflows are no divergence.
-            flags += [] if self._has_scaler else [~each.isfinite().all() for each in gradients]
+            if self._loss_scale is None:
+                flags += [~each.isfinite().all() for each in gradients]
             return any(flag is not None and bool(flag) for flag in flags)
 
     def wants_passes(self) -> bool:
         return True
 
     def pass_began(self, layer: Layer, arguments: Sequence[Any]) -> None:
-        if not self._stack.thread.training:
+        if not self._stack.thread.training or torch.jit.is_tracing():
             return
         with torch_private.Isolated():
             if not self._record.start:
@@ -113,11 +113,11 @@ class Observer(StepListener, ModuleListener):
         self._has_trained, self._awaits_batch = True, False
 
     def module_entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if frame.parent is None and not torch_private.in_backward():
+        if frame.parent is None and not (torch_private.in_backward() or torch.jit.is_tracing()):
             frame.at_exit.append(self._note_output)
 
     def loss_scaled(self, scale: Tensor) -> None:
-        self._loss_scale, self._has_scaler = scale.clone(), True
+        self._loss_scale = scale.clone()
 
     def before_update(self, optimizer: Optimizer | None, owns: bool) -> None:
         if optimizer and self._run.perturbation:
@@ -167,7 +167,7 @@ class Observer(StepListener, ModuleListener):
         torch.autograd.backward = note_and_go_back
 
     def _note_loss(self, tensors: Any) -> None:
-        scale, self._loss_scale, self._awaits_batch = self._loss_scale, None, True
+        scale, self._awaits_batch = self._loss_scale, True
         with torch_private.Isolated():
             for tensor in _tensors_in(tensors):
                 if (loss := dense_values(tensor)).numel() == 1:

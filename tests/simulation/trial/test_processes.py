@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from numscope.errors import InputError
-from numscope.simulation.trial import runner
+from numscope.simulation.trial import launcher, runner
 from tests.processes import free_port, python, started, wait_until
 from tests.simulation.trial.scripts import (
     contents,
@@ -75,6 +75,19 @@ def test_a_rank_that_leaves_quietly_does_not_hang_the_rest(tmp_path, monkeypatch
     assert "already ended" in trial_in(tmp_path, nproc_per_node=2).failures[0].error
 
 
+@thorough
+def test_beside_a_gpu_each_worker_is_a_fresh_interpreter(on_two_ranks, tmp_path, monkeypatch):
+    pretence = "import torch; torch.accelerator.is_available = lambda: True; "
+    monkeypatch.setattr(launcher, "_BOOT", pretence + launcher._BOOT)
+    monkeypatch.chdir(tmp_path)
+    write_script(
+        tmp_path, f"assert 'trial.worker' in sys.orig_argv[-2]{DDP}", after="step < 1 or 1 / 0"
+    )
+    result = runner.trial("train.py", "none", nproc_per_node=2)
+    assert "ZeroDivisionError" in result.failures[0].error
+    assert result.baseline_losses[0] == pytest.approx(on_two_ranks.baseline_losses[0], rel=0.1)
+
+
 # A rounded run starts a child, writes files, and waits for as long as there is a file `hold`.
 HOLDING = """
 if step == 1:
@@ -113,8 +126,8 @@ def is_running(pid):
 COMMAND = ["numscope", "trial", "--recipes=none,fp8", "--steps=4", "--noise-runs=2", "--json"]
 
 
-def start(work, *launcher):
-    command = [sys.executable, *launcher, "-m", *(["--"] if launcher else []), *COMMAND, "train.py"]
+def start(work, *torchrun):
+    command = [sys.executable, *torchrun, "-m", *(["--"] if torchrun else []), *COMMAND, "train.py"]
     return started(*command, cwd=work, stdout=subprocess.PIPE, env={"CUDA_VISIBLE_DEVICES": ""})
 
 

@@ -24,8 +24,8 @@ LOOPS = {
         """
         losses = [loss_of(torch.randn(8, 32)) / 2 for _ in range(2)]
         print("loss", sum(losses).item())
-        for loss in losses:
-            scaler.scale(loss).backward()
+        for scaled in [scaler.scale(loss) for loss in losses]:
+            scaled.backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
