@@ -3,6 +3,5 @@
 The `runner` lists the `runs`, and keeps its `ranks` in step. The `launcher` starts a `worker` for
 each, in which the `observer` follows training and the `file_guard` keeps the user's files as they
 are, with a `journal` of what to clear away, and `commands` are checked before they run.
-`dependencies` say whether a finished run still holds.
-`comparison` turns the runs' losses into the `results`.
+`dependencies` say whether a finished run still holds, and `comparison` gives the `results`.
 """

@@ -45,7 +45,11 @@ _OVERWRITERS = {
     "safetensors:serialize_file": (1, "filename"),
     "tokenizers:Tokenizer.save": (1, "path"),
 }
-_EDITORS = {f"os:{name}": (0, "path") for name in ("truncate", "chmod", "chown", "utime")}
+_EDITORS = {
+    f"os:{name}": (0, "path")
+    for name in ("truncate", "chmod", "chown", "utime", "setxattr")
+    if hasattr(os, name)
+}
 # For each audit event, its paths' positions, each with that of its folder's descriptor.
 _AUDITED: dict[str, dict[int, int | None]] = {
     "open": {0: None},

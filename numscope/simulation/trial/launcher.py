@@ -152,7 +152,8 @@ class _Server:
         os.environ.update(environment, PYTHONHASHSEED=hash_seed)
         if self._starts_afresh:
             os.execv(sys.executable, [*_command("worker"), pickle.dumps((run, rank)).hex()])
-        if threads := environment.get("OMP_NUM_THREADS", "").partition(",")[0]:
+        # torch has read this variable already, before the fork.
+        if (threads := environment.get("OMP_NUM_THREADS", "")).isdecimal() and int(threads):
             torch.set_num_threads(int(threads))
         Worker(run, rank).work()
 

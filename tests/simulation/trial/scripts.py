@@ -1,5 +1,6 @@
 """Training scripts as users write them, and ways to put them on trial."""
 
+import atexit
 import contextlib
 import functools
 import textwrap
@@ -46,8 +47,8 @@ def write_script(folder, setup="", step=STEP, after="", steps=1000):
 
 @functools.cache
 def _shared_launcher():
-    """It ends with this process."""
     launcher = Launcher()
+    atexit.register(launcher.close)
     launcher.close = launcher.stop
     return launcher
 

@@ -209,6 +209,15 @@ def test_a_baseline_that_fails_ends_the_trial(setup, error, tmp_path):
 
 
 @thorough
+def test_a_bfloat16_model_has_noise_and_is_not_rounded_by_bf16(tmp_path):
+    setup = "model.bfloat16(); teacher = teacher.bfloat16(); torch.set_default_dtype(teacher.dtype)"
+    write_script(tmp_path, setup)
+    [row] = trial_in(tmp_path, "bf16", steps=40).recipes
+    assert "changes nothing" in row.reason
+    assert row.noise > 0
+
+
+@thorough
 def test_a_second_model_is_counted_as_missed(tmp_path):
     other = "other = step or torch.optim.SGD((critic := nn.Linear(2, 2)).parameters())"
     write_script(tmp_path, after=other)
