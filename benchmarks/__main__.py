@@ -17,6 +17,8 @@ from benchmarks.timing import FIGURES_FILE, FOLDER_VARIABLE, Figure
 
 HERE = Path(__file__).parent
 NAMES = sorted({path.stem for path in HERE.glob("[!_]*.py")} - {"timing", "gpu", "small_models"})
+# They train many models, or run large ones hundreds of times.
+ONLY_IF_NAMED = ("calibration", "scores")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,7 @@ def main() -> int:
         "python -m benchmarks", epilog="Example: python -m benchmarks kernels capture:small"
     )
     parser.add_argument("names", nargs="*", metavar="NAME[:PART]", help=", ".join(NAMES))
-    names = parser.parse_args().names or NAMES
+    names = parser.parse_args().names or [name for name in NAMES if name not in ONLY_IF_NAMED]
     for name in names:
         if name.partition(":")[0] not in NAMES:
             parser.error(f"There is no benchmark {name!r}. Choose from {', '.join(NAMES)}.")

@@ -23,7 +23,7 @@ held_out, training = batches[:2], batches[2:]
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 recipes = ["mxfp8", "mxfp4", "te_nvfp4"]
-with capture.attach(model, every=10, recipes=recipes, sensitivity=True) as cap:
+with capture.attach(model, every=10, recipes=recipes, probe=True) as cap:
     for step in range(arguments.steps):
         batch = training[step % len(training)]
         loss = model(input_ids=batch, labels=batch).loss

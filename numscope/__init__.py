@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from numscope.kernels.delayed import AmaxHistory
     from numscope.kernels.functions import measure, quantize, summarize
     from numscope.simulation.handle import simulate
+    from numscope.simulation.trial.runner import trial
     from numscope.simulation.validation import validate
     from numscope.store.read.store import open_store as open
 
@@ -33,6 +34,7 @@ __all__ = [
     "quantize",
     "simulate",
     "summarize",
+    "trial",
     "validate",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "quantize": ("kernels.functions", "quantize"),
     "simulate": ("simulation.handle", "simulate"),
     "summarize": ("kernels.functions", "summarize"),
+    "trial": ("simulation.trial.runner", "trial"),
     "validate": ("simulation.validation", "validate"),
 }
 

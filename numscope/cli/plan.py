@@ -34,7 +34,7 @@ def plan(
     json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """Choose a recipe for each layer and GEMM, from a run captured with sensitivity=True.
+    """Choose a recipe for each layer and GEMM, from the scores of a captured run.
 
     Example: numscope plan --recipes mxfp8,mxfp4 --low-share 0.5 -o plan.yaml
     """

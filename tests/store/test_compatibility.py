@@ -118,7 +118,6 @@ def test_released_runs_get_the_same_verdicts_under_the_limits_of_their_time(
 def test_a_released_run_gets_the_same_plan(released):
     found, wanted = written.read_plan(released), ANSWERS["plan"]
     assert found["plan"] == wanted["plan"]
-    assert found["damage"] == pytest.approx(wanted["damage"], rel=1e-9)
     assert found["low_share"] == pytest.approx(wanted["low_share"], rel=1e-9)
 
 

@@ -1,7 +1,6 @@
 """Turns sensitivity scores into a precision plan, and a plan into other tools' configs.
 
-`scores` reads each GEMM's damage under each recipe. `budgets` says what a recipe costs, by the cost
-model, and `targets` what a tool can express. `solver` picks among the `alternatives`, `planner`
-explains its choice, and `files` and `exports` write it. `curve` serves the dashboard's view, and
-`baselines` are the rules of thumb.
+`budgets` says what a recipe costs, by the cost model, and `targets` what a tool can express.
+`solver` picks among the `alternatives`, `planner` explains its choice, and `files` and `exports`
+write it. `curve` serves the dashboard's view, and `baselines` are the rules of thumb.
 """

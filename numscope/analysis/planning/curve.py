@@ -117,7 +117,7 @@ def scored_recipes(run: RunReader) -> tuple[str, ...]:
     if not rows:
         raise NotFoundError(
             f"Run {run.name!r} has no sensitivity scores. Capture a backward pass with "
-            'capture.attach(model, sensitivity=True, recipes=["mxfp8", "mxfp4"]).'
+            'capture.attach(model, recipes=["mxfp8", "mxfp4"]), and leave sensitivity on.'
         )
     return tuple(rows["recipe"].to_pylist())
 

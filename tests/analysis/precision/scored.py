@@ -6,19 +6,19 @@ import torch
 
 import numscope
 from numscope.analysis.precision.grading import evidence
-from numscope.analysis.precision.scores.effect import SAFE_UP_TO, UNSAFE_FROM, Effect
+from numscope.analysis.precision.scores.effect import LIMIT, Effect
 from numscope.analysis.precision.scores.gemms import GemmKey, ScoredGemm, WeightShape
 from numscope.schema.naming import describe
 from tests.records import record_of, writer_for
 
 # All the damage that is safe, and some that is unsafe on its own.
-ROOM, HARM = SAFE_UP_TO**2, 2 * UNSAFE_FROM**2
+ROOM, HARM = LIMIT**2, 12 * LIMIT**2
 
 
 def gemm(module, damages, kind="fprop", size=1, product="linear", **fields):
-    """`damages` is one for e4m3, or one for each recipe. Each equals its effect on training."""
+    """`damages` is one for e4m3, or one for each recipe. Each is its effect at the most."""
     damages = damages if isinstance(damages, dict) else {"e4m3": damages}
-    effects = {r: Effect(damage=d, noise=d, least=d, most=d) for r, d in damages.items()}
+    effects = {r: Effect(damage=d, noise=d, least=d / 6, most=d) for r, d in damages.items()}
     return ScoredGemm(
         GemmKey(module, product, kind),
         "Linear",

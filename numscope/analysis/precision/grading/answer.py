@@ -19,7 +19,7 @@ from numscope.analysis.precision.grading.results import (
     ratio_text,
 )
 from numscope.analysis.precision.grading.roll_up import roll_up_worst
-from numscope.analysis.precision.scores.effect import SAFE_UP_TO, UNSAFE_FROM
+from numscope.analysis.precision.scores.effect import LIMIT
 from numscope.analysis.precision.scores.gemms import ScoredGemm
 
 BASELINE = "bf16"
@@ -129,8 +129,8 @@ def basis(
         if unscored := evidence.steps.unscored:
             yield f"There are no scores for {_steps_text(unscored).removesuffix(' alone')}."
         yield (
-            f"Safe is at most {ratio_text(SAFE_UP_TO)} the batch's own noise, and unsafe at least "
-            f"{ratio_text(UNSAFE_FROM)}, after allowing for how far off scores can be."
+            f"The limit is {ratio_text(LIMIT)} the batch's own noise. Safe is under it, and unsafe "
+            "over it, however far off scores have been measured to be."
         )
         linear = [gemm for gemm in gemms if is_linear(gemm) and BASELINE in gemm.effects]
         if linear:

@@ -1,12 +1,12 @@
 """The predicted effect of rounding on training, and the limits that grade it."""
 
 import math
-from dataclasses import astuple, dataclass
+import operator
+from dataclasses import dataclass
 from typing import Literal
 
-# Limits on an effect's `size`. docs/verdicts.md has the training runs that they come from.
-SAFE_UP_TO = 0.25
-UNSAFE_FROM = 0.6
+# The `size` of an effect at which training ends about 1% behind. docs/verdicts.md has the runs.
+LIMIT = 0.2
 # A bias counts as so much more than noise of the same energy.
 BIAS_WEIGHT = 4.0
 
@@ -25,7 +25,7 @@ class Effect:
     most: float = 0.0
 
     def __add__(self, other: "Effect") -> "Effect":
-        return Effect(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        return Effect(*map(operator.add, vars(self).values(), vars(other).values()))
 
     @property
     def gradient_error(self) -> float:
@@ -42,6 +42,6 @@ class Effect:
 
     @property
     def grade(self) -> Literal["safe", "marginal", "unsafe"]:
-        if self.most <= SAFE_UP_TO**2:
+        if self.most <= LIMIT**2:
             return "safe"
-        return "marginal" if self.least < UNSAFE_FROM**2 else "unsafe"
+        return "marginal" if self.least <= LIMIT**2 else "unsafe"

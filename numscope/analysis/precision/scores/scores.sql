@@ -109,7 +109,7 @@ errors AS (
         sum(best * coalesce(weight_share, 0)) AS from_weight,
         sum(best * coalesce(bias_share, 0)) AS from_bias,
         sum(sqrt(best * coalesce(bias_share, 0))) ** 2 AS if_all_agree,
-        sum(error_ratio * coalesce(alignment * gradient_energy, 0)) AS passed_on,
+        sum(error_ratio * alignment * gradient_energy) AS passed_on,
         avg(error_ratio) AS error_ratio,
         sum(kept_ratio * tokens) / sum(tokens) FILTER (kept_ratio IS NOT NULL) AS kept_ratio
     FROM chosen GROUP BY step, matrix, gemm, recipe, exact
@@ -145,7 +145,7 @@ on_step AS (
             WHEN exact THEN coalesce(probed.coherence, 1) WHEN gemm = 'dgrad' THEN together
             ELSE copies
         END + CASE WHEN exact OR gemm = 'dgrad' THEN 0
-            ELSE $4 * averaged * together * passed_on / of_all
+            ELSE $4 * coalesce(averaged * together * passed_on, error_ratio * whole) / of_all
         END AS staying,
         coalesce(of_sum - copies * of_each, 0) AS in_common,
         -- Some of that is chance. A false find costs more where 64 tokens stand for many.
