@@ -161,7 +161,7 @@ class NextStep:
 @dataclass(frozen=True)
 class Answer:
     sentences: tuple[str, ...]
-    # How sure it is: the limits, the kind of scores, the steps, and what was not judged.
+    # How sure it is: the limit, the kind of scores, the steps, and what was not judged.
     basis: tuple[str, ...]
     next_steps: tuple[NextStep, ...]
 
