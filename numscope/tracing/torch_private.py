@@ -151,13 +151,15 @@ def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None
 
 
 @_needed
-def saved_left_operand() -> torch.Tensor:
-    """In a hook of a matrix product's node, return the left operand that it saved."""
+def saved_operand(side: int) -> torch.Tensor:
+    """In a hook of a matrix product's node, return the left or the right operand that it saved."""
     node: Any = _current_node()
     if isinstance(node, torch.autograd.function.BackwardCFunction):
-        return node.saved_tensors[0]
-    names = ("_saved_mat1", "_saved_batch1")
-    return getattr(node, next((name for name in names if hasattr(type(node), name)), "_saved_self"))
+        return node.saved_tensors[side]
+    names = (("_saved_mat1", "_saved_batch1", "_saved_self"), ("_saved_batch2", "_saved_mat2"))[
+        side
+    ]
+    return getattr(node, next((name for name in names if hasattr(type(node), name)), names[-1]))
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:

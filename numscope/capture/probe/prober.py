@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -33,21 +34,26 @@ class Prober(ModuleListener, StepListener):
         # The pass that is about to enter the model; those that wait for their backward pass.
         self._admitted: MicroBatch | None = None
         self._pending: dict[MicroBatch, ProbedPass] = {}
+        self._entered = WeakSet[MicroBatch]()
 
     def pass_began(self, layer: Layer, arguments: Sequence[Any]) -> None:
-        self._admitted = None
-        if not (self._schedule.wants_passes() and (batch := self._stack.thread.batch)):
+        self._admitted, batch = None, self._stack.thread.batch
+        if not (self._schedule.wants_passes() and batch and batch.training):
+            return
+        # Lightning's modules call their network, and then perhaps a loss or a metric.
+        if layer.parent and not any(
+            x.has_matrix and x.is_within(layer) for x in self._stack.layers
+        ):
             return
         with self._giving_up():
-            if not batch.training:
-                return
             _check_model(self._stack)
-            if layer.parent is not None:
+            if batch in self._entered:
                 self._forget(batch)
                 raise CannotProbeError(
-                    "a part of the model is called from outside it. Attach a module whose forward "
-                    "pass does it all"
+                    "the model's parts are called one by one from outside it. Attach a module "
+                    "whose forward pass does it all"
                 )
+            self._entered.add(batch)
             self._admitted = batch
 
     def module_entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -68,22 +74,20 @@ class Prober(ModuleListener, StepListener):
             self._forget(batch)
 
     def before_backward(self, roots: Any, gradients: Any) -> None:
-        losses = [roots] if isinstance(roots, Tensor) else list(roots)
-        starts = [(x.grad_fn, x.output_nr) for x in losses if isinstance(x, Tensor) and x.grad_fn]
-        owners = {edge: batch for batch, own in self._pending.items() for edge in own.outputs}
-        behind = list(loss.walk(starts, until=owners))
-        used = {edge: self._pending[owners[edge]] for edge in behind if edge in owners}
-        batches = list(dict.fromkeys(owners[edge] for edge in used))
-        try:
-            with self._giving_up():
-                if used:
-                    _check_loss(losses, gradients, behind, used)
-                    self._probe(losses, used)
-                    for batch in batches:
-                        batch.probe = self._pending[batch]
-        finally:
+        losses = list(roots) if isinstance(roots, list | tuple) else [roots]
+        with self._giving_up(), contextlib.ExitStack() as forget:
+            starts = [(x.grad_fn, x.output_nr) for x in losses if getattr(x, "grad_fn", None)]
+            owners = {edge: batch for batch, own in self._pending.items() for edge in own.outputs}
+            behind = list(loss.walk(starts, until=owners))
+            used = {edge: self._pending[owners[edge]] for edge in behind if edge in owners}
+            batches = dict.fromkeys(owners[edge] for edge in used)
             for batch in batches:
-                self._forget(batch)
+                forget.callback(self._forget, batch)
+            if used:
+                _check_loss(losses, gradients, behind, used)
+                self._probe(losses, used)
+            for batch in batches:
+                batch.probe = self._pending[batch]
 
     def _note_output(self, batch: MicroBatch, output: Any) -> None:
         # Scores get the pass back only once its probe has succeeded.
@@ -108,7 +112,8 @@ class Prober(ModuleListener, StepListener):
     def _probe(self, losses: list[Tensor], used: dict[Edge, ProbedPass]) -> None:
         passes, step = list(dict.fromkeys(used.values())), self._stack.clock.step.number
         first_node, rerun = torch_private.next_sequence_number(), Rerun(self._stack.layers, step)
-        parameters = _moved_parameters(passes, step)
+        [model] = self._stack.layers.chunks
+        real, parameters = list(model.parameters()), _moved_parameters(model, passes, step)
         with contextlib.ExitStack() as undo:
             undo.enter_context(torch.enable_grad())
             undo.enter_context(rerun.following())
@@ -126,7 +131,7 @@ class Prober(ModuleListener, StepListener):
             ]
             gradients = loss.moved_gradients(losses, list(used), moves)
             del moves
-            undo.enter_context(_frozen(passes[0].snapshot.parameters))
+            undo.enter_context(_frozen(real))
             torch.autograd.backward(moved, gradients)
 
     @contextlib.contextmanager
@@ -199,12 +204,13 @@ def _check_apart(outputs: list[Tensor], first_node: int, own: set[int]) -> None:
             raise CannotProbeError("the model uses a trained tensor that none of its modules holds")
 
 
-def _moved_parameters(passes: list[ProbedPass], step: int) -> dict[int, nn.Parameter]:
+def _moved_parameters(
+    model: nn.Module, passes: list[ProbedPass], step: int
+) -> dict[int, nn.Parameter]:
     """Copy the parameters, and move each trained matrix by random signs times its rows' RMS.
 
     The signs are the same on every rank and micro-batch of a step, so that their tangents add up.
     """
-    model = passes[0].snapshot.model
     holders = collections.Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     copies = {}
     for index, parameter in enumerate(model.parameters()):

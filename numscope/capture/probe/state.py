@@ -36,16 +36,16 @@ class Snapshot:
     """A call of a model as it begins: its arguments, attributes, buffers, RNG and autocast."""
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.model, self._modules = model, list(model.modules())
-        self.parameters = list(model.parameters())
-        self._gpus = sorted({p.get_device() for p in self.parameters if p.is_cuda})
+        self._model, self._modules = model, list(model.modules())
+        parameters = list(model.parameters())
+        self._gpus = sorted({p.get_device() for p in parameters if p.is_cuda})
         self._random = RandomState(self._gpus)
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", "cuda")[: 1 + bool(self._gpus)]
         }
         # Copies by the id of their original. Parameters are replaced later, and only once.
-        self._copies: dict[int, Any] = {id(own): own for own in (*self._modules, *self.parameters)}
+        self._copies: dict[int, Any] = {id(own): own for own in (*self._modules, *parameters)}
         self._attributes = [self._copy(vars(module)) for module in self._modules]
         for leaf in torch_private.tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor):
@@ -80,7 +80,7 @@ class Snapshot:
         with contextlib.ExitStack() as modes:
             for kind, (dtype, enabled) in self._autocast.items():
                 modes.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            return self.model(*self._arguments[0], **self._arguments[1])
+            return self._model(*self._arguments[0], **self._arguments[1])
 
     def _copy(self, value: Any) -> Any:
         """Copy tensors, generators and the containers around them. Other objects stay shared."""

@@ -51,7 +51,7 @@ def draw(sizes: Tensor, run: int, generator: torch.Generator, lines: int = LINES
     by_run = sizes if run == 1 else functional.pad(sizes, (0, -total % run)).view(-1, run).sum(1)
     # A small line may still have a large error, so each keeps some chance.
     shares = (by_run / by_run.sum()).nan_to_num_(0, 0) + 0.1 / len(by_run)
-    luck = 1 - torch.rand(len(shares), generator=generator, device=shares.device)
+    luck = 1 - torch.empty_like(shares).uniform_(generator=generator)
     priorities, chosen = (shares / luck).topk(count + 1)
     chosen, threshold = chosen[:-1], priorities[-1]
     own = shares[chosen]
@@ -97,7 +97,7 @@ def row_energies(matrix: Tensor) -> Tensor:
 def project(matrix: Tensor, seed: int, scales: Tensor | None = None) -> Tensor:
     """Multiply each row by the same `SKETCH` vectors of random signs, and by `scales`."""
     signs = _signs(matrix.shape[1], seed, matrix.device)
-    return times(signs * (1.0 if scales is None else scales), matrix.mT)
+    return times(signs.float() if scales is None else signs * scales, matrix.mT)
 
 
 @functools.lru_cache(maxsize=16)

@@ -59,6 +59,8 @@ class Scorer:
         A score that cannot be made is left out, and readers count the layer as unscored.
         """
         assert call.operands is not None
+        if getattr(tensor, "is_cuda", False) and torch.cuda.is_current_stream_capturing():
+            return
         see = self._see_attention if call.kind == "attention" else self._see_linear
         try:
             see(call, call.operands, role, tensor, view, scale)
@@ -93,9 +95,11 @@ class Scorer:
                 tensor = self._holder.hold(tensor)
             kept[call.expert, role] = tensor, view, has_dgrad
         elif role == "weight":
-            kept[call.expert, role] = tensor, view
+            has_dgrad = (call.expert, "input") in kept and kept[call.expert, "input"][2]
+            # A checkpoint means to free a cast or a computed weight too.
+            is_saved = has_dgrad and call.saved_rows is not None and call.expert is None
+            kept[call.expert, role] = None if is_saved else tensor, view
             if call.batch.probe and _is_trained(call) and call.parameter is not None:
-                has_dgrad = (call.expert, "input") in kept and kept[call.expert, "input"][2]
                 call.batch.probe.note_weight(call.parameter, _matrix(tensor, view), has_dgrad)
         elif (
             role == "grad_output"
@@ -107,7 +111,9 @@ class Scorer:
             if isinstance(x, Held):
                 x = x.read(tensor.device)
             elif x is None:
-                x = local(torch_private.saved_left_operand())[call.saved_rows]
+                x = local(torch_private.saved_operand(0))[call.saved_rows]
+            if weight is None:
+                weight, weight_view = torch_private.saved_operand(1), OperandView(transposed=True)
             runs = True, has_dgrad, _is_trained(call)
             gemms = [gemm for gemm, own in zip(Gemm, runs, strict=True) if own]
             operands = {

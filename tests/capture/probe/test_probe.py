@@ -151,6 +151,16 @@ def test_a_loss_outside_the_model_scores_like_one_inside():
     assert probe_scores(sink) == pytest.approx(probe_scores(expected), rel=0.05)
 
 
+def test_a_network_that_is_called_inside_a_lightning_module_is_probed():
+    def build():
+        return nn.ModuleDict({"network": mlp(), "loss": nn.MSELoss()})
+
+    def run(model):
+        model["loss"](model["network"](inputs(0)), torch.ones(5, 4)).backward()
+
+    assert_all_probed(captured_identically(build, run, **SETTINGS))
+
+
 def test_two_passes_under_one_loss_are_probed_together():
     def run(model):
         (model(inputs(0)) - model(inputs(1))).square().mean().backward()
@@ -223,7 +233,7 @@ CANNOT = {
         lambda: Unusual(torch.tanh),
         lambda m: (m(inputs(0)).sum() + m.hidden.square().sum()).backward(),
     ),
-    "called from outside": (mlp, lambda m: m[2](m[0](inputs(0))).sum().backward()),
+    "one by one from outside": (mlp, lambda m: m[2](m[0](inputs(0))).sum().backward()),
     "gradients from elsewhere": (mlp, lambda m: m(inputs(0)).backward(torch.ones(5, 4))),
     "differs too much": (outside_generator, plain),
     "none of its modules holds": (outside_parameter, plain),

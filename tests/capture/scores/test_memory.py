@@ -1,4 +1,6 @@
 import functools
+import itertools
+import weakref
 
 import pytest
 import torch
@@ -50,17 +52,18 @@ def test_scores_add_at_most_a_twentieth_to_the_peak(checkpointed):
     )
 
 
-def test_short_of_memory_scores_are_skipped_and_counted(tmp_path, monkeypatch):
-    real = scorer.LayerEnergies
+@pytest.mark.parametrize("always", [True, False])
+def test_short_of_memory_scores_are_skipped_and_counted(tmp_path, monkeypatch, always):
+    real, sizes = scorer.LayerEnergies, itertools.cycle([2**60, 2**60 if always else 1])
 
     def failing(given, *args):
         if len(given["weight"]) == 16:
-            torch.empty(2**60)
+            torch.empty(next(sizes))
         return real(given, *args)
 
     monkeypatch.setattr(scorer, "LayerEnergies", failing)
     with capture.attach(model := mlp(), tmp_path, recipes=["bf16"], strict=True):
-        train_mlp(model)
+        train_mlp(model, steps=1, micro_batches=2)
     store = numscope.open(tmp_path)
     assert rows(store, "select kind, module from events") == [("scores_skipped", "0")]
     assert rows(
@@ -70,6 +73,21 @@ def test_short_of_memory_scores_are_skipped_and_counted(tmp_path, monkeypatch):
         "0": "unknown",
         "2": "safe",
     }
+
+
+def test_a_checkpoint_still_frees_inputs_and_cast_weights():
+    class Casting(nn.Linear):
+        def forward(self, x):
+            made = x.double(), self.weight.double()
+            alive.extend(map(weakref.ref, made))
+            return nn.functional.linear(*made)
+
+    alive = []
+    with captured(model := Casting(8, 4)) as sink:
+        y = checkpoint(model, inputs(0), use_reentrant=False)
+        assert [tensor() for tensor in alive] == [None, None]
+        y.sum().backward()
+    assert {score.gemm for score in sink.sensitivity} == {"fprop", "dgrad", "wgrad"}
 
 
 def half_frozen():

@@ -24,6 +24,14 @@ gaps AS (
     FROM ran ANTI JOIN scores ON ran.step = scores.step AND ran.module = scores.module
         AND ran.expert IS NOT DISTINCT FROM scores.expert
     UNION ALL
+    -- Memory may have run out on one rank or micro-batch only.
+    SELECT DISTINCT step, module, false, true
+    FROM (
+        FROM tensors WHERE list_contains($1, step) AND NOT superseded(run, attempt, step)
+            AND training AND tokens > 0 AND role = 'grad_output' AND micro_batch IS NOT NULL
+    )
+    ANTI JOIN sensitivity USING (attempt, step, rank, micro_batch, module)
+    UNION ALL
     SELECT step, module, true, false FROM misses WHERE module IS NOT NULL
     UNION ALL
     -- A loss that names no module may have hit any that has fewer scores than on another step.
