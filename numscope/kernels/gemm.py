@@ -1,7 +1,7 @@
 """A low-precision GEMM, emulated: round both operands along the summed dimension, and multiply.
 
-Simulation, sensitivity scores and `gemm_error` all use this. Operands are matrices, or stacks with
-one matrix for each head:
+Simulation and `gemm_error` use this. Operands are matrices, or stacks with one matrix for each
+head:
 
     fprop    output      = input · weightᵀ
     dgrad    grad_input  = grad_output · weight

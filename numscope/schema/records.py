@@ -259,6 +259,9 @@ class Sensitivity:
     score: float = column("The weighted sum of the result's squared errors")
     signal: float = column("The same sum, of the result itself")
     error_ratio: float = column("The result's error energy over its energy, unweighted")
+    sampled_tokens: int | None = column(
+        "The tokens that fprop and dgrad are scored on", default=None
+    )
     kept_ratio: float | None = column("The rounded result's energy over the same", default=None)
     probe_score: float | None = column(
         "With `probe`, for fprop and dgrad: the weighted energy of the gradients' error",

@@ -41,9 +41,8 @@ class Prober(ModuleListener, StepListener):
         if not (self._schedule.wants_passes() and batch and batch.training):
             return
         # Lightning's modules call their network, and then perhaps a loss or a metric.
-        if layer.parent and not any(
-            x.has_matrix and x.is_within(layer) for x in self._stack.layers
-        ):
+        known = self._stack.layers.by_module
+        if not any(known[id(x)].has_matrix for x in layer.module.modules() if id(x) in known):
             return
         with self._giving_up():
             _check_model(self._stack)

@@ -111,6 +111,7 @@ class LayerEnergies:
         # The loss's own gradient is the likeliest to round with a bias, which takes more to see.
         tokens = min(4 * LINES, max(LINES, self._working // max(w.shape))) if is_last else LINES
         self._counts = {"tokens": tokens, "outputs": features, "inputs": features}
+        self.sampled_tokens = min(tokens, len(x))
         self._extents: dict[str, Tensor] = {}
 
     @functools.cached_property

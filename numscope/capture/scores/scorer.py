@@ -234,6 +234,7 @@ class Scorer:
             "shard": shard,
             "product": product,
             "tokens": round(len(x) * len(samples) * factor),
+            "sampled_tokens": sum(own.sampled_tokens for own in each),
             "in_features": weight.shape[1],
             "out_features": weight.shape[0],
         }

@@ -16,6 +16,8 @@ from numscope.store.read.store import open_run
 from tests.capture.loops import bits
 
 RECIPE = "mxfp8"
+# Each step has sketches of its own, whose errors average out.
+STEPS = 4
 SETTINGS = {"recipes": [RECIPE], "roles": ["output"], "strict": True}
 
 
@@ -69,9 +71,12 @@ def on_this_rank():
             model = wrap(classifier())
             # With one rank left out, any collective of a probe's would hang the job.
             ranks = [0] if kind == "talkative" else None
-            settings = SETTINGS | {"run": run, "probe": probe, "ranks": ranks}
-            with capture.attach(model, **settings) if run else contextlib.nullcontext():
-                step(model, rows, parts=2)
+            settings = SETTINGS | {"run": run, "probe": probe, "ranks": ranks, "every": 1}
+            with capture.attach(model, **settings) if run else contextlib.nullcontext() as cap:
+                for _ in range(STEPS):
+                    step(model, rows, parts=2)
+                    if cap:
+                        cap.step()
             gradients.append(torch.cat([bits(p.grad) for p in model.parameters()]))
         assert all(torch.equal(own, gradients[0]) for own in gradients), kind
     dist.destroy_process_group()

@@ -12,7 +12,7 @@ from benchmarks.scores import Measured
 from numscope import capture
 from numscope.analysis.precision.scores.gemms import read_gemms
 from numscope.store.read.store import open_run
-from tests.capture.scores.steps import RECIPE, SETTINGS, classifier, effects, step
+from tests.capture.scores.steps import RECIPE, SETTINGS, STEPS, classifier, effects, step
 from tests.ranks import on_ranks
 from tests.records import rows
 
@@ -55,8 +55,7 @@ def test_a_probe_predicts_the_error_that_simulation_gives(scored, gemm):
 
 @pytest.mark.parametrize("probe", [False, True])
 def test_accumulation_changes_no_score(scored, probe):
-    # Each step has sketches of its own, whose errors average out.
-    assert_alike(scored(probe, 4, parts=8), scored(probe, 4), 0.2)
+    assert_alike(scored(probe, STEPS, parts=8), scored(probe, STEPS), 0.2)
 
 
 @pytest.mark.parametrize("probe", [False, True])
@@ -78,7 +77,7 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize("run", ["ddp", "fsdp", "tp", "ddp-probed", "unused-probed"])
 def test_two_ranks_score_like_one_process_with_their_whole_batch(scored, ranks, run):
-    assert_alike(effects(ranks, run), scored(probe="probed" in run), 0.2)
+    assert_alike(effects(ranks, run), scored("probed" in run, STEPS), 0.2)
 
 
 def test_a_model_that_talks_to_other_ranks_is_not_probed_and_says_so(ranks):

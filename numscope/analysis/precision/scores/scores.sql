@@ -110,6 +110,7 @@ errors AS (
         sum(best * coalesce(bias_share, 0)) AS from_bias,
         sum(sqrt(best * coalesce(bias_share, 0))) ** 2 AS if_all_agree,
         sum(error_ratio * alignment * gradient_energy) AS passed_on,
+        sum(tokens) / sum(sampled_tokens) AS stands_for,
         avg(error_ratio) AS error_ratio,
         sum(kept_ratio * tokens) / sum(tokens) FILTER (kept_ratio IS NOT NULL) AS kept_ratio
     FROM chosen GROUP BY step, matrix, gemm, recipe, exact
@@ -148,8 +149,8 @@ on_step AS (
             ELSE $4 * coalesce(averaged * together * passed_on, error_ratio * whole) / of_all
         END AS staying,
         coalesce(of_sum - copies * of_each, 0) AS in_common,
-        -- Some of that is chance. A false find costs more where 64 tokens stand for many.
-        CASE WHEN gemm = 'wgrad' THEN 1 ELSE least(8, greatest(1, tokens / calls / 64)) END AS doubt,
+        -- Some of that is chance. A false find costs more where few tokens stand for many.
+        CASE WHEN gemm = 'wgrad' THEN 1 ELSE least(8, stands_for) END AS doubt,
         in_common - 0.5 * doubt * copies * of_each AS evident,
         gain * (
             copies * from_bias + greatest(0, evident, least(in_common, if_all_agree - copies * from_bias))
