@@ -1,7 +1,8 @@
-"""What capture costs a training loop on a CPU: python -m benchmarks.capture [model|small|memory]"""
+"""What capture costs a training loop on a CPU: python -m benchmarks.capture [PART] ..."""
 
 import contextlib
 import functools
+import itertools
 import sys
 import tempfile
 import time
@@ -50,8 +51,12 @@ def real_model(store: str) -> None:
             step()
 
     print(f"SmolLM2-135M, float32, batch 4 × 256, {torch.get_num_threads()} threads")
-    plain, full, bare = seconds(step, captured, functools.partial(captured, recipes=[]), repeats=3)
+    variants = {}, {"probe": True}, {"sensitivity": False}, {"recipes": []}
+    works = (functools.partial(captured, **settings) for settings in variants)
+    plain, full, probed, unscored, bare = seconds(step, *works, repeats=3)
     report("captured / plain step", full / plain, at_most=2, detail=ms(full, plain))
+    report("the same with probe=True", probed / plain, at_most=4, detail=ms(probed, plain))
+    report("the same with sensitivity=False", unscored / plain, detail=ms(unscored, plain))
     report("the same with recipes=[]", bare / plain, at_most=1.25, detail=ms(bare, plain))
 
     with (
@@ -64,6 +69,33 @@ def real_model(store: str) -> None:
         step()
         share = 100 * sum(spent) / plain
     report("our code on an uncaptured step", share, "%", at_most=0.1, detail=ms(sum(spent)))
+
+
+def peak_of_a_step(store: str) -> None:
+    """Count torch's allocations, with the weights and the optimizer's state."""
+    model, step = real_step()
+    step()
+    held = 3 * sum(parameter.nbytes for parameter in model.parameters())
+
+    def peak(sensitivity: bool) -> int:
+        with (
+            capture.attach(model, store, strict=True, sensitivity=sensitivity),
+            torch.profiler.profile(profile_memory=True) as profile,
+        ):
+            step()
+        return held + peak_allocated(profile)
+
+    for label in ("", ", checkpointed"):
+        scored, unscored = peak(True), peak(False)
+        detail = f"{scored / 1e6:,.0f} vs {unscored / 1e6:,.0f} MB"
+        report(f"peak memory, scores / none{label}", scored / unscored, at_most=1.05, detail=detail)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+def peak_allocated(profile: Any) -> int:
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(changes))
 
 
 def timing(function: Callable[..., Any], spent: list[float]) -> Callable[..., Any]:
@@ -125,10 +157,10 @@ def memory(store: str) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"small": small_tensors, "memory": memory, "model": real_model}
+    parts = {"small": small_tensors, "memory": memory, "model": real_model, "peak": peak_of_a_step}
     with tempfile.TemporaryDirectory() as folder:
         threads = torch.get_num_threads()
         for name in sys.argv[1:] or parts:
             # Threads only slow tiny products down.
-            torch.set_num_threads(threads if name == "model" else 1)
+            torch.set_num_threads(threads if name in ("model", "peak") else 1)
             parts[name](folder)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import numscope
+from benchmarks.capture import peak_allocated
 from numscope import analysis, capture
 from numscope.capture.scores import operands, scorer
 from tests.capture.loops import captured, captured_identically, inputs, mlp, train_mlp
@@ -39,9 +40,7 @@ def peak_bytes(model, x, **settings):
     ):
         model(x).square().mean().backward()
     model.zero_grad()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return torch.tensor(changes).cumsum(0).max().item()
+    return peak_allocated(profile)
 
 
 @pytest.mark.parametrize("checkpointed", [None, "reentrant", "non-reentrant"])

@@ -38,6 +38,10 @@ MARGINS = {
 _EFFECT = "damage", "noise", "bias", "least", "most"
 
 
+class NoScoresError(InputError):
+    """The run, or the chosen steps, have no scores to go by."""
+
+
 class GemmKey(NamedTuple):
     module: str
     product: str
@@ -100,7 +104,7 @@ def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[Scor
         for row in run.rows(query)
     }
     if not stored:
-        raise InputError(
+        raise NoScoresError(
             f"Run {run.name!r} has no sensitivity scores. Capture a backward pass with "
             "capture.attach(model, recipes=[the recipes to choose from]), and leave sensitivity on."
         )
@@ -117,7 +121,7 @@ def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[Scor
     rows = _query_file(run, "scores.sql", list(weights), list(weights.values()), *gains)
     if not rows:
         listed = ", ".join(map(str, sorted(stored)[:20]))
-        raise InputError(
+        raise NoScoresError(
             f"None of the chosen steps has finite gradients and scores. Steps scored: {listed}."
         )
     gemms: dict[GemmKey, ScoredGemm] = {}
@@ -196,7 +200,7 @@ def covered_gemms(scope: Scope) -> list[ScoredGemm]:
     steps = walk(NUMBERS, ",".join(items(where, "steps"))) if where.steps else None
     try:
         gemms = read_gemms(scope.run, steps)
-    except InputError:
+    except NoScoresError:
         return []
     modules = covered_modules(where, (gemm.key.module for gemm in gemms))
     return [
