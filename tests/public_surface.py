@@ -92,7 +92,7 @@ def members(path, kind):
     if not inspect.isclass(kind) or not kind.__module__.startswith("numscope.") or kind in OPAQUE:
         return
     if issubclass(kind, str):
-        yield f"python {path} is one of", [member.value for member in kind]
+        yield f"python {path} is one of", [member.value.replace(" ", "+") for member in kind]
         return
     fields = fields_of(kind)
     # Capture calls a sink's methods; users do not.

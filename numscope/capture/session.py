@@ -91,8 +91,8 @@ class Session:
         clock.listeners += [self.schedule, monitor, self._saver]
         clock.is_ready = self._is_ready
         stack.listeners += [monitor, self._passes] if settings.watch else [self._passes]
-        self._prober = Prober(stack, self.schedule, errors)
-        if settings.probe:
+        self._prober = Prober(stack, self.schedule, errors) if settings.probe else None
+        if self._prober:
             stack.listeners.append(self._prober)
             clock.listeners.append(self._prober)
         stack.open(TapMode(stack.thread, recorder, monitor.count_product))
@@ -263,7 +263,8 @@ class Session:
         self.clock.close()
         self.stack.close()
         self._recorder.close()
-        self._prober.close()
+        if self._prober:
+            self._prober.close()
         self.monitor.detach()
         COMPILED_GRAPHS.leave(self._passes)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import textwrap
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -103,7 +104,7 @@ def _print(planned: "PlanResult") -> None:
     if planned.cost_unit != "high_share":
         print_text(f"Modelled: {spell(planned.cost)} of {spell(planned.budget)}.")
     if note := unscored_note(planned):
-        print_text(f"LEFT OUT: {visible(note)}")
+        print_text(textwrap.fill(f"LEFT OUT: {visible(note)}", 100))
     print_text(
         f"Predicted: a loss gap of {planned.predicted_loss_gap:.3g}, and a gradient error of "
         f"{planned.predicted_gradient_error:.1%}."

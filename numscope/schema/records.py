@@ -267,6 +267,9 @@ class Sensitivity:
         "With `probe`, for fprop and dgrad: the weighted energy of the gradients' error",
         default=None,
     )
+    outlier_score: float | None = column(
+        "For dgrad: the energy of a bias that falls on the input's outlier features", default=None
+    )
     weight_share: float | None = column(
         "The share of `probe_score`, or else of `score`, from rounding the weight", default=None
     )
@@ -282,6 +285,10 @@ class Sensitivity:
     )
     token_weight: float | None = column(
         "A labelled token's weight in the loss, if that is seen to be a cross-entropy", default=None
+    )
+    closeness: float | None = column(
+        "For the last layer: its output's energy over its residual's, were the loss a sum",
+        default=None,
     )
     gradient_sketch: tuple[float, ...] | None = column(
         "Random projections of the weight's gradient, which add up over calls. On one row of each",

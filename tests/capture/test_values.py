@@ -145,7 +145,7 @@ def test_any_module_can_be_included_for_its_own_gradients():
     [own] = torch.autograd.grad(model.norm(h), h, value(sink, "norm", "grad_output"))
     close(value(sink, "norm", "grad_input"), own)
     assert torch.equal(value(sink, "conv", "grad_input"), x.grad)
-    assert {error.recipe for record in sink.tensors for error in record.errors} == {"fp16"}
+    assert {error.recipe for record in sink.tensors for error in record.errors} == {"bf16", "fp16"}
 
 
 def padded_loss(model, mask):

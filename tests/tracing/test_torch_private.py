@@ -13,7 +13,7 @@ from tests.processes import ROOT
 
 HOME = "numscope/tracing/torch_private.py"
 # Private names of other libraries: those of named tuples, Python, Numba and Megatron.
-NOT_TORCHS = {"_asdict", "_fields", "_replace", "_exit", "_nrt", "_BaseDataParallel"}
+NOT_TORCHS = {"_asdict", "_fields", "_replace", "_exit", "_getframe", "_nrt", "_BaseDataParallel"}
 # The kernels lie below capture, and want only the extension's file, to find torch's OpenMP.
 EXCEPTIONS = {("numscope/kernels/cpu/backend.py", "_C")}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")

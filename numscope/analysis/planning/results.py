@@ -77,8 +77,8 @@ def unexportable_note(planned: PlanResult) -> str | None:
     if not (lacking := sorted({choice.recipe for choice in planned.choices} - known)):
         return None
     return (
-        f"No --target has {' or '.join(lacking)}, so this plan can be simulated but not "
-        "exported. Their 4-bit recipe is te_nvfp4."
+        f"No --target has {' or '.join(lacking)}, so this plan can only be simulated. "
+        "Their 4-bit recipe is te_nvfp4."
     )
 
 

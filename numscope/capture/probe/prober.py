@@ -27,6 +27,8 @@ from numscope.tracing.runtime import SharedPatch, patched
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack
 from numscope.tracing.tensors import is_wrapper
 
+_COMPILED = "the model is compiled. Probe a few steps without torch.compile"
+
 
 class Prober(ModuleListener, StepListener):
     def __init__(self, stack: ModuleStack, schedule: Schedule, errors: ErrorLog) -> None:
@@ -45,14 +47,15 @@ class Prober(ModuleListener, StepListener):
         if not any(known[id(x)].has_matrix for x in layer.module.modules() if id(x) in known):
             return
         with self._giving_up():
+            is_second = batch in self._entered
+            self._entered.add(batch)
             _check_model(self._stack)
-            if batch in self._entered:
+            if is_second:
                 self._forget(batch)
                 raise CannotProbeError(
                     "the model's parts are called one by one from outside it. Attach a module "
                     "whose forward pass does it all"
                 )
-            self._entered.add(batch)
             self._admitted = batch
 
     def module_entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -67,6 +70,12 @@ class Prober(ModuleListener, StepListener):
         self.close()
 
     def close(self) -> None:
+        """Say why a pass was not probed, if nothing has said so yet, and forget the step."""
+        batches = self._stack.clock.step.batches.values()
+        # No module's hook shows the start of a pass that begins in a compiled graph.
+        unseen = (b for b in batches if b not in self._entered or b is self._admitted)
+        if any(batch.labelled is not None for batch in unseen):
+            self._say(_COMPILED)
         if any(batch.backward_ran for batch in self._pending):
             self._say("the gradients do not come from a call of `backward` on a loss")
         for batch in list(self._pending):
@@ -115,6 +124,8 @@ class Prober(ModuleListener, StepListener):
         real, parameters = list(model.parameters()), _moved_parameters(model, passes, step)
         with contextlib.ExitStack() as undo:
             undo.enter_context(torch.enable_grad())
+            # A compiled function would compile again for the copies, and capture would replay it.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(rerun.following())
             outputs = {}
             for probed in passes:
@@ -158,7 +169,7 @@ def _check_model(stack: ModuleStack) -> None:
     if len(layers.chunks) > 1:
         raise CannotProbeError("the model is a pipeline")
     if any(root.holds_compiled for root in layers.roots):
-        raise CannotProbeError("the model is compiled. Probe a few steps without torch.compile")
+        raise CannotProbeError(_COMPILED)
     if any(other.layers.by_module.keys() & layers.by_module for other in ModuleStack.replacing):
         raise CannotProbeError("the model is simulated")
     if hidden := next((layer for layer in layers if layer.hides_product), None):

@@ -1,8 +1,16 @@
 """Copies of all that a forward pass reads or changes, so that a second pass leaves no trace."""
 
+import argparse
+import collections
 import contextlib
 import copy
+import enum
+import functools
+import io
 import random
+import sys
+import sysconfig
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +20,9 @@ from torch import Tensor, nn
 
 from numscope.tracing import torch_private
 
-_CONTAINERS = (list, dict, set)
+_CONTAINERS = (list, dict, set, collections.deque)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},)
 
 
 class CannotProbeError(Exception):
@@ -36,7 +46,7 @@ class Snapshot:
     """A call of a model as it begins: its arguments, attributes, buffers, RNG and autocast."""
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._model, self._modules = model, list(model.modules())
+        self._model, modules = model, list(model.modules())
         parameters = list(model.parameters())
         self._gpus = sorted({p.get_device() for p in parameters if p.is_cuda})
         self._random = RandomState(self._gpus)
@@ -45,8 +55,10 @@ class Snapshot:
             for kind in ("cpu", "cuda")[: 1 + bool(self._gpus)]
         }
         # Copies by the id of their original. Parameters are replaced later, and only once.
-        self._copies: dict[int, Any] = {id(own): own for own in (*self._modules, *parameters)}
-        self._attributes = [self._copy(vars(module)) for module in self._modules]
+        self._copies: dict[int, Any] = {id(own): own for own in (*modules, *parameters)}
+        # The modules, and the script's own objects that they hold. The list grows as it is read.
+        self._owners: list[Any] = modules
+        self._attributes = [self._copy(vars(owner)) for owner in self._owners]
         for leaf in torch_private.tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor):
                 self._copy(leaf)
@@ -63,17 +75,20 @@ class Snapshot:
     @contextlib.contextmanager
     def installed(self, parameters: Mapping[int, nn.Parameter]) -> Iterator[None]:
         """Give the modules their copied state and these parameters, by the ids of their own."""
-        present, random_state = [vars(module) for module in self._modules], RandomState(self._gpus)
+        present, random_state = (
+            [dict(vars(owner)) for owner in self._owners],
+            RandomState(self._gpus),
+        )
         try:
-            for module, attributes in zip(self._modules, self._attributes, strict=True):
-                object.__setattr__(module, "__dict__", attributes)
-                own = torch_private.own_parameters(module)
+            for owner, attributes in zip(self._owners, self._attributes, strict=True):
+                _set_attributes(owner, attributes)
+                own = torch_private.own_parameters(owner) if isinstance(owner, nn.Module) else {}
                 own.update({name: parameters.get(id(p), p) for name, p in own.items()})
             self._random.restore()
             yield
         finally:
-            for module, attributes in zip(self._modules, present, strict=True):
-                object.__setattr__(module, "__dict__", attributes)
+            for owner, attributes in zip(self._owners, present, strict=True):
+                _set_attributes(owner, attributes)
             random_state.restore()
 
     def call(self) -> Any:
@@ -83,7 +98,9 @@ class Snapshot:
             return self._model(*self._arguments[0], **self._arguments[1])
 
     def _copy(self, value: Any) -> Any:
-        """Copy tensors, generators and the containers around them. Other objects stay shared."""
+        """Copy tensors, generators and what holds them. Libraries' objects stay shared."""
+        if type(value) in (int, float, bool, str, type(None)):
+            return value
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, Tensor):
@@ -97,7 +114,33 @@ class Snapshot:
             if value and not isinstance(value, set):
                 for key in list(value) if isinstance(value, dict) else range(len(value)):
                     found[key] = self._copy(value[key])
+        elif type(value) is tuple:
+            found = tuple(map(self._copy, value))
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            raise CannotProbeError("the model holds an iterator, which a second pass would advance")
+        elif isinstance(value, _NAMESPACES) or _is_scripts_own(value.__class__):
+            found = value if hasattr(value, "__dict__") else copy.copy(value)
+            self._owners += [value] * (found is value)
         else:
             return value
         self._copies[id(value)] = found
         return found
+
+
+def _set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
+    # In place, as a namespace's dictionary cannot be replaced.
+    own = vars(owner)
+    own.update(attributes)
+    for name in own.keys() - attributes.keys():
+        del own[name]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_scripts_own(kind: type) -> bool:
+    """Return whether a class comes from the user's code, and its objects may hold state."""
+    if issubclass(kind, type | enum.Enum):
+        return False
+    if kind.__module__.partition(".")[0] == "numscope":
+        return False
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or (path is not None and not path.startswith(_LIBRARIES))

@@ -47,6 +47,8 @@ class Energies(NamedTuple):
     # The parts of `best` that come from the weight's rounding, and from a bias.
     from_weight: float
     from_bias: float
+    # In dgrad, the bias that falls on the input's outlier features.
+    on_outliers: float
     signal: float
     # Unweighted: of the result's error, of the result, and of the rounded result.
     error: float
@@ -64,6 +66,8 @@ class _Importance(NamedTuple):
     tokens: Tensor | float = 1.0
     # Random projections of the tokens, whose products are `tokens` on average.
     projected: Tensor | float = 1.0
+    # Each sampled feature's RMS in the input, over that of all features.
+    feature_sizes: Tensor | None = None
 
 
 class _Errors(NamedTuple):
@@ -154,6 +158,17 @@ class LayerEnergies:
         fits = (sizes.sum(1) <= 2.5 * peak) & (rows.sum(1).abs() <= 0.1 * peak)
         return torch.stack([self._g_rows.ne(0).sum(), peak.amax() * (fits.float().mean() > 0.5)])
 
+    def stiffness(self) -> Tensor:
+        """Guess the squared relative change of the gradient, if the output's energy changed by 1.
+
+        The loss is taken to be a sum over tokens: of a mean squared error, or of a softmax's
+        divergence if the gradient's rows add up to zero.
+        """
+        rows, width = self._sample("tokens").of(self._g).float(), self._g.shape[1]
+        is_softmax = rows.sum(1).abs().sum() <= 0.01 * rows.abs().sum()
+        squared_curvature = torch.where(is_softmax, max(0.2 / width, 4 / width**2), 4 / width**2)
+        return squared_curvature / self._g_rows.sum().double()
+
     def weigh(self, gemm: Gemm, pairs: Sequence[Pair]) -> Tensor:
         """Return a row for each pair of recipes: its `Energies`, then the sketch of its error."""
         alike: dict[tuple[int, int, int], list[int]] = collections.defaultdict(list)
@@ -225,7 +240,9 @@ class LayerEnergies:
             of_weight = self._g_columns * (together / width)
             projected = sampling.project(x, self._seed)[:ERROR_SKETCH].mT * width**-0.5
             alike = x @ x.mT / width
-            own = _Importance(of_result * self._w_rows, of_weight, 1.0, alike, projected)
+            sizes = features.of(self._sizes["inputs"] / self._sizes["inputs"].mean()).nan_to_num(0)
+            by_token = of_result * self._w_rows
+            own = _Importance(by_token, of_weight, 1.0, alike, projected, sizes.sqrt())
         importances = [own]
         if self._tangents:
             tangent = self._tangents.grad_output if gemm is Gemm.FPROP else self._tangents.input
@@ -243,7 +260,8 @@ class LayerEnergies:
         from_g, from_x = rows @ of_g.square_(), columns @ of_x.square_()
         by_chance = (from_g * (from_x + columns @ x.square())).sum(1) + from_x @ (rows @ g.square())
         bias = (score - 1.5 * by_chance).clamp(min=0)
-        sums = [score, score, torch.zeros_like(score), bias, self.gradient[0].expand_as(score)]
+        none = torch.zeros_like(score)
+        sums = [score, score, none, bias, none, self.gradient[0].expand_as(score)]
         left, right = outputs.signs(self._seed + 1) * rows.sqrt(), inputs.signs(self._seed)
         sketch = (left @ error * (right * columns.sqrt())).sum(2)
         return _with_results(sums, outputs, inputs, exact, error, sketch)
@@ -280,6 +298,7 @@ def _weigh_by(
     error = torch.baddbmm(from_x, x + of_x, of_w.mT)
     of_x, of_w = of_x.square_().flatten(1), of_w.square_().flatten(1)
     scores, sketch = [], exact.new_zeros(len(error), ERROR_SKETCH)
+    on_outliers = exact.new_zeros(len(error))
     for own in importances:
         from_weight = of_w @ (own.weight * features.weights[:, None]).flatten()
         bias = torch.zeros_like(from_weight)
@@ -288,11 +307,15 @@ def _weigh_by(
             terms = from_x * scales
             bias = _shared_by_tokens(terms, own.tokens)
             sketch = (terms @ signs.mT * own.projected).sum(1)
+            if own.feature_sizes is not None:
+                # A norm's gain makes a feature large, and then passes its error back as large.
+                weighted = _shared_by_tokens(terms * own.feature_sizes, own.tokens)
+                on_outliers = (weighted - 2 * bias).clamp(min=0)
         scores.append(
             of_x @ (own.activation * tokens.weights[:, None]).flatten() + from_weight + bias
         )
     signal = tokens.weights @ (exact.square() * of_result) @ features.weights
-    sums = [scores[0], scores[-1], from_weight, bias, signal.expand_as(bias)]
+    sums = [scores[0], scores[-1], from_weight, bias, on_outliers, signal.expand_as(bias)]
     return _with_results(sums, tokens, features, exact, error, sketch)
 
 

@@ -192,7 +192,8 @@ class Scorer:
     ) -> None:
         """Score a layer, or some of attention's heads, which stand for `factor` times as many."""
         x, weight, schemes = samples[0]["input"], samples[0]["weight"], call.layer.policy.schemes
-        if not (x.numel() and weight.numel()):
+        # One call of an autograd.Function may hide several products, which count as missed.
+        if not (x.numel() and weight.numel()) or len(x) != len(samples[0]["grad_output"]):
             return
         batch, identity, layer, is_linear = (
             call.batch,
@@ -213,6 +214,7 @@ class Scorer:
                 "random_output": sum(own.random_output for own in each),
                 "sketches": each[0].sketches() if is_linear else None,
                 "labelled": _count_labelled(call, each[0]) if is_last else batch.labelled,
+                "stiffness": each[0].stiffness() if is_last else None,
                 "scale": scale,
                 "change": change,
             }
@@ -331,6 +333,9 @@ def _records(
         "token_weight": _ratio(token_weight, scale) or None,
         "gradient_energy": energy * unit,
         "gradient_noise": noise * unit,
+        "closeness": values["stiffness"].item() * sums[0][0].exact * scale**2
+        if "stiffness" in values
+        else None,
         "alignment": _ratio(sums[0][0].exact, values["random_output"].item()),
     }
     records: list[Record] = []
@@ -351,6 +356,7 @@ def _records(
                     error_ratio=_ratio(own.error, own.exact),
                     kept_ratio=own.rounded / own.exact if own.exact else None,
                     probe_score=own.best * unit if has_probe else None,
+                    outlier_score=own.on_outliers * unit if gemm is Gemm.DGRAD else None,
                     weight_share=_ratio(own.from_weight, own.best) * has_shares,
                     bias_share=_ratio(own.from_bias, own.best) * has_shares,
                     error_sketch=tuple(of_error) if has_sketch and any(of_error) else None,

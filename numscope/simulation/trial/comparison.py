@@ -16,6 +16,8 @@ CONFIDENCE = 0.95
 # The limit is a share of the loss, but within these shares of the loss's fall. Else a stall would
 # be level where the loss falls little, and a trifle would be behind where it falls to zero.
 LEAST_OF_FALL, MOST_OF_FALL = 0.005, 0.1
+# Within the limit, a clear gap of this share of the loss is still not level.
+MOST_OF_LOSS = 0.1
 # The loss has fallen if it has by so many standard errors.
 CLEAR_FALL = 3
 
@@ -102,7 +104,7 @@ class _Reference:
     def __init__(
         self, baseline: Record | None, noise_runs: Sequence[Record], tolerance: float
     ) -> None:
-        self._baseline = baseline or Record()
+        self._baseline, self._tolerance = baseline or Record(), tolerance
         self.obstacle = find_obstacle(baseline, noise_runs) if baseline else None
         self.losses = _curve(self._baseline)
         self.window = _window(len(self.losses))
@@ -180,6 +182,12 @@ class _Reference:
             )
         if record.misses:
             return Outcome.CANNOT_TELL, f"Not all was rounded: {' '.join(record.misses)}"
+        share = gap / abs(self.loss) if self.loss else math.inf
+        if gap + noise <= limit and gap > noise and share > MOST_OF_LOSS * self._tolerance:
+            return Outcome.CANNOT_TELL, (
+                f"Its loss is {share:.0%} above the baseline's, though that is little beside how "
+                "far both fell. If the last of the loss matters to you, it is behind."
+            )
         if gap + noise <= limit:
             side = "within" if abs(gap) <= noise else "beyond"
             return Outcome.LEVEL, f"Its gap is {side} the noise, and safely under the limit."

@@ -297,8 +297,8 @@ def test_the_backward_scores_predict_the_gradients_error(gemm):
     outcome = numscope.validate(wide_llama(), plan, [tokens(0, 4, 32)]).outcomes[0]
     assert outcome.loss_gap == outcome.predicted_loss_gap == 0
     ratio = outcome.predicted_gradient_error / outcome.gradient_error
-    # wgrad's error is the gradient's own. dgrad's passes through the layers before it.
-    assert ratio == pytest.approx(1, rel=1e-3) if gemm == "wgrad" else 0.5 < ratio < 2
+    # wgrad's error is the gradient's own, on a sample. dgrad's passes through the layers before it.
+    assert ratio == pytest.approx(1, rel=0.05) if gemm == "wgrad" else 0.5 < ratio < 2
 
 
 def test_on_a_real_model_the_plan_beats_the_rule_and_its_loss_is_predicted(tmp_path):

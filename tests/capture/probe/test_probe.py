@@ -1,5 +1,8 @@
 import copy
+import dataclasses
+import itertools
 import random
+import types
 
 import numpy as np
 import pytest
@@ -88,6 +91,11 @@ def test_a_probe_leaves_no_record_of_its_own():
     assert found[1] == found[0]
 
 
+@dataclasses.dataclass
+class Schedule:
+    state: types.SimpleNamespace
+
+
 class Stateful(nn.Module):
     """It draws from every generator, and changes state of every kind."""
 
@@ -97,13 +105,14 @@ class Stateful(nn.Module):
         self.first = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 16))
         self.rest = nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 4))
         self.generator, self.calls, self.means = torch.Generator().manual_seed(0), 0, []
-        self.running = torch.zeros(8)
+        self.running, self.schedule = torch.zeros(8), Schedule(types.SimpleNamespace(step=0))
 
     def forward(self, x):
         self.calls += 1
         self.means.append(x.mean().item())
         self.running += x.detach().mean(0)
-        x.mul_(2)
+        self.schedule.state.step += 1
+        x.mul_(self.schedule.state.step)
         noise = torch.rand(8, generator=self.generator) + random.random() + np.random.rand()
         return self.rest(self.first(x * noise + self.running + self.calls + len(self.means)))
 
@@ -209,6 +218,12 @@ def short_of_memory():
     return Unusual(lambda x: (torch.empty(next(sizes)), x)[1])
 
 
+def counting():
+    model = Unusual(lambda x: x * next(model.count))
+    model.count = itertools.count(1)
+    return model
+
+
 def plain(model):
     mlp_loss(model, 0).backward()
 
@@ -240,6 +255,11 @@ CANNOT = {
     "memory ran out": (short_of_memory, plain),
     "simulated": (mlp, simulated),
     "compiled": (lambda: torch.compile(mlp(), backend="eager"), plain),
+    "Probe a few steps without torch.compile": (
+        lambda: Unusual(torch.tanh),
+        lambda m: plain(torch.compile(m, backend="aot_eager")),
+    ),
+    "holds an iterator": (counting, plain),
     "call of `backward`": (mlp, by_grad),
 }
 

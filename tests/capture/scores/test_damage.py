@@ -9,9 +9,10 @@ from torch import nn
 
 import numscope
 from benchmarks.scores import Measured
-from numscope import capture
+from numscope import analysis, capture
 from numscope.analysis.precision.scores.gemms import read_gemms
 from numscope.store.read.store import open_run
+from tests.capture.loops import inputs
 from tests.capture.scores.steps import RECIPE, SETTINGS, STEPS, classifier, effects, step
 from tests.ranks import on_ranks
 from tests.records import rows
@@ -118,6 +119,39 @@ def test_a_step_without_any_weighted_gradient_is_left_out_of_the_mean(tmp_path):
                 model[4].weight.data = head * factor
                 step(model)
                 cap.step()
-        return effects(folder)["wgrad"].damage
+        found = gemms_of(folder)["0", "wgrad"]
+        return found.damage[RECIPE], found.flops
 
     assert damage(2) == pytest.approx(damage(1))
+
+
+def test_a_close_fit_under_another_loss_is_not_called_safe_on_an_estimate(tmp_path):
+    model, x = classifier(), inputs(0, (256, 64)).detach()
+    target = model(x).detach() + 1e-3 * inputs(1, (256, 32)).detach()
+
+    def loss():
+        return nn.functional.mse_loss(model(x), target)
+
+    with capture.attach(model, tmp_path, recipes=[RECIPE]):
+        loss().backward()
+    result = analysis.verdicts(numscope.open(tmp_path))
+    assert Measured(model, loss).damage(RECIPE) > 1
+    assert result.recipes[0].verdict == "marginal"
+    assert "not seen to be a cross-entropy" in " ".join(result.answer.basis)
+
+
+def test_a_bias_on_a_norms_outlier_feature_is_not_missed(tmp_path):
+    """As in GPT-2, one feature has a large gain, and every row of the head reads it alike."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 512, bias=False))
+    model[1].weight.data[0], model[2].weight.data[:, 0] = 30, 1
+    model[1].bias.data[0] = 30
+    x, labels = inputs(0, (256, 64)).detach() + 0.5, torch.arange(256)
+
+    def loss():
+        return nn.functional.cross_entropy(model(x), labels)
+
+    with capture.attach(model, tmp_path, recipes=["mxfp4"]):
+        loss().backward()
+    measured = Measured(model, loss).damage({"layers": {"2": {"dgrad": "mxfp4"}}})
+    assert 1 / 4 < gemms_of(tmp_path)["2", "dgrad"].damage["mxfp4"] / measured < 4

@@ -122,3 +122,9 @@ def test_the_first_rank_to_fail_is_the_cause():
 
 def test_a_rank_without_a_loss_is_left_out_of_the_mean():
     assert merge_ranks([record([None]), record([1.0]), record([2.0])]).losses == [1.5]
+
+
+def test_a_loss_that_is_clearly_doubled_is_not_level_however_far_it_fell():
+    row = judged(FALLING - 1.998, FALLING - 1.999, noise=(1e-5, -1e-5, 1e-5))
+    assert row.verdict == "cannot tell"
+    assert "100% above" in row.reason

@@ -27,6 +27,8 @@ BASELINE = "bf16"
 MOST_KEPT_HIGH = 0.8
 # More recipes than this that are safe in part share one sentence.
 SPELLED_OUT = 3
+# A run whose scores all come before this step has hardly begun.
+EARLY = 50
 
 
 def first_non_finite(judged: Sequence[Judged]) -> Verdict | None:
@@ -98,15 +100,19 @@ def _conditions(recipes: list[RecipeVerdict]) -> list[str]:
     shares = [percent_text(whole.keep_high_share or 0.0) for whole in recipes]
     if len(recipes) > SPELLED_OUT:
         each = [f"{whole.recipe} ({share})" for whole, share in zip(recipes, shares, strict=True)]
-        return [f"{listed(each)} are safe if that share of the FLOPs stays high."]
+        return [f"With a share of the FLOPs kept high, these are safe too: {listed(each)}."]
     return [
-        f"{whole.recipe} is safe if {layer_name(whole.keep_high[0])}, {share} of the FLOPs, stays "
-        "high."
+        f"{whole.recipe} is safe if {_named(whole.keep_high[0])}, {share} of the FLOPs, stays high."
         if len(whole.keep_high) == 1
         else f"{whole.recipe} is safe if these {len(whole.keep_high):,} layers, {share} of the "
         "FLOPs, stay high."
         for whole, share in zip(recipes, shares, strict=True)
     ]
+
+
+def _named(module: str) -> str:
+    """A layer of an nn.Sequential has a bare number for a name."""
+    return f"layer {module}" if module[:1].isdigit() else layer_name(module)
 
 
 def basis(
@@ -126,6 +132,13 @@ def basis(
             yield f"The errors are estimates, {how} on {steps}."
         else:
             yield f"The errors are from probed scores, on {steps}."
+        if any(gemm.unknown_loss for gemm in gemms):
+            yield (
+                "The loss is not seen to be a cross-entropy on labels, so near a good fit the "
+                "errors may be many times larger. Safe allows for that, and a probe measures it."
+            )
+        if max(evidence.steps.scored, default=EARLY) < EARLY:
+            yield "Errors often grow as a model learns, so capture later steps too."
         if unscored := evidence.steps.unscored:
             yield f"There are no scores for {_steps_text(unscored).removesuffix(' alone')}."
         yield (

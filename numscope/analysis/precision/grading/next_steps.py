@@ -43,9 +43,16 @@ def _flag(name: str, value: Any) -> list[str]:
 
 
 def capture_command(scope: Scope, recipes: Sequence[str], probe: bool = False) -> str:
-    """The command that captures a few steps of the user's script, with scores for these recipes."""
+    """The command that captures the user's script, with scores for these recipes.
+
+    A probe covers the run's own steps, as the first few alone may give a kinder verdict.
+    """
     named = [name for name in recipes if not _is_users_own(scope, name)]
-    words = ["--probe"] * probe + _flag("exit-after", CAPTURED_STEPS)
+    words = _flag("exit-after", CAPTURED_STEPS)
+    if probe:
+        every = scope.run.config.get("every")
+        count = len(Scope(scope.run).steps)
+        words = ["--probe", *(_flag("every", every) * bool(every)), *_flag("exit-after", count)]
     return shlex.join(["numscope", "run", *words, *(_flag("recipes", named) * bool(named)), SCRIPT])
 
 

@@ -29,11 +29,11 @@ CURVATURE_GAIN, PASSED_ON_GAIN, MAX_CURVATURE = 0.45, 2.7, 300.0
 # A gradient is lost if rounding leaves less than this share of its energy.
 LOST_BELOW = 0.25
 # For each GEMM, estimated and then not: by what factor its sum over a model may be too high, and
-# too low. These are the worst that `python -m benchmarks verdicts` has measured.
+# too low. They cover the worst that `python -m benchmarks scores` has measured.
 MARGINS = {
-    "fprop": ((6.0, 4.0), (4.0, 2.0)),
-    "dgrad": ((4.0, 8.0), (2.0, 2.0)),
-    "wgrad": ((2.0, 2.0), (2.0, 2.0)),
+    "fprop": ((3.0, 4.0), (2.0, 2.0)),
+    "dgrad": ((3.0, 8.0), (2.0, 3.0)),
+    "wgrad": ((1.25, 1.25), (1.25, 1.25)),
 }
 _EFFECT = "damage", "noise", "bias", "least", "most"
 
@@ -81,6 +81,8 @@ class ScoredGemm:
     lost: dict[str, LostGradient] = field(default_factory=dict)
     # False if any of its scores is an estimate, made without a probe. wgrad needs none.
     exact: bool = False
+    # True if it is estimated under a loss that is no cross-entropy, and so may be far too low.
+    unknown_loss: bool = False
     # Why its damage is not known, if it is not. A plan then leaves it alone.
     unscored: str | None = None
 
@@ -131,7 +133,7 @@ def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[Scor
         gemm = gemms.get(key) or ScoredGemm(key, row["module_type"], row["layer"], exact=True)
         gemms[key] = gemm
         if row["damage"] is None:
-            gemm.unscored = "no weight has a gradient to measure its error against"
+            gemm.unscored = "no weight has a gradient to measure its error against, on these steps"
         share = scheduled_share(key.module)
         for mean in ("calls", "tokens", "loss_gap", *_EFFECT):
             # A recipe that makes a NaN of finite values is out of the question.
@@ -154,6 +156,7 @@ def _add_scores(gemm: ScoredGemm, row: dict[str, Any]) -> None:
     recipe, kind = row["recipe"], gemm.key.gemm
     _add_shape(gemm, row)
     gemm.exact &= row["exact"]
+    gemm.unknown_loss |= row["unknown_loss"]
     gemm.damage[recipe] = gemm.damage.get(recipe, 0.0) + row["damage"]
     gemm.loss_gaps[recipe] = gemm.loss_gaps.get(recipe, 0.0) + row["loss_gap"]
     gemm.error_ratios[recipe] = max(gemm.error_ratios.get(recipe, 0.0), row["error_ratio"])
@@ -184,6 +187,7 @@ def read_gemms(run: RunReader, steps: Numbers | None) -> list[ScoredGemm]:
     for module in gaps.keys() - modules:
         failed, backward = gaps[module]["missed"], gaps[module]["backward"]
         reason = "capture missed it" if failed else "it has no score"
+        reason += "" if failed or backward else ", as no gradient reached it"
         for kind in GEMMS if failed or backward else GEMMS[:1]:
             key = GemmKey(module, "linear", kind)
             gemms[key] = ScoredGemm(key, "", describe(module).layer, unscored=reason)

@@ -21,6 +21,7 @@ calls AS (
         max(tokens) AS tokens,
         max(labelled_tokens) AS labelled,
         max(token_weight) AS token_weight,
+        max(closeness) AS closeness,
         bool_or(gemm = 'wgrad') AS trained,
         -- Rows of store format 1 have only wgrad's signal.
         coalesce(max(gradient_energy), max(signal) FILTER (gemm = 'wgrad'), 0) AS energy,
@@ -37,6 +38,7 @@ sums AS (
         sum(tokens) AS tokens,
         sum(labelled) FILTER (call = 0) AS labelled,
         max(token_weight) AS token_weight,
+        avg(closeness) AS closeness,
         bool_or(trained) AS trained,
         sum(energy) AS energy,
         sum(noise) AS noise
@@ -89,8 +91,10 @@ totals AS (
         step,
         nullif(sum(whole) FILTER (trained), 0) AS of_trained,
         -- An estimate takes frozen layers to stand for the trained ones around them.
-        CASE WHEN of_trained IS NOT NULL THEN sum(whole) END AS of_all,
-        greatest(sum(its_noise) FILTER (trained) / of_trained, 0.001) AS noise_share,
+        CASE WHEN of_trained IS NOT NULL OR NOT bool_or(trained) THEN nullif(sum(whole), 0) END AS of_all,
+        greatest(
+            0.001, coalesce(sum(its_noise) FILTER (trained) / of_trained, sum(its_noise) / of_all)
+        ) AS noise_share,
         -- Of pipeline stages, only the last can tell which tokens have a label.
         coalesce(min(labelled / ranks) FILTER (expert IS NULL), max(labelled / ranks), 1) AS terms,
         -- 1 over the sum of the tokens' squared weights in the loss, which is taken to be a mean.
@@ -98,8 +102,12 @@ totals AS (
         least(
             loss_terms * sum(coalesce(its_noise, whole)), CASE WHEN max(token_weight) IS NULL THEN $5 END
         ) AS curvature,
+        -- Near a good fit, another loss's gradient is a small residual, which any error swamps.
+        CASE WHEN max(token_weight) IS NULL THEN coalesce(max(closeness) / terms ** 2, 0) END AS swamping,
         coalesce(max(layer) + 2, 1) AS last_depth
     FROM matrices WHERE product = 'linear' GROUP BY step
+    -- A step on which no weight has a gradient, as with a head of zeros, says nothing.
+    QUALIFY of_trained IS NOT NULL OR count(of_trained) OVER () = 0
 ),
 errors AS (
     SELECT
@@ -109,6 +117,8 @@ errors AS (
         sum(best * coalesce(weight_share, 0)) AS from_weight,
         sum(best * coalesce(bias_share, 0)) AS from_bias,
         sum(sqrt(best * coalesce(bias_share, 0))) ** 2 AS if_all_agree,
+        CASE WHEN median(outlier_score) > 0 THEN sum(sqrt(outlier_score)) ** 2 ELSE sum(outlier_score) END
+            AS on_outliers,
         sum(error_ratio * alignment * gradient_energy) AS passed_on,
         sum(tokens) / sum(sampled_tokens) AS stands_for,
         avg(error_ratio) AS error_ratio,
@@ -139,7 +149,7 @@ on_step AS (
         averaged * CASE
             WHEN exact THEN 1 / of_trained
             WHEN gemm = 'fprop' THEN $3 * curvature / of_all
-            ELSE coalesce(layer + 1, last_depth) / of_all
+            WHEN of_trained IS NOT NULL THEN coalesce(layer + 1, last_depth) / of_all
         END AS gain,
         gain * copies * from_activations AS averaging,
         gain * from_weight * CASE
@@ -152,10 +162,12 @@ on_step AS (
         -- Some of that is chance. A false find costs more where few tokens stand for many.
         CASE WHEN gemm = 'wgrad' THEN 1 ELSE least(8, stands_for) END AS doubt,
         in_common - 0.5 * doubt * copies * of_each AS evident,
-        gain * (
-            copies * from_bias + greatest(0, evident, least(in_common, if_all_agree - copies * from_bias))
-        ) AS bias,
+        greatest(0, evident, least(in_common, if_all_agree - copies * from_bias)) AS across_calls,
+        -- One probe can all but miss a bias in a single direction, so this holds with a probe too.
+        greatest(gain * (copies * from_bias + across_calls), averaged * on_outliers / of_all) AS bias,
         averaging / noise_share + staying + $6 * bias AS weighed,
+        NOT exact AND gemm = 'fprop' AND swamping IS NOT NULL AS unknown_loss,
+        CASE WHEN unknown_loss THEN 4 * swamping * error_ratio * whole / of_all ELSE 0 END AS at_worst,
         -- A resumed job may score other recipes.
         weight / recipe_weight AS share,
         -- Calls with a probe and calls without are two rows, of one size.
@@ -165,8 +177,7 @@ on_step AS (
     JOIN (
         SELECT recipe, sum(weight) AS recipe_weight
         FROM (SELECT DISTINCT step, recipe FROM errors) JOIN weights USING (step)
-        -- A step on which no weight has a gradient, as with a head of zeros, says nothing.
-        SEMI JOIN (FROM totals QUALIFY of_trained IS NOT NULL OR count(of_trained) OVER () = 0) USING (step)
+        SEMI JOIN totals USING (step)
         GROUP BY recipe
     ) USING (recipe)
     LEFT JOIN shared_errors USING (step, matrix, gemm, recipe, exact)
@@ -184,7 +195,8 @@ SELECT
     sum(share * (averaging / noise_share + staying)) AS noise,
     sum(share * bias) AS bias,
     sum(share * weighed / too_high) AS "least",
-    sum(share * weighed * too_low) AS most,
+    sum(share * (weighed + at_worst) * too_low) AS most,
+    bool_or(unknown_loss) AS unknown_loss,
     bool_and(its_noise IS NOT NULL) AS has_noise,
     avg(error_ratio) AS error_ratio,
     min(kept_ratio) AS least_kept,
