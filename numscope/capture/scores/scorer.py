@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from numscope.capture.output.record_queue import RecordQueue
-from numscope.capture.scores.energies import Energies, Histories, LayerEnergies, Tangents
+from numscope.capture.scores.energies import Histories, LayerEnergies, Tangents
 from numscope.capture.scores.operands import Held, Holder
+from numscope.capture.scores.rows import make_rows
 from numscope.capture.scores.sampling import row_energies
 from numscope.formats import Gemm, Recipe
 from numscope.kernels.delayed import AmaxHistory, SingleStepHistory, WarmHistory
 from numscope.kernels.heads import Pieces
 from numscope.kernels.transfer import Transfer
 from numscope.schema.jobs import Identity
-from numscope.schema.records import Event, Record, Sensitivity
+from numscope.schema.records import Event, Record
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
 from numscope.tracing.error_log import log
@@ -244,7 +245,7 @@ class Scorer:
         def finish() -> list[Record]:
             values = dict(zip(results, transfer.fetch(*results.values()), strict=True))
             probed = "change" in values and bool(values["change"] <= MAX_CHANGE)
-            records = _records(shared, gemms, [s.name for s in schemes], values, factor, probed)
+            records = make_rows(shared, gemms, [s.name for s in schemes], values, factor, probed)
             if "change" in values and not probed and not self._has_distrusted:
                 # This runs on the writer's thread, which may take no more from the queue.
                 self._has_distrusted = True
@@ -310,69 +311,6 @@ def _count_labelled(call: LayerCall, energies: LayerEnergies) -> Tensor:
         own = torch.stack([own[0] + batch.labelled[0], own[1].maximum(batch.labelled[1])])
     batch.labelled, batch.labelled_by = own, call.layer
     return own
-
-
-def _records(
-    shared: dict[str, Any],
-    gemms: list[Gemm],
-    recipes: list[str],
-    values: dict[str, Tensor],
-    factor: float,
-    probed: bool,
-) -> list[Record]:
-    scale = values["scale"].item() if "scale" in values else 1.0
-    unit = _ratio(factor, scale**2)
-    labelled, token_weight = values["labelled"].tolist() if "labelled" in values else (0, 0)
-    energy, noise = values["gradient"].tolist()
-    sketches = (values["sketches"] / scale).tolist() if "sketches" in values else []
-    count = len(Energies._fields)
-    sums = [[Energies(*row) for row in rows] for rows in values["sums"][..., :count].tolist()]
-    of_errors = (values["sums"][..., count:] / scale).tolist()
-    shared = shared | {
-        "labelled_tokens": int(labelled) or None,
-        "token_weight": _ratio(token_weight, scale) or None,
-        "gradient_energy": energy * unit,
-        "gradient_noise": noise * unit,
-        "closeness": values["stiffness"].item() * sums[0][0].exact * scale**2
-        if "stiffness" in values
-        else None,
-        "alignment": _ratio(sums[0][0].exact, values["random_output"].item()),
-    }
-    records: list[Record] = []
-    for gemm, rows, projections in zip(gemms, sums, of_errors, strict=True):
-        has_probe = probed and gemm is not Gemm.WGRAD
-        # A probe that is not trusted leaves no shares, as those are of its own score.
-        has_shares = has_probe or gemm is Gemm.WGRAD or "change" not in values
-        has_sketch = has_shares and bool(sketches)
-        for recipe, own, of_error in zip(recipes, rows, projections, strict=True):
-            is_first = recipe == recipes[0] and bool(sketches)
-            records.append(
-                Sensitivity(
-                    **shared,
-                    gemm=gemm.value,
-                    recipe=recipe,
-                    score=own.score * unit,
-                    signal=own.signal * unit,
-                    error_ratio=_ratio(own.error, own.exact),
-                    kept_ratio=own.rounded / own.exact if own.exact else None,
-                    probe_score=own.best * unit if has_probe else None,
-                    outlier_score=own.on_outliers * unit if gemm is Gemm.DGRAD else None,
-                    weight_share=_ratio(own.from_weight, own.best) * has_shares,
-                    bias_share=_ratio(own.from_bias, own.best) * has_shares,
-                    error_sketch=tuple(of_error) if has_sketch and any(of_error) else None,
-                    gradient_sketch=tuple(sketches[0]) if is_first and gemm is Gemm.FPROP else None,
-                    probe_sketch=(
-                        tuple(sketches[1 + (gemm is Gemm.DGRAD)])
-                        if is_first and has_probe
-                        else None
-                    ),
-                )
-            )
-    return records
-
-
-def _ratio(part: float, whole: float) -> float:
-    return part / whole if whole else 0.0
 
 
 def _take(kept: dict[Any, Any], key: Any) -> Any:
