@@ -29,9 +29,9 @@ CURVATURE_GAIN, PASSED_ON_GAIN, MAX_CURVATURE = 0.45, 2.7, 300.0
 # A gradient is lost if rounding leaves less than this share of its energy.
 LOST_BELOW = 0.25
 # For each GEMM, estimated and then not: by what factor its sum over a model may be too high, and
-# too low. They cover the worst that `python -m benchmarks scores` has measured.
+# too low. docs/scores.md says what they cover.
 MARGINS = {
-    "fprop": ((3.0, 4.0), (2.0, 2.0)),
+    "fprop": ((4.0, 4.0), (4.0, 3.0)),
     "dgrad": ((3.0, 8.0), (2.0, 3.0)),
     "wgrad": ((1.25, 1.25), (1.25, 1.25)),
 }
