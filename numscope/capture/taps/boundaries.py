@@ -7,7 +7,7 @@ import torch
 
 from numscope.capture.recorder import Recorder
 from numscope.capture.taps.attention import tap_kernel
-from numscope.capture.taps.linear import tap_hidden_product
+from numscope.capture.taps.hidden import tap_hidden_product
 from numscope.capture.taps.tap import Tap
 from numscope.tracing.adapters import AttentionAdapter, LinearAdapter
 from numscope.tracing.autograd import gradient_edge
