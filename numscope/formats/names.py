@@ -81,6 +81,7 @@ def _preset(name: str, input: str, weight: str, grad_output: str, in_wgrad: str 
 _PRESETS = (
     _preset("te_current", "fp8", "fp8", "fp8_e5m2"),
     _preset("te_delayed", "fp8_delayed", "fp8_delayed", "fp8_delayed:element=e5m2"),
+    _preset("te_block", "fp8_block", "fp8_block2d", "fp8_block"),
     _preset("te_mxfp8", "mxfp8:variant=te", "mxfp8:variant=te", "mxfp8:variant=te"),
     _preset(
         "te_nvfp4",
