@@ -27,15 +27,20 @@ def next_command():
     os._exit(0)
 
 
-def run(arguments, cwd, environment, stdout, stderr):
-    signal.alarm(600)
+def run(set_by_imports, arguments, cwd, environment, stdout, stderr):
     for descriptor, path in enumerate([os.devnull, stdout, stderr]):
         os.dup2(os.open(path, os.O_RDWR), descriptor)
     os.chdir(cwd)
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(set_by_imports | environment)
+    execute(arguments)
+
+
+def execute(arguments):
+    """Run a script, `-m` or `-c` in this process, for at most ten minutes."""
+    signal.alarm(600)
     if arguments[0] == "-m":
-        sys.argv, sys.path[0] = arguments[1:], cwd
+        sys.argv, sys.path[0] = arguments[1:], str(Path.cwd())
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     elif arguments[0] == "-c":
         sys.argv, sys.path[0] = ["-c", *arguments[2:]], ""
@@ -46,10 +51,11 @@ def run(arguments, cwd, environment, stdout, stderr):
 
 
 if __name__ == "__main__":
-    for name in PRELOADED:
+    before = dict(os.environ)
+    for name in PRELOADED + sys.argv[1:]:
         importlib.import_module(name)
     # A child's collections would else copy every page that it shares with the server.
     gc.freeze()
     # Triton's bindings report frozen objects as leaks.
     atexit.register(gc.unfreeze)
-    run(**next_command())
+    run(dict(os.environ.items() - before.items()), **next_command())

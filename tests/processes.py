@@ -36,13 +36,14 @@ def python(*arguments, cwd, status=0, **environment):
     return done
 
 
-def warm_python(*arguments, cwd, status=0, **environment):
+def warm_python(*arguments, cwd, status=0, server=None, **environment):
     """`python`, seconds sooner: the process is forked from one that has torch and numba loaded.
 
     It takes a script, `-m` or `-c`. Use `python` to see what a command imports, for the
     interpreter's own options, and for variables that Python or torch read as they start.
+    `server` names one more module to have loaded.
     """
-    arguments, server = list(map(str, arguments)), _fork_server()
+    arguments, server = list(map(str, arguments)), _fork_server(server)
     with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
         command = {
             "arguments": arguments,
@@ -59,8 +60,8 @@ def warm_python(*arguments, cwd, status=0, **environment):
 
 
 @functools.cache
-def _fork_server():
-    command = [sys.executable, "-m", "tests.fork_server"]
+def _fork_server(module):
+    command = [sys.executable, "-m", "tests.fork_server", *filter(None, [module])]
     environment, pipe = {**os.environ, "PYTHONPATH": str(ROOT)}, subprocess.PIPE
     return subprocess.Popen(command, cwd=ROOT, env=environment, stdin=pipe, stdout=pipe, text=True)
 

@@ -1,8 +1,8 @@
 """Runs TransformerEngine's own Python, and Megatron's layers on top of it, on a CPU.
 
 `make test` installs the pure-Python wheel into `FOLDER`. `load()` imports it from there, with
-`te_extension` in place of the compiled part. It changes torch for the whole process, so call it
-first thing in a script of its own, as `tests.processes.python` runs one.
+`te_extension` in place of the compiled part. It changes torch for the whole process, so tests
+use it through `tests.stacks.processes`. The files `tests/stacks/extension_*.py` add more kernels.
 """
 
 import contextlib
@@ -79,6 +79,9 @@ def load():
     sys.path.append(str(FOLDER))
     sys.meta_path.insert(0, _Finder())
     sys.modules["transformer_engine_torch"] = te_extension
+    for path in sorted(Path(__file__).with_name("stacks").glob("extension_*.py")):
+        kernels = vars(importlib.import_module(f"tests.stacks.{path.stem}"))
+        vars(te_extension).update({name: kernels[name] for name in kernels if name[0] != "_"})
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.get_device_properties = lambda device=None: _BLACKWELL
     torch.cuda.get_device_capability = lambda device=None: (_BLACKWELL.major, _BLACKWELL.minor)

@@ -1,0 +1,20 @@
+"""What the server of `tests.stacks.processes` loads before it forks."""
+
+import contextlib
+import importlib
+import sys
+import warnings
+
+from tests import te_on_cpu
+
+MODULES = [
+    *(f"megatron.core.{name}" for name in ("models.gpt.gpt_layer_specs", "optimizer")),
+    *(f"numscope.{name}" for name in ("capture", "simulation", "store.write.writer", "cli.app")),
+    *("numscope.kernels.cpu.backend", "pytest"),
+]
+
+# The server answers on stdout. Megatron warns of each GPU library that it does not find.
+with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+    te_on_cpu.load()
+    for name in MODULES:
+        importlib.import_module(name)
