@@ -95,7 +95,7 @@ def load():
 
     distributed._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     distributed._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
-    quantization._compute_fp8_block_scaling_support = lambda: (False, "Not emulated.")
+    quantization._compute_fp8_block_scaling_support = lambda: (True, "")
     gemm.get_cublas_workspace = lambda device, overlap, grouped: (
         [torch.empty(1)] if grouped else torch.empty(1)
     )
