@@ -48,6 +48,9 @@ class SimulatedCall:
     state: "SimulationState"
     # The step, whether the pass trains, and how often the product was called before in such passes.
     turn: tuple[int, bool, int]
+    # Whether a compiled kernel multiplies; whether that kernel's weight gets no gradient.
+    in_kernel: bool = False
+    is_frozen: bool = False
     _scales: dict[str, SingleStepHistory] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

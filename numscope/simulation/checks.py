@@ -1,5 +1,6 @@
 """Refuses what cannot be simulated: before the first pass where possible, and else as it runs."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -12,9 +13,14 @@ from numscope.config.plan import PRODUCT_NAMES, Product, WeightRule
 from numscope.errors import InputError
 from numscope.formats import Gemm
 from numscope.kernels.backend import check_tensor
-from numscope.simulation.choices import SchemeChoices, has_weight, matching_weight_rules
+from numscope.simulation.choices import (
+    SchemeChoices,
+    has_weight,
+    is_transformer_engines,
+    matching_weight_rules,
+)
 from numscope.simulation.coverage import Coverage, list_some
-from numscope.tracing.adapters import AttentionAdapter, LinearAdapter
+from numscope.tracing.adapters import MEGATRON, AttentionAdapter, LinearAdapter
 from numscope.tracing.error_log import log
 from numscope.tracing.gemms import Weight, find_weight, op_name
 from numscope.tracing.layers import CONTAINERS, Layer, Layers, explain_no_match
@@ -86,9 +92,14 @@ def _check_layer(layer: Layer, choices: SchemeChoices) -> None:
     if isinstance(adapter, AttentionAdapter) and attends:
         raise refusal(name, f"{kind} is a fused kernel", "Use the library's unfused attention")
     if isinstance(adapter, LinearAdapter) and choices.touches(layer):
+        if is_transformer_engines(layer):
+            return
         if not adapter.visible:
             fix = "Build the model of plain layers, or give its adapter uses_torch_matmul"
             raise refusal(name, f"{kind} is a fused kernel", fix)
+        if adapter is MEGATRON:
+            # Its fused wgrad is rounded, but not one that is put off until the pipeline drains.
+            adapter = dataclasses.replace(adapter, fused_wgrad=("grad_output_buffer",))
         fused = adapter.find_fused_wgrad(layer.module)
         if fused and Gemm.WGRAD in choices.planned(name, Product.LINEAR):
             raise refusal(name, f"{fused} hides its wgrad", "Turn that off, set wgrad to none")

@@ -13,6 +13,13 @@ from numscope.simulation.replacements import as_stored
 from numscope.tracing.adapters import MEGATRON, ZERO3, LinearAdapter
 from numscope.tracing.stack import Frame
 
+# Megatron's router multiplies with TransformerEngine's kernel or with torch, by their versions.
+_ROUTER = "RouterGatingLinearFunction"
+_KERNEL_FUNCTIONS = (
+    *("_Linear", "_LayerNormLinear", "_LayerNormMLP", "_GroupedLinear"),
+    *("_OperationFuserAutogradFunction", _ROUTER),
+)
+
 
 class CustomBackward:
     """The Function computes `grad_output @ weight` and `grad_output.t() @ input`.
@@ -31,7 +38,7 @@ class CustomBackward:
         gemm = self._identify(left, right)
         if gemm is None:
             raise refusal(self._call.key.module, f"{self._name} has a product that is not known")
-        self._expected = [other for other in self._expected if other is not gemm]
+        self.take(gemm)
         if gemm is Gemm.DGRAD:
             gradient, weight = autocast(left, as_stored(self._call, right, transposed=False))
             with as_given(left.device):
@@ -40,6 +47,11 @@ class CustomBackward:
         gradient, x = autocast(left, right)
         with as_given(left.device):
             return self._gemms.wgrad(gradient.t(), x, by_columns=True).t()
+
+    def take(self, gemm: Gemm) -> SimulatedCall:
+        """Note that the GEMM is run now, and return its call."""
+        self._expected = [other for other in self._expected if other is not gemm]
+        return self._call
 
     def check_complete(self) -> None:
         for gemm in self._expected:
@@ -56,15 +68,40 @@ class CustomBackward:
         return Gemm.WGRAD if is_wgrad else None
 
 
+class KernelBackward:
+    """The backward pass of one of TransformerEngine's Functions, which may hold several products.
+
+    It goes through them from the last. One that checkpoints itself first repeats its fprops.
+    """
+
+    def __init__(self, calls: Sequence[SimulatedCall]) -> None:
+        trained = [call for call in calls if not call.is_frozen or len(calls) == 1]
+        self._module = calls[0].key.module
+        self._due = {Gemm.FPROP: [*calls][::-1], Gemm.DGRAD: [*calls], Gemm.WGRAD: trained}
+
+    def take(self, gemm: Gemm) -> SimulatedCall:
+        """Note that the GEMM is run now, and return its call."""
+        if not self._due[gemm]:
+            raise refusal(self._module, f"its backward pass has a {gemm} that is not known")
+        return self._due[gemm].pop()
+
+
+def find_kernel_backward(name: str, calls: list[SimulatedCall]) -> KernelBackward | None:
+    is_known = name in _KERNEL_FUNCTIONS and all(call.in_kernel for call in calls)
+    return KernelBackward(calls) if is_known else None
+
+
 def find_custom_backward(
     name: str, frame: Frame | None, calls: list[SimulatedCall], wanted: Sequence[bool]
 ) -> CustomBackward | None:
     """Recognize a Function by its `name`. `wanted` says which of its arguments need a gradient."""
-    if len(calls) != 1 or not calls[0].is_active:
+    if len(calls) != 1 or not calls[0].is_active or calls[0].in_kernel:
         return None
     adapter, weight = frame and frame.layer.adapter, None
     is_megatron = name.startswith(MEGATRON.nodes)
-    if is_megatron or name.startswith(ZERO3.nodes):
+    if name == _ROUTER:
+        due = True, True
+    elif is_megatron or name.startswith(ZERO3.nodes):
         # Megatron computes dgrad whether or not it is wanted.
         due = is_megatron or wanted[0], wanted[1]
     elif frame and isinstance(adapter, LinearAdapter) and f"{name}Backward" in adapter.nodes:

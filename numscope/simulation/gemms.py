@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from numscope.config.plan import WeightRule
 from numscope.formats import Gemm, Recipe, Scaling
-from numscope.kernels.gemm import emulated_gemm, round_along
+from numscope.kernels.gemm import Rounder, emulated_gemm, round_along, rounded_factors
 from numscope.simulation.calls import SimulatedCall, on_shard
 from numscope.tracing import torch_private
 
@@ -38,12 +38,21 @@ class ProductGemms:
         result = self._run(Gemm.WGRAD, gradient, left, transposed=not by_columns)
         return result.mT if by_columns else result
 
+    def factors(self, gemm: Gemm, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        """Round the operands that `gemm.operands` names, so that `a @ b` is the GEMM's result."""
+        return rounded_factors(gemm, left, right, *self._rounding(gemm, left.dtype))
+
     def _run(self, gemm: Gemm, left: Tensor, right: Tensor, **options: Any) -> Tensor:
+        rounding = self._rounding(gemm, left.dtype)
+        return emulated_gemm(gemm, left, right, *rounding, **options).to(left.dtype)
+
+    def _rounding(
+        self, gemm: Gemm, dtype: torch.dtype
+    ) -> tuple[tuple[Recipe, Recipe] | None, Rounder]:
         recipes = self._call.recipes.get(gemm)
         # Hardware multiplies the rounded values exactly. A 16-bit dtype may not hold them.
-        narrow = all(fits(recipe, left.dtype) for recipe in recipes or ())
-        rounder = functools.partial(self._round, gemm, left.dtype if narrow else None)
-        return emulated_gemm(gemm, left, right, recipes, rounder, **options).to(left.dtype)
+        narrow = all(fits(recipe, dtype) for recipe in recipes or ())
+        return recipes, functools.partial(self._round, gemm, dtype if narrow else None)
 
     def _round(
         self, gemm: Gemm, dtype: torch.dtype | None, x: Tensor, role: str, recipe: Recipe, dim: int

@@ -8,6 +8,7 @@ of every autograd.Function, which is how all libraries write reentrant checkpoin
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,10 +19,15 @@ from torch.autograd.graph import Node
 from numscope.formats import Gemm
 from numscope.simulation.calls import SimulatedCall
 from numscope.simulation.checks import refusal
-from numscope.simulation.custom_backward import CustomBackward, find_custom_backward
+from numscope.simulation.custom_backward import (
+    CustomBackward,
+    KernelBackward,
+    find_custom_backward,
+    find_kernel_backward,
+)
 from numscope.tracing import torch_private
 from numscope.tracing.layers import Layer
-from numscope.tracing.runtime import SharedPatch
+from numscope.tracing.runtime import SharedPatch, patched
 from numscope.tracing.stack import ModuleStack, ThreadState
 
 
@@ -38,6 +44,7 @@ class BackwardRun:
     # False while it may be a backward pass that its author wrote out, and runs nothing again.
     recomputes: bool
     custom_backward: CustomBackward | None = None
+    kernel_backward: KernelBackward | None = None
 
 
 class SimulatorThread(ThreadState):
@@ -55,7 +62,7 @@ class SimulatorThread(ThreadState):
         self.replay: BackwardRun | None = None
 
     def record(self, call: SimulatedCall) -> None:
-        self.link.next = link = CallLink(call)
+        self.link.next = link = CallLink(call, self.link.next)
         self.link = link
 
     def recall(self, key: object) -> SimulatedCall | None:
@@ -127,7 +134,12 @@ def _hook_function(
     entered: list[tuple[BackwardRun, contextlib.ExitStack]] = []
 
     def before(_: Any) -> None:
-        replay = BackwardRun(False, find_custom_backward(name, position.frame, calls, wanted))
+        replay = BackwardRun(
+            # Megatron has run this one's forward pass again already, in a hook.
+            name == "CheckpointWithoutOutputFunction",
+            find_custom_backward(name, position.frame, calls, wanted),
+            find_kernel_backward(name, calls),
+        )
         entered.append((replay, stack := contextlib.ExitStack()))
         stack.enter_context(position.replaying(replay))
 
@@ -136,7 +148,7 @@ def _hook_function(
         stack.close()
         if replay.custom_backward:
             replay.custom_backward.check_complete()
-        elif not replay.recomputes:
+        elif not (replay.recomputes or replay.kernel_backward):
             for call in calls:
                 if call.recipes.keys() - {Gemm.FPROP} or call.stored:
                     why = f"it runs inside {name}, whose backward pass is its own"
@@ -157,11 +169,23 @@ def _wrap_function(kind: type, run: Callable[[], Any], node: Node | None) -> Any
     return result
 
 
+def _wrapping_te_recomputation() -> contextlib.AbstractContextManager[None]:
+    """TransformerEngine has a non-reentrant checkpoint of its own."""
+    module = sys.modules.get("transformer_engine.pytorch.distributed")
+    if (kind := getattr(module, "_CheckpointFrame", None)) is None:
+        return contextlib.nullcontext()
+    construct = kind.__init__
+    return patched(
+        kind, "__init__", lambda own, run, *args: construct(own, _wrap_recomputation(run), *args)
+    )
+
+
 @contextlib.contextmanager
 def _following() -> Iterator[None]:
     with (
         torch_private.wrapping_functions(_wrap_function),
         torch_private.wrapping_recomputation(_wrap_recomputation),
+        _wrapping_te_recomputation(),
         # Dynamo would trace past the hooks, and compile the unrounded products.
         torch.compiler.set_stance("force_eager"),
     ):

@@ -15,7 +15,9 @@ from numscope.formats.schemes import NO_ROUNDING
 from numscope.simulation.calls import LOOKUP, CallKey, SimulatedCall, SimulationState
 from numscope.simulation.checks import check_finished, check_plan, refusal
 from numscope.simulation.choices import SchemeChoices
+from numscope.simulation.compiled_gemms import KERNELS
 from numscope.simulation.coverage import Coverage
+from numscope.simulation.kernel_calls import KernelCalls
 from numscope.simulation.mode import SwapMode
 from numscope.simulation.replays import REPLAYS, CallLink, SimulatorThread
 from numscope.tracing import torch_private
@@ -40,6 +42,7 @@ class Simulator(StepListener, ModuleListener):
         self._has_run, self._training_passes = False, 0
         self._must_check_steps = plan.has_step_ranges
         self._told = WeakSet[Session]()
+        self._kernel_calls = KernelCalls(self.thread, self._issue)
         self.clock.listeners.append(self)
         self.stack.listeners.append(self)
         self.clock.go_to(naming.start_step or 0)
@@ -47,6 +50,7 @@ class Simulator(StepListener, ModuleListener):
         # With no module hook at all, `none` cannot change a bit.
         if not plan.is_empty:
             REPLAYS.join(self.stack)
+            KERNELS.join(self._kernel_calls)
             self.stack.open(SwapMode(self.thread, self.choices, self.coverage, self._issue))
 
     def remove(self) -> None:
@@ -55,6 +59,7 @@ class Simulator(StepListener, ModuleListener):
             self.clock.close()
             self.stack.close()
             REPLAYS.leave(self.stack)
+            KERNELS.leave(self._kernel_calls)
             self._review()
 
     def sessions(self) -> list[Session]:
@@ -121,8 +126,9 @@ class Simulator(StepListener, ModuleListener):
             scheme = NO_ROUNDING
         turn = self.state.next_turn(key, step, thread.training)
         call = SimulatedCall(key, scheme, stored, self.state, turn)
+        # In a backward pass too, so that the Function that makes the call finds it.
+        thread.record(call)
         if not torch_private.in_backward():
-            thread.record(call)
             self.coverage.note(call)
         elif call.has_state:
             raise refusal(

@@ -99,10 +99,8 @@ def megatrons_own_backward_is_rounded():
     ):
         megatron["train"](model)
     assert sum(r.wgrad == "te_nvfp4" for r in simulation.coverage()) == 2 * 6 + 1
-    layer.gradient_accumulation_fusion = True
-    with pytest.raises(
-        InputError, match="linear_fc1: gradient_accumulation_fusion hides its wgrad"
-    ):
+    layer.grad_output_buffer = []
+    with pytest.raises(InputError, match="linear_fc1: grad_output_buffer hides its wgrad"):
         numscope.simulate(model, "mxfp4")
 
 

@@ -153,9 +153,9 @@ def test_flex_attention_is_refused_only_if_attention_is_asked_for():
         model(inputs(0))
 
 
-def test_transformer_engines_layers_are_refused_at_once():
-    fused = type("Linear", (nn.Module,), {"__module__": "transformer_engine.pytorch"})()
-    with pytest.raises(InputError, match="Cannot simulate 1: Linear is a fused kernel"):
+def test_a_known_fused_layer_is_refused_at_once():
+    fused = type("MXLinear", (nn.Module,), {"__module__": "torchao.prototype"})()
+    with pytest.raises(InputError, match="Cannot simulate 1: MXLinear is a fused kernel"):
         numscope.simulate(nn.Sequential(nn.Linear(8, 8), fused), "mxfp8")
 
 
