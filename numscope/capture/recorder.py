@@ -11,6 +11,7 @@ import torch
 from numscope.capture import raw
 from numscope.capture.coverage import WeightUses
 from numscope.capture.output.record_queue import RecordQueue
+from numscope.capture.real_scales.recorder import RealScales
 from numscope.capture.scores.scorer import Scorer
 from numscope.config.settings import Settings
 from numscope.formats import OperandCast, Scaling, casts_for_role
@@ -50,6 +51,7 @@ class Recorder:
         self.scorer = None
         if settings.sensitivity:
             self.scorer = Scorer(settings.sensitivity == "both", identity, queue)
+        self.real_scales = RealScales(identity, queue, lambda: self.loss_scale)
         self.open = True
         self.loss_scale: torch.Tensor | None = None
         # False once a step has gone by unseen, whose maxima delayed scaling would have had.
@@ -67,7 +69,7 @@ class Recorder:
         self.uses = None
 
     def close(self) -> None:
-        self.open = False
+        self.open = self.real_scales.open = False
         if self.uses:
             self.uses.close()
 
@@ -82,6 +84,7 @@ class Recorder:
                     scorer.see(call, role, tensor, view, self.loss_scale)
                 if wanted:
                     self._record(call, role, tensor, view)
+                    self.real_scales.see_torchao(call, role, tensor, view)
         except Exception as error:
             self.errors.failed(error, call.layer.name, role)
 

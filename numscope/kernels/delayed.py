@@ -62,6 +62,23 @@ class FrozenHistory(AmaxHistory):
         return self._extent
 
 
+class GivenScale(AmaxHistory):
+    """In place of a history, the float32 factor from value to element that a library used."""
+
+    def __init__(self, multiplier: torch.Tensor) -> None:
+        self._multiplier = multiplier
+
+    def advance(self, moments: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+        # Kernels divide by a maximum. Of three neighbours, take the one that gives the same bits.
+        target = torch.full_like(self._multiplier, recipe.grid.max_value)
+        amax = target / self._multiplier
+        near = torch.stack([amax, amax.nextafter(2 * amax), amax.nextafter(amax / 2)])
+        best = (target / near - self._multiplier).abs().argmin(0, keepdim=True)
+        extent = torch.zeros_like(moments)
+        extent[totals.MAX : totals.MAX + 1] = near.gather(0, best)
+        return extent
+
+
 class SingleStepHistory(AmaxHistory):
     """One step of a history, taken at the first use: for a value that is rounded several times."""
 

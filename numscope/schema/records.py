@@ -304,6 +304,63 @@ class Sensitivity:
 
 
 @dataclass(frozen=True, slots=True)
+class RealScale:
+    """How the training library itself rounded one operand of one GEMM.
+
+    The figures are measured on the operand before rounding. They are None in a GEMM that no longer
+    has that at hand, or that shares its rounded values with an earlier one.
+    """
+
+    attempt: int = column("Rises when a resume repeats steps")
+    step: int = column("Optimizer step")
+    micro_batch: int | None = column("Forward pass within the step")
+    rank: int = column("Process")
+    module: str = column("As in `named_modules()`, without wrapper prefixes")
+    name: str | None = column("The weight")
+    call: int = column("Counts a module's calls within the micro-batch")
+    expert: int | None = column("Index of the expert")
+    layer: int | None = column("Index of the block")
+    component: str | None = column("Part of the model")
+    training: bool = column("False in an evaluation or inference pass")
+    gemm: str = column("fprop, dgrad or wgrad")
+    role: str = column("`input`, `weight` or `grad_output`")
+    library: str = column("`TransformerEngine` or `torchao`")
+    recipe: str | None = column("The recipe that the library applied; NULL if none describes it")
+    prerounded: bool = column("True if it came to the layer rounded, as an FP8 parameter does")
+    scale: float | None = column(
+        "The factor from element to value, if the tensor has only one", default=None
+    )
+    loss_scale: float | None = column("As in `tensors`", default=None)
+    amax: float | None = column(
+        "Largest magnitude before rounding. This and the later columns are measured in the "
+        "operand's first GEMM, and may be NULL in its second",
+        default=None,
+    )
+    fill: float | None = column(
+        "`amax` over the largest value that TransformerEngine's `scale` can hold. Over 1 clips",
+        default=None,
+    )
+    nans: int | None = column("NaN values", default=None)
+    infs: int | None = column("Infinite values", default=None)
+    nonzero: int | None = column("Finite values other than ±0", default=None)
+    overflows: int | None = column("Values that were clipped", default=None)
+    underflows: int | None = column("Non-zero values that became zero", default=None)
+    signal_energy: float | None = column("Sum of squared values", default=None)
+    error_energy: float | None = column("Sum of squared errors", default=None)
+    fresh_error_energy: float | None = column(
+        "The same, had the scale come from this very tensor", default=None
+    )
+    cached_error_energy: float | None = column(
+        "For a weight that the library had cached: the copy's squared errors. More than "
+        "`error_energy` means that the copy is out of date",
+        default=None,
+    )
+    exact: bool | None = column(
+        "False under stochastic rounding, or if capture worked the operand out again", default=None
+    )
+
+
+@dataclass(frozen=True, slots=True)
 class Missed:
     """Something that capture was asked to record on one step, and did not."""
 
@@ -329,4 +386,4 @@ class Run:
     config: str = column("The settings of `attach`, as JSON")
 
 
-Record = TensorRecord | Scalar | Event | Watched | GradientPiece | Sensitivity | Missed
+Record = TensorRecord | Scalar | Event | Watched | GradientPiece | Sensitivity | RealScale | Missed

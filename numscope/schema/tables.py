@@ -8,6 +8,7 @@ from numscope.schema.records import (
     GradientPiece,
     Missed,
     QuantizationStats,
+    RealScale,
     Run,
     Scalar,
     Sensitivity,
@@ -134,6 +135,12 @@ _TABLES = (
         "What each recipe would cost in each GEMM",
         "run, attempt, step, micro_batch, rank, module, name, call, expert, product, gemm, recipe",
         (RUN, *declared_columns(Sensitivity)),
+    ),
+    Table(
+        "real_scales",
+        "How TransformerEngine or torchao really rounded each operand of each GEMM",
+        "run, attempt, step, micro_batch, rank, module, name, call, expert, gemm, role",
+        (RUN, *declared_columns(RealScale)),
     ),
     Table(
         "distinct_tensors",

@@ -16,6 +16,7 @@ from numscope.schema.records import (
     GradientPiece,
     Missed,
     QuantizationStats,
+    RealScale,
     Scalar,
     Sensitivity,
     Site,
@@ -44,6 +45,7 @@ PLAIN_TABLES: dict[str, type] = {
     "gradients": GradientPiece,
     "watched": Watched,
     "sensitivity": Sensitivity,
+    "real_scales": RealScale,
     "missed": Missed,
 }
 

@@ -17,6 +17,7 @@ class MemorySink:
         self.gradients: list[schema.GradientPiece] = []
         self.watched: list[schema.Watched] = []
         self.sensitivity: list[schema.Sensitivity] = []
+        self.real_scales: list[schema.RealScale] = []
         self.missed: list[schema.Missed] = []
 
     def begin(self, run: schema.Run, rank: int) -> None:
@@ -30,6 +31,7 @@ class MemorySink:
             schema.GradientPiece: self.gradients,
             schema.Watched: self.watched,
             schema.Sensitivity: self.sensitivity,
+            schema.RealScale: self.real_scales,
             schema.Missed: self.missed,
         }
         for record in records:

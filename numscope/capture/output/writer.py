@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from numscope.schema.records import Event, Missed, Record, Sensitivity, TensorRecord
+from numscope.schema.records import Event, Missed, RealScale, Record, Sensitivity, TensorRecord
 from numscope.schema.sink import Sink
 
 # The queue, and the batch being gathered, each hold at most this much, or one larger tensor.
@@ -22,6 +22,7 @@ IDLE_SECONDS = 0.25
 RESCUE_SECONDS = 2.0
 
 Finish = Callable[[], Record | list[Record]]
+_MEASURED = TensorRecord | Sensitivity | RealScale
 # An attempt, a step and a rank.
 Moment = tuple[int, int, int]
 
@@ -239,14 +240,12 @@ class BackgroundWriter:
     def _drop_most(self, batch: list[Record], failure: Exception) -> list[Record]:
         """Keep memory bounded while the store fails. Return the small records to keep."""
         self._lost = failure
-        small: list[Record] = [
-            record for record in batch if not isinstance(record, TensorRecord | Sensitivity)
-        ]
+        small: list[Record] = [record for record in batch if not isinstance(record, _MEASURED)]
         # Events go last, as they matter more than any scalar.
         kept = sorted(small, key=lambda record: isinstance(record, Event))[-MAX_RECORDS // 2 :]
         spared = set(map(id, kept))
         for record in batch:
-            if id(record) not in spared and isinstance(record, TensorRecord | Sensitivity | Missed):
+            if id(record) not in spared and isinstance(record, _MEASURED | Missed):
                 place = record.site if isinstance(record, TensorRecord) else record
                 moment = place.attempt, place.step, place.rank
                 self._miss(moment, "dropped", f"The store could not be written: {failure}"[:300])

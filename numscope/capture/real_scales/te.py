@@ -1,0 +1,93 @@
+"""Reads the format and the scale from a tensor that TransformerEngine is about to multiply."""
+
+# TransformerEngine has no public way to ask a quantized tensor for these.
+# ruff: noqa: SLF001
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from numscope.capture.real_scales.rounding import Rounding, find_recipe, fp8_recipe
+from numscope.formats import Recipe
+
+LIBRARY = "TransformerEngine"
+_ELEMENTS = {"kFloat8E4M3": "e4m3", "kFloat8E5M2": "e5m2"}
+
+
+def quantized_part(operand: Any, axis: int) -> Any:
+    """Return what a GEMM that sums over this axis reads, or None if that is not quantized."""
+    if hasattr(operand, "rowwise_gemm_tensor"):
+        # Under nvdlfw-inspect, each of an operand's two GEMMs has a tensor of its own.
+        operand = operand.get_tensor(axis == 0)
+    return operand if is_quantized(operand) else None
+
+
+def is_quantized(tensor: Any) -> bool:
+    return any(kind.__name__ == "QuantizedTensorStorage" for kind in type(tensor).__mro__)
+
+
+def active_recipe() -> Any:
+    """Return the recipe of the open autocast. A backward pass runs outside it."""
+    state = sys.modules["transformer_engine.pytorch.fp8"].FP8GlobalStateManager
+    return state.get_fp8_recipe()
+
+
+def read_rounding(quantized: Any, axis: int, settings: Any) -> Rounding:
+    """`settings` is the library's recipe, which alone knows delayed scaling's history."""
+    quantizer = getattr(quantized, "_quantizer", None)
+    element = _ELEMENTS.get(getattr(getattr(quantized, "_fp8_dtype", None), "name", ""))
+    recipe = _find_recipe(quantizer, element, axis, settings)
+    if element and hasattr(quantized, "_scale_inv"):
+        # A copy, as a cached weight's scale is overwritten in place.
+        scale = quantized._scale_inv.reshape(()).clone()
+        multiplier = 1 / scale
+        if type(quantizer).__name__ == "Float8Quantizer":
+            # The reciprocal may be a bit off. But a cached weight's quantizer has moved on.
+            own = quantizer.scale.reshape(())  # type: ignore[union-attr]
+            multiplier = torch.where(1 / own == scale, own, multiplier)
+        return Rounding(LIBRARY, recipe, True, element, multiplier, scale)
+    is_near = any(getattr(quantizer, name, 0) for name in ("with_amax_reduction", "amax_epsilon"))
+    return Rounding(LIBRARY, recipe, exact=not is_near)
+
+
+def _find_recipe(quantizer: Any, element: str | None, axis: int, settings: Any) -> Recipe | None:
+    match type(quantizer).__name__:
+        case "Float8Quantizer":
+            return find_recipe(
+                "fp8_delayed",
+                element=element,
+                history=getattr(settings, "amax_history_len", None),
+                algo=getattr(settings, "amax_compute_algo", None),
+                margin=getattr(settings, "margin", None),
+            )
+        case "Float8CurrentScalingQuantizer":
+            return fp8_recipe(element, pow2=quantizer.force_pow_2_scales)
+        case "MXFP8Quantizer":
+            return find_recipe("mxfp8_e5m2" if element == "e5m2" else "mxfp8", variant="te")
+        case "Float8BlockQuantizer":
+            name = "fp8_block2d" if quantizer.block_scaling_dim == 2 else "fp8_block"
+            return find_recipe(name, element=element, pow2=quantizer.force_pow_2_scales)
+        case "NVFP4Quantizer" if not any(
+            getattr(quantizer, name, False) for name in ("row_scaled_nvfp4", "nvfp4_use_4over6")
+        ):
+            return find_recipe(
+                "nvfp4",
+                square=quantizer.with_2d_quantization,
+                rounding="stochastic" if quantizer.stochastic_rounding else "nearest",
+                # Only the copy that wgrad reads is rotated.
+                hadamard=quantizer.with_rht and axis == 0,
+            )
+    return None
+
+
+def cached_values(module: nn.Module, quantized: Any) -> torch.Tensor | None:
+    """Return the values of a weight that the module keeps from call to call, if this is one."""
+    cache = getattr(module, "_fp8_workspaces", {})
+    # Scales that are laid out for cuBLAS cannot be read back.
+    if getattr(quantized, "_with_gemm_swizzled_scales", False):
+        return None
+    if not any(quantized is kept for kept in cache.values()):
+        return None
+    return quantized.dequantize(dtype=torch.float32)
