@@ -4,7 +4,6 @@ The child leaves the loop and runs its command as `python` would, so it also end
 process does: with its exit handlers, its traceback and its status. See `processes.warm_python`.
 """
 
-import atexit
 import gc
 import importlib
 import json
@@ -56,6 +55,4 @@ if __name__ == "__main__":
         importlib.import_module(name)
     # A child's collections would else copy every page that it shares with the server.
     gc.freeze()
-    # Triton's bindings report frozen objects as leaks.
-    atexit.register(gc.unfreeze)
     run(dict(os.environ.items() - before.items()), **next_command())

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +14,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+# Triton's bindings report the fork server's frozen objects as leaks. Thawing them takes a second.
+_LEAKS = re.compile(r"^(nanobind: | - leaked | - \.\.\. skipped).*\n", re.MULTILINE)
 
 
 def free_port():
@@ -54,7 +57,8 @@ def warm_python(*arguments, cwd, status=0, server=None, **environment):
         }
         print(json.dumps(command, default=str), file=server.stdin, flush=True)
         code = int(server.stdout.readline())
-        done = subprocess.CompletedProcess(arguments, code, stdout.read(), stderr.read())
+        errors = _LEAKS.sub("", stderr.read())
+        done = subprocess.CompletedProcess(arguments, code, stdout.read(), errors)
     assert done.returncode == status, done.stdout[-2000:] + done.stderr[-6000:]
     return done
 

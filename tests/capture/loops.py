@@ -13,6 +13,8 @@ ATTENTION_ROLES = ("query", "key", "value", "probs", "output")
 ATTENTION_ROLES += (*(f"grad_{role}" for role in ATTENTION_ROLES), "grad_scores")
 ARCHITECTURES = ["llama", "gpt2", "deepseek_v2", "mixtral"]
 VOCABULARY, EXPERTS = 64, 4
+# One recipe goes the same way through a loop as the default ones, in a third of the time.
+EVERY_STEP = {"every": 1, "strict": True, "recipes": ["mxfp8"]}
 
 
 def tiny(architecture, attention="sdpa", **options):
@@ -87,7 +89,7 @@ def captured(model, **settings):
 
 def captured_identically(build, run, **settings):
     """Runs with and without capture, checks every bit of the result, and gives the records."""
-    states = []
+    states, settings = [], EVERY_STEP | settings
     for attached in (False, True):
         model = build()
         torch.manual_seed(1)

@@ -15,7 +15,17 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.profiler import profile
 
 from numscope import capture
-from tests.capture.loops import ARCHITECTURES, bits, inputs, language_loss, mlp, tiny, train
+from numscope.formats import DEFAULT_RECIPES
+from tests.capture.loops import (
+    ARCHITECTURES,
+    EVERY_STEP,
+    bits,
+    inputs,
+    language_loss,
+    mlp,
+    tiny,
+    train,
+)
 from tests.processes import collectives_in
 
 mesh = distributed.init_device_mesh("cpu", (2,))
@@ -27,7 +37,7 @@ def compare(name, build, wrap, run, attach_first=False, **settings):
     outcomes = []
     for attached in (False, True):
         with contextlib.ExitStack() as stack:
-            attach = functools.partial(capture.attach, run=name, every=1, strict=True, **settings)
+            attach = functools.partial(capture.attach, run=name, **EVERY_STEP | settings)
             model = build()
             if attached and attach_first:
                 stack.enter_context(attach(model))
@@ -98,7 +108,14 @@ for turn, architecture in enumerate(ARCHITECTURES):
         compare(f"{kind}-{architecture}", build, wrap, train_on_own_data, attach_first=turn % 2)
     compare(f"tp-{architecture}", build, tensor_parallel, train_on_the_same_data)
 
-compare("rank-1", functools.partial(tiny, "llama"), fsdp2, train_on_own_data, ranks=[1])
+compare(
+    "rank-1",
+    functools.partial(tiny, "llama"),
+    fsdp2,
+    train_on_own_data,
+    ranks=[1],
+    recipes=DEFAULT_RECIPES,
+)
 
 
 def compiled_fsdp2(model):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
+from numscope.formats import DEFAULT_RECIPES
 from tests.capture.loops import (
     ARCHITECTURES,
     assert_counts,
@@ -20,20 +21,22 @@ from tests.capture.loops import (
 pytestmark = pytest.mark.parametrize("architecture", ARCHITECTURES)
 
 
-def check(architecture, run, attention="sdpa", prepare=lambda model: None, **expected):
+def check(
+    architecture, run, attention="sdpa", prepare=lambda model: None, recipes=("mxfp8",), **expected
+):
     def build():
         model = tiny(architecture, attention)
         prepare(model)
         return model
 
-    sink = captured_identically(build, run)
+    sink = captured_identically(build, run, recipes=recipes)
     assert_counts(sink.tensors, expected_counts(build(), **expected))
     return sink
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_gradient_accumulation(architecture, attention):
-    check(architecture, train, attention)
+    check(architecture, train, attention, recipes=DEFAULT_RECIPES)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -24,7 +24,7 @@ from numscope.store.filesystem.files import LocalFiles
 from numscope.tracing import optimizers
 from numscope.tracing.clock import StepClock
 from numscope.tracing.stack import ModuleStack
-from tests.capture.loops import bits, inputs, mlp, mlp_loss, train_mlp
+from tests.capture.loops import EVERY_STEP, bits, inputs, mlp, mlp_loss, train_mlp
 from tests.records import rows
 
 F = nn.functional
@@ -89,7 +89,7 @@ class Recurrent(nn.GRU):
 
 def misses_around(layer, **settings):
     model, sink = nn.Sequential(nn.Linear(8, 8), layer, nn.Linear(8, 2)), capture.MemorySink()
-    with capture.attach(model, sink, every=1, strict=True, **settings) as cap:
+    with capture.attach(model, sink, **EVERY_STEP | settings) as cap:
         train_mlp(model, 2)
     captured = {weight.name.partition(".")[0] for weight in cap.coverage() if weight.captured}
     return {(miss.step, miss.module, miss.cause) for miss in sink.missed}, captured

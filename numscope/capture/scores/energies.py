@@ -179,12 +179,16 @@ class LayerEnergies:
             alike[_run(pair[0]), _run(pair[1]), padding].append(index)
         rows: dict[int, Tensor] = {}
         for (*runs, padding), indices in alike.items():
-            left, right = map(self._sample, _LINES[gemm], runs)
-            stacks = self._round(gemm, left, right, padding, [pairs[index] for index in indices])
-            weigh = self._wgrad if gemm is Gemm.WGRAD else self._with_weight(gemm, left, right)
-            found = torch.cat([weigh(left, right, errors) for errors in stacks])
+            found = self._weigh_alike(gemm, runs, padding, [pairs[index] for index in indices])
             rows.update(zip(indices, found, strict=True))
         return torch.stack([rows[index] for index in range(len(pairs))])
+
+    def _weigh_alike(self, gemm: Gemm, runs: list[int], padding: int, pairs: list[Pair]) -> Tensor:
+        """Weigh recipes that share their samples. What it works out is freed before the next."""
+        left, right = map(self._sample, _LINES[gemm], runs)
+        weigh = self._wgrad if gemm is Gemm.WGRAD else self._with_weight(gemm, left, right)
+        stacks = self._round(gemm, left, right, padding, pairs)
+        return torch.cat(list(map(functools.partial(weigh, left, right), stacks)))
 
     def _sample(self, lines: str, run: int = 1) -> Sample:
         if (lines, run) not in self._samples:
@@ -210,10 +214,10 @@ class LayerEnergies:
         size = max(1, min(self._working, MAX_WORKING) // max(x.numel() for x in given))
         for start in range(0, len(pairs), size):
             recipes = zip(*pairs[start : start + size], strict=True)
-            errors = [
+            errors = (
                 self._rounded(x, role, own).sub_(before)
                 for x, before, role, own in zip(given, exact, gemm.operands, recipes, strict=True)
-            ]
+            )
             yield _Errors(*exact, *errors)
 
     def _rounded(self, lines: Tensor, role: str, recipes: Sequence[Recipe]) -> Tensor:

@@ -113,7 +113,8 @@ def test_the_plan_that_the_report_suggests_keeps_the_fragile_layer_high(tmp_path
     model = nn.Sequential(nn.Linear(32, 64), nn.Linear(64, 32), nn.Linear(32, 4))
     model[2].register_forward_pre_hook(lambda _, inputs: inputs[0] * 1e6)
     with capture.attach(model, tmp_path / "my store", "it's", recipes=["fp16"]) as cap:
-        (model(torch.randn(64, 32)) * 1e-6).square().sum().backward()
+        logits = model(torch.randn(64, 32)) * 1e-6
+        nn.functional.cross_entropy(logits, torch.randint(4, (64,))).backward()
         cap.step()
     monkeypatch.chdir(tmp_path)
     result = analysis.verdicts(numscope.open("my store"), recipes="fp16")

@@ -205,8 +205,8 @@ def test_many_recipes_that_are_safe_in_part_share_a_sentence(stored):
         for n, r in enumerate(names)
     ]
     assert analysis.verdicts(stored(gemms)).summary == (
-        "fp8 (10%), mxfp8 (20%), nvfp4 (30%) and mxfp4 (40%) are safe if that share of the FLOPs "
-        "stays high."
+        "With a share of the FLOPs kept high, these are safe: fp8 (10%), mxfp8 (20%), nvfp4 "
+        "(30%) and mxfp4 (40%)."
     )
 
 

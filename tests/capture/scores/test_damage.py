@@ -138,6 +138,7 @@ def test_a_close_fit_under_another_loss_is_not_called_safe_on_an_estimate(tmp_pa
     assert Measured(model, loss).damage(RECIPE) > 1
     assert result.recipes[0].verdict == "marginal"
     assert "not seen to be a cross-entropy" in " ".join(result.answer.basis)
+    assert "under this loss it may be far more" in result.verdicts[0].reason
 
 
 def test_a_bias_on_a_norms_outlier_feature_is_not_missed(tmp_path):

@@ -100,7 +100,7 @@ def _conditions(recipes: list[RecipeVerdict]) -> list[str]:
     shares = [percent_text(whole.keep_high_share or 0.0) for whole in recipes]
     if len(recipes) > SPELLED_OUT:
         each = [f"{whole.recipe} ({share})" for whole, share in zip(recipes, shares, strict=True)]
-        return [f"With a share of the FLOPs kept high, these are safe too: {listed(each)}."]
+        return [f"With a share of the FLOPs kept high, these are safe: {listed(each)}."]
     return [
         f"{whole.recipe} is safe if {_named(whole.keep_high[0])}, {share} of the FLOPs, stays high."
         if len(whole.keep_high) == 1

@@ -121,10 +121,13 @@ def _score_finding(
     effect = joint_effect(gemms, recipe)
     level = UNSAFE if effect.grade == "unsafe" else MARGINAL * any(g.key in high for g in gemms)
     figure, estimated = percent_text(effect.gradient_error), not all(g.exact for g in gemms)
+    why = _DAMAGE_WORDS[level]
+    if level == MARGINAL and any(gemm.unknown_loss for gemm in gemms):
+        why = "; under this loss it may be far more"
     words = (
         f"{'an estimated' if estimated else 'a'} gradient error of {figure}, "
         f"{ratio_text(effect.size)} the batch's noise"
-        f"{f', most from {mostly}' * bool(mostly)}{_DAMAGE_WORDS[level]}"
+        f"{f', most from {mostly}' * bool(mostly)}{why}"
     )
     return Finding(level, Cause.DAMAGE, (effect.damage,), figure, words, *place)
 
