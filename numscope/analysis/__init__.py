@@ -22,6 +22,7 @@ from numscope.analysis.precision.gemm_error import gemm_error
 from numscope.analysis.precision.grading.results import Thresholds
 from numscope.analysis.precision.loss_scale import loss_scale
 from numscope.analysis.precision.overflow import overflow
+from numscope.analysis.precision.real_scales import real_scales
 from numscope.analysis.precision.scaling import scaling
 from numscope.analysis.precision.verdicts import verdicts
 
@@ -44,6 +45,7 @@ __all__ = [
     "outliers",
     "overflow",
     "plan",
+    "real_scales",
     "scaling",
     "search_layouts",
     "verdicts",

@@ -63,6 +63,7 @@ _ALL = (
     Analysis("scaling", analysis.scaling, "--element e4m3 --roles input"),
     Analysis("mx-scaling", analysis.mx_scaling, "--recipe mxfp4 --blocks 16,32"),
     Analysis("delayed-scaling", analysis.delayed_scaling, "--histories 16,1024 --margins 0,1"),
+    Analysis("real-scales", analysis.real_scales, "--steps 100- --roles grad_output"),
     Analysis("loss-scale", analysis.loss_scale, "--steps 100-"),
     Analysis("distribution", analysis.distribution, "--roles grad_output --by ''"),
     Analysis("drift", analysis.drift, "--modules '*.mlp.*'"),

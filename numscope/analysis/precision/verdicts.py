@@ -17,6 +17,7 @@ from numscope.analysis.precision.grading.results import (
     VerdictResult,
 )
 from numscope.analysis.precision.overflow import Exact, OverflowResult, errors_by_layer
+from numscope.analysis.precision.real_scales import real_scales, verdict_caveats
 from numscope.schema.naming import natural_order
 
 CAVEAT = "A verdict is a prediction from the captured steps, not proof that training converges."
@@ -52,10 +53,13 @@ def judge(scope: Scope, errors: OverflowResult, thresholds: Thresholds) -> Verdi
         counts[verdict.recipe][verdict.verdict] += 1
     modules = sorted({verdict.module for verdict in decided}, key=natural_order)
     places = {module: place for place, module in enumerate(modules)}
+    is_rounded = scope.run.part_names("real_scales") and not scope.where.tensor_ids
+    real = real_scales.on(scope) if is_rounded else None
+    faults, caveats = (real.faults, verdict_caveats(real)) if real else ((), ())
     answer = Answer(
-        tuple(headline(judged, non_finite, bool(missing.doubts))),
-        tuple(basis(scope, judged, evidence, gemms, thresholds)),
-        tuple(next_steps(scope, judged, evidence, thresholds, non_finite)),
+        tuple(headline(judged, non_finite, bool(missing.doubts), faults)),
+        (*caveats, *basis(scope, judged, evidence, gemms, thresholds)),
+        tuple(next_steps(scope, judged, evidence, thresholds, non_finite, bool(faults))),
     )
     return VerdictResult(
         run=errors.run,

@@ -1,7 +1,6 @@
 """The results of analyses on the terminal. `--json` has every field."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,11 +30,18 @@ _COLUMNS = {
     "lowest_sqnr_db.value=lowest_sqnr_db lowest_sqnr_db.step=at_step",
     "compare": "diverged difference rms other_rms largest_difference largest_step",
     "odd-rank": "rank compared odd largest_factor first",
+    "real-scales": "state tensors fill worst.step=worst_step worst.overflows worst.underflow_pct "
+    "worst.sqnr_db worst.fresh_sqnr_db",
     "loss-scale": f"exponent scale {_SHARES} subnormal_pct",
 }
 
 
 def print_result(name: str, result: Any) -> None:
+    if name == "real-scales":
+        print_text(visible(result.summary), "bold")
+        if not result.rows:
+            return
+        print_text("")
     if result.rows:
         _print_rows(result.rows[:MAX_ROWS], _COLUMNS[name].split())
     lines = _CLOSING_LINES[name](result) if name in _CLOSING_LINES else []
@@ -60,9 +66,15 @@ def _print_rows(rows: Sequence[Any], columns: list[str]) -> None:
         if all(row.name in (None, f"{row.module}.weight") for row in rows):
             place = [name for name in place if name != "name"]
     columns = place + columns
-    getters = [operator.attrgetter(column.partition("=")[0]) for column in columns]
+    paths = [column.partition("=")[0].split(".") for column in columns]
     headings = [column.rpartition("=")[2].rpartition(".")[2] for column in columns]
-    print_table(headings, ([_shown(get(row)) for get in getters] for row in rows))
+    print_table(headings, ([_shown(_follow(row, path)) for path in paths] for row in rows))
+
+
+def _follow(value: Any, path: list[str]) -> Any:
+    for name in path:
+        value = None if value is None else getattr(value, name)
+    return value
 
 
 def _print_records(records: Sequence[Any]) -> None:

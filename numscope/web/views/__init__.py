@@ -43,7 +43,7 @@ class View(Analysis):
 
 _ALL = (
     View("overview", overview, reads=_SCORES, filters=()),
-    View("verdicts", verdicts.verdicts, reads=_SCORES),
+    View("verdicts", verdicts.verdicts, reads=(*_SCORES, "real_scales")),
     View("tensor", tensors.tensor),
     View("formats", formats),
     View("timeline", training.timeline, reads=(*_TENSORS, "scalars")),

@@ -46,12 +46,15 @@ def is_safe_in_part(judged: Judged) -> bool:
     return bool(whole.keep_high) and worth_it and whole.complete and not first_non_finite([judged])
 
 
-def headline(judged: Sequence[Judged], non_finite: NonFinite | None, doubts: bool) -> list[str]:
-    """Say which recipes are safe, safe in part, unsafe and unknown, in that order."""
+def headline(
+    judged: Sequence[Judged], non_finite: NonFinite | None, doubts: bool, faults: Sequence[str]
+) -> list[str]:
+    """Say the run's own `faults`, then which recipes are safe, safe in part, unsafe and unknown."""
     sentences = [f"The run met NaN or inf. {non_finite.message}"] if non_finite else []
     if not non_finite and (broken := first_non_finite(judged)):
         place = f"the {broken.role} of {layer_name(broken.module)} on step {broken.step}"
         sentences.append(f"The run met NaN or inf, first seen in {place}.")
+    sentences += faults
     groups: dict[tuple[int, str], list[str]] = collections.defaultdict(list)
     in_part = []
     for own in judged:

@@ -62,6 +62,7 @@ def next_steps(
     evidence: Evidence,
     thresholds: Thresholds,
     non_finite: NonFinite | None,
+    has_stale_scales: bool,
 ) -> Iterator[NextStep]:
     names = [own.whole.recipe for own in judged]
 
@@ -72,6 +73,9 @@ def next_steps(
             words += _flag("recipes", names)
         return _on_run(scope, why, "report", words)
 
+    if has_stale_scales:
+        why = "See what the run's own scales lost, and the remedy"
+        yield _on_run(scope, why, "analyze real-scales", option_words(scope.where))
     broken = [own.step for own in (non_finite, first_non_finite(judged)) if own]
     if broken:
         yield _on_run(scope, "Find where the NaN or inf began", "health", [])
@@ -131,7 +135,7 @@ def _bits_saved(scope: Scope, recipe: str) -> float:
 
 
 def _on_run(scope: Scope, why: str, command: str, words: list[str]) -> NextStep:
-    line = shlex.join(["numscope", command, *_flag("run", scope.run.name), *words])
+    line = shlex.join(["numscope", *command.split(), *_flag("run", scope.run.name), *words])
     return NextStep(why, line, True)
 
 

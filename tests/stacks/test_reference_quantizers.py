@@ -1,0 +1,89 @@
+"""Our recipes, against the quantizers in plain torch that TransformerEngine tests itself by."""
+
+import functools
+
+import pytest
+import torch
+
+from numscope.formats import PRESETS, Gemm, parse_recipe
+from numscope.kernels.reduction import rounded
+from numscope.kernels.reference.backend import ReferenceBackend
+from tests.stacks.processes import on_stack
+
+FP8 = {
+    "fp8": (torch.float8_e4m3fn, False),
+    "fp8_e5m2": (torch.float8_e5m2, False),
+    "fp8:pow2=true": (torch.float8_e4m3fn, True),
+}
+
+
+def samples():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(64, 96, generator=generator)
+    spread = x * 2.0 ** torch.randint(-14, 6, (64, 1), generator=generator)
+    spread[16:32, :16] = 0
+    return [x.bfloat16(), (x**5).bfloat16(), (1e-7 * spread).bfloat16(), spread]
+
+
+@on_stack
+def quantized_by_te():
+    """By name, each sample's values. NVFP4 has them along both axes, still rotated."""
+    from transformer_engine.pytorch.custom_recipes import quantization_ref_current_scaling as fp8
+    from transformer_engine.pytorch.custom_recipes import quantization_ref_nvfp4 as nvfp4
+    from transformer_engine.pytorch.custom_recipes.utils import Fp4Formats
+    from transformer_engine.pytorch.quantization import QuantizerRole
+
+    def decode(data, scales, amax):
+        factors = scales.float() * (1 / (torch.tensor(448.0 * 6) / amax))
+        return nvfp4.cast_from_fp4x2(data, torch.float32) * factors.repeat_interleave(16, 1)
+
+    found = {}
+    for name, (dtype, pow2) in FP8.items():
+        each = map(fp8.CurrentScalingQuantizerRef(dtype, pow_2_scales=pow2).quantize, samples())
+        found[name] = [own.data.float() * own.scale for own in each]
+    quantizers = {"plain": nvfp4.NVFP4QuantizerRef(Fp4Formats.E2M1)}
+    for role in ("input", "weight", "grad_output"):
+        asked = QuantizerRole(module_type="linear", tensor_type=role)
+        quantizers[role] = nvfp4.nvfp4_ref_rht_2d_quantizer_factory(asked)
+    for name, quantizer in quantizers.items():
+        each = list(map(quantizer.quantize, samples()))
+        found[name, -1] = [decode(q.data, q.scale, q.global_amax_row) for q in each]
+        found[name, 0] = [decode(q.data_t, q.scale_t, q.global_amax_col).T for q in each]
+    found["signs"] = quantizer._build_hadamard_matrix(16, "cpu", torch.float32, True)
+    return found
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return quantized_by_te()
+
+
+ours = functools.partial(rounded, backend=ReferenceBackend())
+
+
+@pytest.mark.parametrize("name", FP8)
+def test_fp8_equals_the_reference_bit_for_bit(oracle, name):
+    for x, expected in zip(samples(), oracle[name], strict=True):
+        assert torch.equal(ours(x, parse_recipe(name), -1), expected)
+
+
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_nvfp4_equals_the_reference_bit_for_bit(oracle, axis):
+    for x, expected in zip(samples(), oracle["plain", axis], strict=True):
+        assert torch.equal(ours(x, parse_recipe("nvfp4"), axis), expected)
+
+
+@pytest.mark.parametrize(("gemm", "role"), [(g, role) for g in Gemm for role in g.operands])
+def test_te_nvfp4_gives_each_operand_the_references_tiles_and_rotation(oracle, gemm, role):
+    recipe = PRESETS["te_nvfp4"].of(gemm).recipe_for(role)
+    # The reference has no stochastic rounding.
+    recipe = parse_recipe(recipe.name.replace(":rounding=stochastic", ""))
+    axis = 0 if gemm is Gemm.WGRAD or (gemm, role) == (Gemm.DGRAD, "weight") else -1
+    for x, expected in zip(samples(), oracle[role, axis], strict=True):
+        if gemm is not Gemm.WGRAD:
+            assert torch.equal(ours(x, recipe, axis), expected)
+        elif x.dtype is torch.bfloat16:
+            # Ours are rotated back. The kernel takes only bfloat16.
+            back = expected.T.double().reshape(-1, 16) @ oracle["signs"].double().T / 4
+            back = back.reshape(x.shape[::-1]).T.float()
+            torch.testing.assert_close(ours(x, recipe, 0), back, rtol=0, atol=2e-7 * x.abs().max())
