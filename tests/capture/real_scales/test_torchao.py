@@ -1,0 +1,96 @@
+"""torchao's training layers, against the tensors that torchao itself multiplies."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+from tests.capture.loops import LINEAR_ROLES, captured, captured_identically, inputs, train, value
+
+FLOAT8 = {
+    "tensorwise": ["fp8:variant=torchao", "fp8_e5m2:variant=torchao"],
+    "rowwise": ["fp8_rowwise"],
+    "rowwise_with_gw_hp": ["fp8:pow2=true:variant=torchao", "fp8_rowwise"],
+}
+KINDS = FLOAT8 | {"mx": ["mxfp8"], "mx_floor": ["mxfp8:rule=floor"], "wrapped": ["fp8_rowwise"]}
+
+
+def build(kind):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    from torchao.prototype.moe_training import config, mxfp8_linear
+    from torchao.quantization import quantize_
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 32, bias=False)).bfloat16()
+    if kind in FLOAT8:
+        settings = dataclasses.replace(Float8LinearConfig.from_recipe_name(kind), emulate=True)
+        return convert_to_float8_training(model, config=settings)
+    mx = config.MXFP8TrainingOpConfig.from_recipe(config.MXFP8TrainingRecipe.MXFP8_EMULATED_RCEIL)
+    if kind == "mx_floor":
+        floor = type(mx.scale_calculation_mode).FLOOR
+        options = {"kernel_preference": mx.kernel_preference, "scale_calculation_mode": floor}
+        return nn.Sequential(mxfp8_linear.MXFP8Linear(64, 32, bias=False, **options).bfloat16())
+    # As our export does.
+    quantize_(model, mx if kind == "mx" else config.Float8TrainingOpConfig())
+    return model
+
+
+def loss_of(model, seed):
+    return model((inputs(seed, (96, 64)) ** 5).bfloat16()).float().square().mean()
+
+
+def rounded_values(operand):
+    if hasattr(operand, "qdata"):
+        return operand.dequantize(torch.float32)
+    return operand._data.float() / operand._scale if hasattr(operand, "_scale") else None
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_operands_error_is_that_of_the_tensor_that_torchao_multiplies(kind, monkeypatch):
+    model, products, mm = build(kind), [], torch.mm
+
+    def spy(left, right):
+        # torchao emulates a product of its own tensors by one of plain float32 tensors.
+        if hasattr(left, "_scale") or left.dtype is not torch.float32:
+            products.append((left, right))
+        return mm(left, right)
+
+    monkeypatch.setattr(torch, "mm", spy)
+    with captured(model, recipes=["fp8"], raw=True) as sink:
+        loss_of(model, 0).backward()
+    monkeypatch.undo()
+    (x, weight_t), (gradient, weight), (gradient_t, x_again) = products
+    operands = {
+        ("fprop", "input"): (x, False),
+        ("fprop", "weight"): (weight_t, True),
+        ("dgrad", "grad_output"): (gradient, False),
+        ("dgrad", "weight"): (weight, False),
+        ("wgrad", "grad_output"): (gradient_t, True),
+        ("wgrad", "input"): (x_again, False),
+    }
+    rows = {(row.gemm, row.role): row for row in sink.real_scales}
+    assert sorted({row.recipe for row in rows.values()}) == KINDS[kind]
+    assert {record.site.role for record in sink.tensors} >= set(LINEAR_ROLES)
+    assert {score.gemm for score in sink.sensitivity} == {"fprop", "dgrad", "wgrad"}
+    first = {}
+    for (gemm, role), (operand, transposed) in operands.items():
+        if (held := rounded_values(operand)) is None:
+            assert (gemm, role) not in rows
+            continue
+        held, original = held.T if transposed else held, value(sink, "0", role).double()
+        # Under one scale, the second GEMM reads the values of the first.
+        row = rows[gemm, role] if kind != "tensorwise" else first.setdefault(role, rows[gemm, role])
+        assert row.error_energy == pytest.approx((held - original).square().sum().item(), 1e-6)
+        assert row.underflows == ((held == 0) & (original != 0)).sum()
+        if row.scale is not None:
+            assert row.scale == pytest.approx(1 / operand._scale.item(), 1e-6)
+    assert any(row.overflows for row in rows.values()) == (kind == "mx_floor")
+
+
+@pytest.mark.parametrize("kind", ["tensorwise", "rowwise", "mx"])
+def test_training_is_bit_identical(kind):
+    def run(model):
+        train(model, 2, 1, loss_of, optimizer=torch.optim.SGD(model.parameters(), 1e-3))
+
+    assert len(captured_identically(lambda: build(kind), run).real_scales) == 2 * 6
