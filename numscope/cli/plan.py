@@ -41,6 +41,7 @@ def plan(
     """
     from numscope import analysis
     from numscope.analysis.planning import results
+    from numscope.analysis.planning.instructions import read_instructions
     from numscope.store.read.store import open_store
 
     target, plans = options.get("target", ""), [expanded(p).resolve() for p in (output, load) if p]
@@ -49,12 +50,17 @@ def plan(
     if export and expanded(export).resolve() in plans:
         raise InputError("--export would overwrite the plan. Give it a file of its own.")
     opened, python = open_store(store), export is not None and export.suffix.lower() == ".py"
-    exported = functools.partial(analysis.export_plan, opened, target=target, python=python)
+    exported = functools.partial(
+        analysis.export_plan, opened, target=target, python=python, file=str(export)
+    )
     if load:
         if not export or output or options.keys() - {"run", "target"}:
             raise InputError("--load needs --target and --export, and takes no option of planning.")
-        _write({export: exported(options.get("run"), plan=load)})
-        print_json({"export": str(export)}) if json else _print_written(None, export, target)
+        _write(texts := {export: exported(options.get("run"), plan=load)})
+        if json:
+            print_json({"export": str(export), "instructions": read_instructions(texts[export])})
+        else:
+            _print_written(texts, export)
         return
     planned, texts = analysis.plan(opened, recipes=options.pop("recipes", ""), **options), {}
     if output:
@@ -67,19 +73,18 @@ def plan(
         return
     _print(planned)
     print_text("")
-    _print_written(output, export, target)
+    _print_written(texts, export)
     if not target and (note := results.unexportable_note(planned)):
         print_text(note)
 
 
-def _print_written(output: Path | None, export: Path | None, target: str) -> None:
-    written = " and ".join(str(path) for path in (output, export) if path)
+def _print_written(texts: dict[Path, str], export: Path | None) -> None:
+    from numscope.analysis.planning.instructions import read_instructions
+
+    written = " and ".join(map(str, texts))
     print_text(f"Wrote {written}." if written else "-o plan.yaml writes the plan.")
-    if export and target.lower() == "megatron" and export.suffix.lower() != ".py":
-        print_text(
-            "It needs megatron-core 0.20 or later. Not for pipeline parallelism: Megatron counts "
-            "layers from 0 on every stage. An export to a .py file has neither limit."
-        )
+    if export:
+        print_text("\n".join(["", *read_instructions(texts[export])]))
 
 
 def _write(texts: dict[Path, str]) -> None:

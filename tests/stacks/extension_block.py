@@ -13,7 +13,7 @@ def _is_block(quantizer):
 
 
 def _spread(scales, shape, square):
-    """Each value's scale, from those stored. Vectors store theirs transposed, and all are padded."""
+    """Each value's scale. The stored ones are padded, and those of vectors are transposed."""
     by_row = scales.repeat_interleave(_BLOCK, 0) if square else scales.T
     return by_row.repeat_interleave(_BLOCK, 1)[: shape[0], : shape[1]]
 

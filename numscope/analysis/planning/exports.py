@@ -2,13 +2,18 @@
 
 import glob
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from typing import Any
 
-from numscope.analysis.planning import files, te_config
-from numscope.analysis.planning.targets import Target, is_megatron_module, target_named
+from numscope.analysis.planning import files, instructions, te_config
+from numscope.analysis.planning.targets import (
+    Target,
+    as_grouped_expert,
+    is_megatron_module,
+    target_named,
+)
 from numscope.analysis.precision.scores.gemms import NONE, ScoredGemm, read_gemms
 from numscope.config.plan import PRODUCT_NAMES, Plan, matches_any
 from numscope.config.plan_file import load_plan
@@ -23,44 +28,49 @@ _PIPELINED = """
     SELECT count(DISTINCT layers) > 1 AS pipelined
     FROM (SELECT list_sort(list(DISTINCT layer)) AS layers FROM sensitivity GROUP BY rank)
 """
-# In a bfloat16 run, megatron-core 0.16 to 0.18 quantize a weight once and never again. A YAML file
-# cannot prevent that, so it holds a key, at its default, that those versions refuse. So does 0.19,
-# which trains correctly, but whose loader is the same as 0.18's.
-_KEY_OF_MEGATRON_0_20 = "inherit_model_init_context"
-_MEGATRON_FLAGS = {
-    "fp8": "--fp8-format e4m3 --fp8-recipe tensorwise",
-    "te_current": "--fp8-format hybrid --fp8-recipe tensorwise",
-    "te_delayed": "--fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 1024 "
-    "--fp8-amax-compute-algo max",
-    "mxfp8": "--fp8-format e4m3 --fp8-recipe mxfp8",
-    "te_mxfp8": "--fp8-format e4m3 --fp8-recipe mxfp8",
-    "te_nvfp4": "--fp4-format e2m1 --fp4-recipe nvfp4",
-}
 
 
 def export_plan(
-    store: Store, run: str | None = None, *, plan: Any, target: str, python: bool = False
+    store: Store,
+    run: str | None = None,
+    *,
+    plan: Any,
+    target: str,
+    python: bool = False,
+    file: str | None = None,
 ) -> str:
     """Return the target's config. `plan` is as for `simulate`; the run names the layers.
 
-    With `python`, it is a module with `apply(model)` instead of YAML, as torchao's always is.
+    With `python`, it is a module with `apply(model)` instead of YAML, as torchao's always is. Its
+    first lines say how to switch it on once it is saved as `file`.
     """
     tool, reader, loaded = target_named(target), open_run(store, run), load_plan(plan)
     gemms = read_gemms(reader, None)
     _check_scope(loaded, gemms, reader, tool)
-    layers = _quantized_layers(loaded, gemms, tool)
+    layers, python = _quantized_layers(loaded, gemms, tool), python or tool.name == "torchao"
+    known = list(dict.fromkeys(as_grouped_expert(gemm.key.module) for gemm in gemms))
+    in_megatron = tool.name == "megatron" or (
+        tool.name == "te" and any(map(is_megatron_module, known))
+    )
     if tool.name == "torchao":
-        return _torchao_module(layers, tool)
-    if tool.name == "te":
-        return _te_module(layers, tool) if python else _te_yaml(layers, gemms, tool)
-    if python:
-        return _megatron_module(layers, tool)
-    if reader.rows(_PIPELINED)[0]["pipelined"]:
-        raise InputError(
-            "The run is pipelined, and Megatron's YAML file counts layers from 0 on every stage, "
-            "so it cannot tell them apart. Export to a .py file, whose layer numbers are global."
-        )
-    return _megatron_yaml(layers, tool)
+        text = _torchao_module(layers, tool)
+    elif tool.name == "te":
+        text = _te_module(layers, tool) if python else _te_yaml(layers, known, in_megatron)
+    else:
+        text = _megatron_module(layers, tool) if python else _megatron_yaml(layers, tool, reader)
+    file = file or ("precision.py" if python else "precision.yaml")
+    lines = instructions.list_instructions(tool, file, python, _recipes(layers), in_megatron)
+    return files.as_comments([_headline(layers, tool), *lines]) + text
+
+
+def _headline(layers: Layers, tool: Target) -> str:
+    counts = Counter(recipe for own in layers.values() for recipe in set(own.values()) - {NONE})
+    rounded = ", ".join(f"{count} in {recipe}" for recipe, count in counts.items()) or "none"
+    return f"A plan for {tool.name}. Rounded layers: {rounded}. Any other stays in high precision."
+
+
+def _recipes(layers: Layers) -> list[str]:
+    return sorted({recipe for recipes in layers.values() for recipe in recipes.values()} - {NONE})
 
 
 def _check_scope(plan: Plan, gemms: list[ScoredGemm], run: RunReader, tool: Target) -> None:
@@ -120,50 +130,42 @@ def _megatron_configs(recipes: Iterable[str], tool: Target) -> dict[str, Any]:
     return {recipe: config(recipe) for recipe in dict.fromkeys([*recipes, NONE])}
 
 
-def _megatron_yaml(layers: Layers, tool: Target) -> str:
-    chosen = {glob.escape(name): recipes["fprop"] for name, recipes in layers.items()} | {"*": NONE}
+def _megatron_yaml(layers: Layers, tool: Target, run: RunReader) -> str:
+    if run.rows(_PIPELINED)[0]["pipelined"]:
+        raise InputError(
+            "The run is pipelined, and Megatron's YAML file counts layers from 0 on every stage, "
+            "so it cannot tell them apart. Export to a .py file, whose layer numbers are global."
+        )
+    chosen = {
+        glob.escape(name).replace(".experts.", ".experts.*"): recipes["fprop"]
+        for name, recipes in layers.items()
+    } | {"*": NONE}
     configs = _megatron_configs(chosen.values(), tool)
     for recipe in configs.keys() - {NONE}:
-        configs[recipe]["training_recipe"][_KEY_OF_MEGATRON_0_20] = False
+        configs[recipe]["training_recipe"][instructions.KEY_OF_MEGATRON_0_20] = False
     matchers = {
         f"rule_{index}": {"type": "glob", "pattern": pattern, "config": recipe, "enabled": True}
         for index, (pattern, recipe) in enumerate(chosen.items())
     }
-    comments = [
-        "For Megatron's --te-precision-config-file. Layers that are not listed stay in bfloat16.",
-        f"Versions before 0.20 stop at {_KEY_OF_MEGATRON_0_20}. DO NOT REMOVE IT: 0.16 to 0.18",
-        "would train on frozen weights. For those and 0.19, export the plan to a .py file.",
-        "NOT FOR PIPELINE PARALLELISM: Megatron counts layers from 0 on every stage.",
-    ]
-    return files.yaml_text({"configs": configs, "matchers": matchers}, comments)
+    return files.yaml_text({"configs": configs, "matchers": matchers})
 
 
 def _megatron_module(layers: Layers, tool: Target) -> str:
     chosen = {name: recipes["fprop"] for name, recipes in layers.items()}
     configs = _megatron_configs(chosen.values(), tool)
     values = {"CONFIGS": _literal(configs), "RECIPES": _literal(chosen)}
+    values["MEGATRON_FLAGS"] = repr(instructions.megatron_flags(_recipes(layers)))
     return _module(values, "megatron_plan", "named_modules")
 
 
-def _te_yaml(layers: Layers, gemms: list[ScoredGemm], tool: Target) -> str:
-    known = list(dict.fromkeys(gemm.key.module for gemm in gemms))
-    in_megatron, recipe = any(map(is_megatron_module, known)), _only_recipe(layers)
-    if in_megatron and recipe == "te_delayed":
+def _te_yaml(layers: Layers, known: list[str], in_megatron: bool) -> str:
+    if in_megatron and _recipes(layers) == ["te_delayed"]:
         raise InputError(
             "Megatron's delayed scaling remembers one maximum by default, where te_delayed "
             "remembers 1,024, and a YAML file cannot check which you run. Export to a .py file, "
             "which does."
         )
-    comments = [
-        "For TransformerEngine 2.13 or later. Before you build the model, give this file to",
-        "nvdlfw_inspect.api.initialize, with transformer_engine/debug/features in feature_dirs.",
-        "Then call infer_and_assign_layer_names(model).",
-    ]
-    if recipe and in_megatron:
-        comments.append(f"Train with {_MEGATRON_FLAGS[recipe]}.")
-    elif recipe:
-        comments.append(f"Train under autocast with {tool.recipes[recipe]}.")
-    return files.yaml_text(te_config.sections_for_inferred_names(layers, known), comments)
+    return files.yaml_text(te_config.sections_for_inferred_names(layers, known))
 
 
 def _te_module(layers: Layers, tool: Target) -> str:
@@ -171,15 +173,10 @@ def _te_module(layers: Layers, tool: Target) -> str:
         "RECIPES": _literal(layers),
         "SECTIONS": _literal(te_config.sections_for_exact_names(layers)),
     }
-    if recipe := _only_recipe(layers):
-        values["RECIPE"] = f"recipe.{tool.recipes[recipe].replace('Format.', 'recipe.Format.')}"
-        values["MEGATRON_FLAGS"] = repr(_MEGATRON_FLAGS[recipe])
+    if recipes := _recipes(layers):
+        values["RECIPE"] = tool.recipes[recipes[0]]
+        values["MEGATRON_FLAGS"] = repr(instructions.megatron_flags(recipes))
     return _module(values, "te_plan", "named_modules")
-
-
-def _only_recipe(layers: Layers) -> str | None:
-    used = (recipe for recipes in layers.values() for recipe in recipes.values())
-    return next((recipe for recipe in used if recipe != NONE), None)
 
 
 def _torchao_module(layers: Layers, tool: Target) -> str:

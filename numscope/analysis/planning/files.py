@@ -26,11 +26,15 @@ def plan_values(assignment: Assignment) -> dict[str, Any]:
     return {"default": NONE, "layers": layers}
 
 
-def yaml_text(values: Any, comments: Sequence[str]) -> str:
-    # A run's name may hold characters that YAML forbids, even in a comment.
-    lines = ("".join(c if c.isprintable() else " " for c in line) for line in comments)
+def yaml_text(values: Any, comments: Sequence[str] = ()) -> str:
     body = yaml.dump(values, Dumper=_DUMPER, sort_keys=False, default_flow_style=None, width=10**6)
-    return "".join(f"# {line}\n" for line in lines) + body
+    return as_comments(comments) + body
+
+
+def as_comments(lines: Sequence[str]) -> str:
+    # A run's name may hold characters that YAML forbids, even in a comment.
+    printable = ("".join(c if c.isprintable() else " " for c in line) for line in lines)
+    return "".join(f"# {line}\n" for line in printable)
 
 
 def assign_recipes(plan: Plan, gemms: Sequence[ScoredGemm]) -> Assignment:

@@ -25,13 +25,15 @@ class Target:
         if gemm.key.product != "linear":
             return []
         if self.name == "torchao":
-            return [module] if gemm.module_type == "Linear" and module else []
+            return [module] if gemm.module_type in ("Linear", "Float8Linear") and module else []
         if is_megatron_module(module):
-            return [module] if module.rpartition(".")[2].startswith("linear_") else []
+            is_linear = module.rpartition(".")[2].startswith("linear_")
+            return [as_grouped_expert(module)] if is_linear else []
         if self.name == "te":
             # Megatron's head stays its own class, whatever the layer spec.
             is_head = gemm.module_type == "ColumnParallelLinear"
-            return [module] if gemm.module_type.endswith("Linear") and not is_head else []
+            is_linear = gemm.module_type.endswith(("Linear", "LayerNormMLP"))
+            return [module] if is_linear and not is_head else []
         return megatron_names(module)
 
     def obstacle(self, gemm: ScoredGemm, recipe: str) -> str | None:
@@ -94,7 +96,7 @@ class Target:
 
 # In TransformerEngine 2.18's debug mode, backward raises for these if wgrad is off beside a GEMM
 # that is on, or dgrad is off beside fprop: it asks for a columnwise copy that was never made.
-_BLOCK_RECIPES = {"mxfp8", "te_mxfp8", "te_nvfp4"}
+_BLOCK_RECIPES = {"te_block", "mxfp8", "te_mxfp8", "te_nvfp4"}
 _MULTIPLES = {"mxfp8": 32, "te_mxfp8": 32}
 _TARGETS = (
     Target(
@@ -102,6 +104,7 @@ _TARGETS = (
         {
             "fp8": "tensorwise",
             "te_current": "tensorwise",
+            "te_block": "blockwise",
             "mxfp8": "mxfp8",
             "te_mxfp8": "mxfp8",
             "te_nvfp4": "nvfp4",
@@ -110,12 +113,13 @@ _TARGETS = (
     Target(
         "te",
         {
-            "fp8": "Float8CurrentScaling(fp8_format=Format.E4M3)",
-            "te_current": "Float8CurrentScaling()",
-            "te_delayed": "DelayedScaling()",
-            "mxfp8": "MXFP8BlockScaling()",
-            "te_mxfp8": "MXFP8BlockScaling()",
-            "te_nvfp4": "NVFP4BlockScaling()",
+            "fp8": "recipe.Float8CurrentScaling(fp8_format=recipe.Format.E4M3)",
+            "te_current": "recipe.Float8CurrentScaling()",
+            "te_delayed": "recipe.DelayedScaling()",
+            "te_block": "recipe.Float8BlockScaling()",
+            "mxfp8": "recipe.MXFP8BlockScaling()",
+            "te_mxfp8": "recipe.MXFP8BlockScaling()",
+            "te_nvfp4": "recipe.NVFP4BlockScaling()",
         },
         switches_gemms=True,
     ),
@@ -145,3 +149,11 @@ def target_named(name: str) -> Target:
 
 def is_megatron_module(module: str) -> bool:
     return module.startswith("decoder.layers.") and ".linear_" in module
+
+
+def as_grouped_expert(module: str) -> str:
+    """The name of one of Megatron's experts' layers as it is if they are grouped.
+
+    A block's experts share a recipe, as each rank numbers its own from 0.
+    """
+    return re.sub(r"\.local_experts\.\d+\.", ".", module)

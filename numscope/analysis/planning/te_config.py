@@ -8,7 +8,8 @@ from typing import Any
 from numscope.analysis.precision.scores.gemms import GEMMS, NONE
 from numscope.schema.naming import TE_NUMBERED_LAYER
 
-_PREFIX, _SUFFIX = r"(model\.)?(module\.)*", r"(\.gemm_\d+)?$"
+# The GEMMs of `GroupedLinear` and `LayerNormMLP` add to their module's name.
+_PREFIX, _SUFFIX = r"(model\.)?(module\.)*", r"(\.gemm_\d+|\.fc[12])?$"
 _MISNAMED = (
     "numscope's plan cannot tell which layer this is. Call "
     "nvdlfw_inspect.api.infer_and_assign_layer_names(model) before wrapping the model, with its "
@@ -75,4 +76,5 @@ def _inferred(name: str) -> str:
 
 
 def _regex_for_any(names: Iterable[str]) -> str:
-    return "|".join(map(re.escape, names))
+    grouped = "|".join(map(re.escape, names))
+    return grouped.replace(r"\.experts\.linear_", r"\.experts\.(local_experts\.\d+\.)?linear_")
