@@ -80,7 +80,8 @@ def _for_module(tool: Target, name: str, in_megatron: bool, rounds: bool) -> lis
         return [*lines, _BEFORE_PRETRAIN, *start, f"    {name}.install()", others]
     if tool.name == "torchao":
         return [*lines, "Before you wrap or compile the model:", *start, apply]
-    lines += ["Before you build the model:", *start, "After you build it:", apply]
+    lines += ["Before you build the model:", "    import transformer_engine.pytorch", *start]
+    lines += ["After you build it:", apply]
     return lines + (_under_autocast(f"{name}.RECIPE") if rounds else [])
 
 

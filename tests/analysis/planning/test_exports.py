@@ -1,5 +1,7 @@
 """Each tool's own loader reads the export, and must select exactly the planned layers."""
 
+import contextlib
+import sys
 import types
 from pathlib import Path
 
@@ -8,13 +10,15 @@ import torch
 import yaml
 from torch import nn
 
-from numscope import analysis
+from numscope import analysis, simulate
+from numscope.analysis.planning.instructions import read_instructions
 from numscope.errors import InputError
 from tests.analysis.planning.scored import recipes_of, scored, wide_llama
 from tests.capture.loops import inputs, tiny
 from tests.command_line import numscope
 
 RECIPES = ["mxfp8", "te_nvfp4", "te_current", "fp8_rowwise", "mxfp4"]
+NEEDS_MXFP8 = pytest.mark.skipif(torch.__version__ < "2.12", reason="torchao refuses MXFP8 on it")
 FUSED = {
     "self_attn.q_proj": "self_attention.linear_qkv",
     "self_attn.k_proj": "self_attention.linear_qkv",
@@ -27,10 +31,10 @@ FUSED = {
 
 
 class Block(nn.Module):
-    def __init__(self, number):
+    def __init__(self, number, bias):
         super().__init__()
         self.layer_number = number
-        self.mlp = nn.ModuleDict({f"linear_fc{i}": nn.Linear(32, 32) for i in (1, 2)})
+        self.mlp = nn.ModuleDict({f"linear_fc{i}": nn.Linear(32, 32, bias) for i in (1, 2)})
 
     def forward(self, x):
         return x + self.mlp["linear_fc2"](self.mlp["linear_fc1"](x).relu())
@@ -39,10 +43,12 @@ class Block(nn.Module):
 class NamedLikeMegatron(nn.Module):
     """With 12 blocks, so that a pattern for layer 1 could hit layer 11."""
 
-    def __init__(self):
+    def __init__(self, bias=True):
         super().__init__()
         torch.manual_seed(0)
-        self.decoder = nn.ModuleDict({"layers": nn.ModuleList(Block(i + 1) for i in range(12))})
+        self.decoder = nn.ModuleDict(
+            {"layers": nn.ModuleList(Block(i + 1, bias) for i in range(12))}
+        )
         self.output_layer = nn.Linear(32, 32)
 
     def forward(self, x):
@@ -77,7 +83,7 @@ def megatrons_choice(path, module):
     from megatron.core.quantization.utils import get_quant_config_or_none, load_quantization_recipe
 
     config = get_quant_config_or_none(module, load_quantization_recipe(str(path)))
-    # It keeps versions before 0.20 out, as test_training.py shows, and chooses no layer.
+    # It keeps versions before 0.20 out, as tests/stacks shows, and chooses no layer.
     config.config["training_recipe"].pop("inherit_model_init_context", None)
     found = TEQuantizationParams.parse_from_config(config).training_recipe
     kind = found.fp8_quantization_recipe or found.fp4_quantization_recipe
@@ -141,7 +147,7 @@ def torchaos_choice(layer):
     return ({"NVFP4Linear": "te_nvfp4", "Linear": "none"}[type(layer).__name__],) * 3
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="torchao refuses MXFP8 training on it")
+@NEEDS_MXFP8
 def test_torchao_converts_the_planned_layers(llama):
     layers = {
         "*.0.mlp.*": "te_nvfp4",
@@ -167,6 +173,46 @@ def test_torchao_converts_the_planned_layers(llama):
     model, gemms = names["apply"](wide_llama()), ("fprop", "dgrad", "wgrad")
     for (module, gemm), recipe in recipes_of(planned).items():
         assert torchaos_choice(model.get_submodule(module))[gemms.index(gemm)] == recipe
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "te_current",
+        "fp8_rowwise",
+        pytest.param("mxfp8", marks=NEEDS_MXFP8),
+        pytest.param({"recipe": "mxfp8", "wgrad": "none"}, marks=NEEDS_MXFP8),
+    ],
+)
+def test_training_under_torchao_follows_simulate(megatron, recipe, tmp_path, monkeypatch):
+    plan = {"layers": {"decoder.layers.1.*": recipe, "*.10.mlp.linear_fc2": recipe}}
+    text = analysis.export_plan(megatron, plan=plan, target="torchao", file="torchao.py")
+    (tmp_path / "torchao_plan.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    lines = [line.strip() for line in read_instructions(text) if line.startswith(" ")]
+    # torchao's rowwise products are bfloat16, to which it adds a bias with a second rounding.
+    dtype = torch.bfloat16 if recipe == "fp8_rowwise" else torch.float32
+
+    def build():
+        return NamedLikeMegatron(bias=dtype == torch.float32).to(dtype)
+
+    exec("\n".join(lines), names := {"model": build()})
+    del sys.modules["torchao_plan"]
+    for layer in names["model"].modules():
+        if config := getattr(getattr(layer, "weight", None), "config", None):
+            config.kernel_preference = type(config.kernel_preference).EMULATED
+
+    def trained(model, plan=None):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with simulate(model, plan) if plan else contextlib.nullcontext():
+            for step in range(3):
+                model(inputs(step, (32, 32)).to(dtype)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return torch.cat([p.detach().flatten().float() for p in model.parameters()])
+
+    real, simulated = trained(names["model"]), trained(build(), plan)
+    assert (real - simulated).norm() < 0.02 * (real - trained(build())).norm()
 
 
 @pytest.mark.parametrize(
@@ -201,7 +247,7 @@ def test_the_command_exports_a_new_plan_or_a_file(llama, folder, monkeypatch):
     numscope(*command, "a.yaml", "--recipes", "mxfp8,te_nvfp4", "--low-share", 0.5, "-o", "p.yaml")
     numscope(*command, "b.yaml", "--load", "p.yaml")
     text = Path("a.yaml").read_text()
-    assert Path("b.yaml").read_text() == text
+    assert Path("b.yaml").read_text() == text.replace("a.yaml", "b.yaml")
     assert set(yaml.safe_load(text)["configs"]) == {"mxfp8", "te_nvfp4", "none"}
 
 
