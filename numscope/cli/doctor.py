@@ -1,6 +1,5 @@
 """`numscope doctor`."""
 
-import importlib.metadata
 import platform
 
 import typer
@@ -8,23 +7,31 @@ import typer
 import numscope
 from numscope.cli.options import JsonOption, StoreOption
 from numscope.cli.printing import print_json, print_table, print_text
+from numscope.cli.trainers import find_trainers, installed_version
 from numscope.errors import NumscopeError
 
 
 def doctor(store: StoreOption = None, json: JsonOption = False) -> None:
-    """Check each device's kernels against the reference, and show their speed.
+    """Check each device's kernels, and name the installed trainers and their known trouble.
 
     It exits with status 1 if a kernel fails.
 
     Example: numscope doctor
     """
+    import torch
+
     from numscope.kernels.doctor import check_devices
 
     versions = {"numscope": numscope.__version__, "python": platform.python_version()}
-    versions |= {name: _version(name) for name in ("torch", "numba", "triton", "zarr", "duckdb")}
-    devices, state = check_devices(), _store_state(store)
+    for name in ("torch", "numba", "triton", "zarr", "duckdb"):
+        versions[name] = installed_version(name) or "not installed"
+    devices, trainers, state = (
+        check_devices(),
+        find_trainers(torch.version.cuda),
+        _store_state(store),
+    )
     if json:
-        print_json({"versions": versions, "devices": devices, "store": state})
+        print_json({"versions": versions, "devices": devices, "trainers": trainers, "store": state})
     else:
         print_text(", ".join(f"{name} {version}" for name, version in versions.items()) + "\n")
         print_table(
@@ -37,16 +44,14 @@ def doctor(store: StoreOption = None, json: JsonOption = False) -> None:
         )
         for failure in (failure for device in devices for failure in device.failures):
             print_text(f"Failed: {failure}", "red")
+        names = ", ".join(f"{trainer.name} {trainer.version}" for trainer in trainers)
+        print_text(f"\nTrainers: {names or 'none is installed'}")
+        for trainer in trainers:
+            for text in trainer.trouble:
+                print_text(f"{trainer.name} {trainer.version}: {text}", "yellow")
         print_text(f"\nStore: {state}")
     if any(device.failures for device in devices):
         raise typer.Exit(1)
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _store_state(store: str | None) -> str:
