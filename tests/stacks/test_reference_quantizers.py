@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from numscope.formats import PRESETS, Gemm, parse_recipe
+from numscope.kernels.delayed import AmaxHistory, GivenScale
 from numscope.kernels.reduction import rounded
 from numscope.kernels.reference.backend import ReferenceBackend
 from tests.stacks.processes import on_stack
@@ -87,3 +88,39 @@ def test_te_nvfp4_gives_each_operand_the_references_tiles_and_rotation(oracle, g
             back = expected.T.double().reshape(-1, 16) @ oracle["signs"].double().T / 4
             back = back.reshape(x.shape[::-1]).T.float()
             torch.testing.assert_close(ours(x, recipe, 0), back, rtol=0, atol=2e-7 * x.abs().max())
+
+
+@on_stack
+def delayed_scales(maxima, **options):
+    """The factor that each tensor gets from the library's own update in Python."""
+    from transformer_engine.common.recipe import DelayedScaling
+    from transformer_engine.pytorch.quantization import _amax_and_scale_update
+
+    recipe, scale, found = DelayedScaling(**options), torch.ones(1), []
+    history = torch.zeros(recipe.amax_history_len, 1)
+    for amax in maxima:
+        found.append(scale.clone())
+        history[0] = amax
+        # With a Python number here, torch would multiply by a reciprocal. The kernel divides.
+        _amax_and_scale_update(history, scale, torch.tensor(448.0), recipe)
+    return found
+
+
+@pytest.mark.parametrize(("history", "algo", "margin"), [(1, "most_recent", 0), (3, "max", 2)])
+def test_delayed_scaling_follows_the_librarys_update(history, algo, margin):
+    tensors = [samples()[0] * size for size in (1, 7, 0.3, 0, 0.1, 0.2, 0.01, 5)]
+    options = {"amax_history_len": history, "amax_compute_algo": algo, "margin": margin}
+    scales = delayed_scales([x.abs().max().item() for x in tensors], **options)
+    recipe = parse_recipe(f"fp8_delayed:history={history}:algo={algo}:margin={margin}")
+    kept = AmaxHistory()
+    for x, scale in zip(tensors, scales, strict=True):
+        elements = (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+        assert torch.equal(ours(x, recipe, -1, kept), elements.float() * (1 / scale))
+
+
+def test_a_given_scale_is_applied_to_the_bit():
+    recipe, x = parse_recipe("fp8_delayed"), samples()[0][:1, :16]
+    for amax in torch.rand(200, generator=torch.Generator().manual_seed(0)):
+        scale = torch.tensor(448.0) / amax
+        elements = (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+        assert torch.equal(ours(x, recipe, -1, GivenScale(scale)), elements.float() * (1 / scale))

@@ -85,9 +85,12 @@ def _find_recipe(quantizer: Any, element: str | None, axis: int, settings: Any) 
 def cached_values(module: nn.Module, quantized: Any) -> torch.Tensor | None:
     """Return the values of a weight that the module keeps from call to call, if this is one."""
     cache = getattr(module, "_fp8_workspaces", {})
-    # Scales that are laid out for cuBLAS cannot be read back.
-    if getattr(quantized, "_with_gemm_swizzled_scales", False):
-        return None
     if not any(quantized is kept for kept in cache.values()):
         return None
-    return quantized.dequantize(dtype=torch.float32)
+    try:
+        return quantized.dequantize(dtype=torch.float32)
+    except RuntimeError:
+        # Before version 2.16, scales that are laid out for cuBLAS cannot be read back.
+        if getattr(quantized, "_with_gemm_swizzled_scales", False):
+            return None
+        raise
