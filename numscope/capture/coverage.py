@@ -178,7 +178,8 @@ def _always_multiplies(layer: Layer) -> bool:
     kind, buffers = type(module).__name__, module.named_buffers(recurse=False)
     packed = any(b.dim() > 1 and ("Linear" in kind or "weight" in name) for name, b in buffers)
     packed = packed and not layer.children and "Embedding" not in kind
-    return packed or isinstance(module, torch_private.Convolution)
+    is_transposed = isinstance(module, torch_private.Convolution) and module.transposed
+    return packed or layer.is_convolution or is_transposed
 
 
 @dataclass(frozen=True)

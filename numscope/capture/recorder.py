@@ -26,7 +26,7 @@ from numscope.schema.records import Site, TensorRecord
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
 from numscope.tracing.sharding import Placement, find_placement
-from numscope.tracing.tensors import OperandView, as_gemm_operand, scalar_copy
+from numscope.tracing.tensors import OperandView, as_gemm_operand, as_pieces, scalar_copy
 
 Statistic = Callable[[torch.Tensor], Any]
 _WEIGHT_ROLES = ("weight", "grad_weight", *role_names(RoleKind.PARAMETER))
@@ -95,6 +95,8 @@ class Recorder:
         delayed = [cast for cast in casts if cast.recipe.scaling is Scaling.DELAYED]
         histories = {cast: self._history(call, role, cast) for cast in delayed}
         site = self._site(call, role, tensor, view.transposed)
+        if view.spans and isinstance(tensor, torch.Tensor):
+            tensor = as_pieces(tensor, view)
         if isinstance(tensor, Pieces) and (whole := tensor.as_one()) is not None:
             tensor = whole
         # What leaves the device beside the reduction, by name.
@@ -108,7 +110,7 @@ class Recorder:
                 raise RuntimeError("tensors inside a CUDA graph cannot be captured")
             reduce = reduce_heads if call.kind == "attention" else Reduction
             device = x.device
-            if role == "input" and not delayed and not tensor.is_inference():
+            if role == "input" and not (delayed or view.arrange or tensor.is_inference()):
                 reduction = self._reduce_input(tensor, x, casts, call)
             else:
                 reduction = reduce(x, casts, histories)
@@ -173,7 +175,8 @@ class Recorder:
             )
         declared = role_named(role)
         # A module with several products needs the name on every role, to tell them apart.
-        only_weight = call.layer.is_linear and call.parameter_name == call.layer.full_name("weight")
+        is_one_product = call.layer.is_linear or call.layer.is_convolution
+        only_weight = is_one_product and call.parameter_name == call.layer.full_name("weight")
         return Site(
             attempt=identity.attempt,
             step=call.batch.step,

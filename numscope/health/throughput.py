@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from numscope.tracing import gemms
+from numscope.tracing.layers import is_codes
 from numscope.tracing.tensors import local
 
 
@@ -33,10 +34,13 @@ class StepWork:
         output = result if isinstance(result, torch.Tensor) else result[0]
         size, passes = local(output).numel(), 3 if training else 1
         match found:
-            case gemms.Linear(weight, x) | gemms.Grouped(weight, x):
-                frozen = isinstance(weight.parameter, torch.nn.Parameter)
+            case gemms.Linear(weight, x) | gemms.Grouped(weight, x) | gemms.Rearranged(weight, x):
+                frozen = isinstance(weight.parameter, torch.nn.Parameter) or is_codes(
+                    weight.parameter
+                )
                 frozen = frozen and not weight.parameter.requires_grad
-                depth = local(x).shape[-1]
+                layout = getattr(found, "layout", None)
+                depth = layout.input.columns if layout else local(x).shape[-1]
                 self.weight_flops += 2 * size * depth * (passes - (frozen and training))
             case gemms.Gathered(_, x):
                 self.weight_flops += 2 * size * x.shape[1:].numel() * passes

@@ -40,8 +40,10 @@ class WatchedModule:
             for name in owner.parameters
         ]
         own = layer.parameters.values()
-        stacked = layer.has_matrix and any(
-            is_matrix(p) and p.dim() == 3 and len(p) > 1 for p in own
+        stacked = (
+            layer.has_matrix
+            and not layer.is_convolution
+            and any(is_matrix(p) and p.dim() == 3 and len(p) > 1 for p in own)
         )
         if stacked or getattr(layer.adapter, "grouped", False):
             places.padded.add(layer.name)

@@ -26,13 +26,14 @@ from numscope.tracing.gemms import Weight, find_weight, op_name
 from numscope.tracing.layers import CONTAINERS, Layer, Layers, explain_no_match
 from numscope.tracing.stack import Frame
 from numscope.tracing.tensors import local
-from numscope.tracing.torch_private import Convolution
+from numscope.tracing.torch_private import Convolution, can_dequantize
 
 # The last six are here as `torch.ops.aten` has them. Torch's own never come this far.
 _OPS = frozenset(
     """einsum tensordot inner bilinear addbmm addbmm_ addmm_ baddbmm_ rmatmul__ linalg_multi_dot
     chain_matmul scaled_mm scaled_grouped_mm int_mm linear_cross_entropy lstm gru rnn_tanh rnn_relu
-    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell linear matmul mm bmm addmm baddbmm""".split()  # noqa: SIM905
+    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell conv1d conv2d conv3d
+    linear matmul mm bmm addmm baddbmm""".split()  # noqa: SIM905
 )
 
 
@@ -71,11 +72,14 @@ def _check_model(layers: Layers, choices: SchemeChoices, is_stage: bool) -> None
     convolutions = [
         layer.name
         for layer in layers
-        if isinstance(layer.module, Convolution) and choices.touches(layer)
+        if isinstance(layer.module, Convolution)
+        and layer.module.transposed
+        and choices.touches(layer)
     ]
     if convolutions:
         log.warning(
-            "numscope: convolutions are NOT SIMULATED: %s. Exclude them to silence this.",
+            "numscope: transposed convolutions are NOT SIMULATED: %s. Exclude them to "
+            "silence this.",
             list_some(convolutions),
         )
     if any(layer.holds_compiled for layer in layers):
@@ -195,7 +199,7 @@ def check_op(frame: Frame, choices: SchemeChoices, op: Any, arguments: Sequence[
 def check_operands(weight: Weight, x: Tensor) -> None:
     for tensor in (weight.parameter, x):
         try:
-            if tensor is not None:
+            if tensor is not None and not (tensor is weight.parameter and can_dequantize(tensor)):
                 check_tensor(local(tensor))
         except InputError:
             kind = "a nested tensor" if tensor.is_nested else f"a {type(tensor).__name__}"
@@ -241,7 +245,9 @@ def check_finished(frame: Frame, choices: SchemeChoices, coverage: Coverage, arg
         return
     is_fused_experts = layer.place.component == "routed_expert" and layer.has_matrix
     has_tokens = any(x.numel() for x in _tensors(args[:1]))
-    if (layer.is_linear or (is_fused_experts and has_tokens)) and choices.touches(layer):
+    if (
+        layer.is_linear or layer.is_convolution or (is_fused_experts and has_tokens)
+    ) and choices.touches(layer):
         why = f"{type(layer.module).__name__} multiplies where torch does not see it"
         raise refusal(layer.name, why)
 

@@ -14,6 +14,7 @@ from numscope.formats import Gemm, Recipe, Scaling
 from numscope.kernels.gemm import Rounder, emulated_gemm, round_along, rounded_factors
 from numscope.simulation.calls import SimulatedCall, on_shard
 from numscope.tracing import torch_private
+from numscope.tracing.tensors import dense_values
 
 
 class ProductGemms:
@@ -205,6 +206,18 @@ def fits(recipe: Recipe, dtype: torch.dtype) -> bool:
         return dtype.itemsize >= 4
     by_powers_of_two = recipe.scaling in (Scaling.NONE, Scaling.MX) or recipe.pow2
     return by_powers_of_two and not recipe.hadamard and recipe.element.bits <= 8
+
+
+class Dequantized(torch.autograd.Function):
+    """The values of a weight that a tensor subclass holds. Its gradient passes through."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        return dense_values(weight).to(weight.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 class StoredWeight(torch.autograd.Function):

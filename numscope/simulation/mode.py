@@ -88,7 +88,9 @@ class SwapMode(TorchFunctionMode):
             return self._embed(frame, *args, **kwargs)
         if checks.multiplies(func):
             checks.check_op(frame, self._choices, func, [*args, *kwargs.values()])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        gemms.note_constant(frame, func, args, kwargs, result)
+        return result
 
     def _swap(self, frame: Frame, found: gemms.Found | None, op: _Op) -> Any:
         if found is None and op.func is functional.linear:
@@ -99,6 +101,10 @@ class SwapMode(TorchFunctionMode):
                     fused = None if op.is_scaled else op.addend
                     output = replacements.linear(call, found, fused)
                     return op.finish(output, op.addend if fused is None else None)
+            case gemms.Rearranged(weight, x):
+                if call := self._call_with(frame, weight, x):
+                    addend = op.addend if op.func in gemms.MATMULS else None
+                    return op.finish(replacements.rearranged(call, found), addend)
             case gemms.Grouped(weight, x):
                 # Autocast knows `bmm`, but not `grouped_mm`.
                 casts = op.func in gemms.MATMULS
@@ -122,10 +128,15 @@ class SwapMode(TorchFunctionMode):
                     checks.check_fused_attention(frame, self._choices, op.func)
                 elif any(call.is_active for call in calls):
                     return replacements.attend(calls, inputs, **options)
-            case gemms.WeightFirst() | None if op.func in gemms.MATMULS:
+            case None if op.func in gemms.MATMULS:
                 operands = gemms.tensor_operands(op.args, op.kwargs)[-2:]
                 checks.check_op(frame, self._choices, op.func, operands)
-        return op()
+            case None if checks.multiplies(op.func) and op.func is not functional.linear:
+                checks.check_op(frame, self._choices, op.func, [*op.args, *op.kwargs.values()])
+        result = op()
+        if op.func is Tensor.__getitem__:
+            gemms.note_constant(frame, op.func, op.args, op.kwargs, result)
+        return result
 
     def _call_with(
         self, frame: Frame, weight: Weight, x: Tensor, casts: bool = True

@@ -9,16 +9,24 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from numscope.simulation.calls import SimulatedCall
-from numscope.simulation.gemms import ExpertRows, SimulatedProduct, StoredWeight, as_given, autocast
+from numscope.simulation.gemms import (
+    Dequantized,
+    ExpertRows,
+    SimulatedProduct,
+    StoredWeight,
+    as_given,
+    autocast,
+)
 from numscope.tracing import torch_private
-from numscope.tracing.gemms import Gathered, Grouped, Linear, cut_rows
+from numscope.tracing.gemms import Gathered, Grouped, Linear, Rearranged, cut_rows
 
-# More probabilities than this are worked out again in the backward pass, as a fused kernel does.
+# More probabilities or patches than this are made again in the backward pass, as kernels do.
 MAX_KEPT = 2**24
 
 
 def as_stored(call: SimulatedCall, weight: Tensor, transposed: bool) -> Tensor:
     """Round a weight as it is stored. If `transposed`, it ends in input × output features."""
+    weight = Dequantized.apply(weight) if torch_private.can_dequantize(weight) else weight
     return StoredWeight.apply(weight, call.stored, transposed) if call.stored else weight
 
 
@@ -27,6 +35,29 @@ def linear(call: SimulatedCall, found: Linear, addend: Tensor | None) -> Tensor:
     x, weight, *bias = autocast(found.x, weight, *([] if addend is None else [addend]))
     right = weight if found.transposed else weight.t()
     return SimulatedProduct.apply(x, right, bias[0] if bias else None, call, None, False)
+
+
+def rearranged(call: SimulatedCall, found: Rearranged) -> Tensor:
+    layout, experts = found.layout, range(found.layout.groups)
+
+    def by_group(x: Tensor, weight: Tensor) -> Tensor:
+        with as_given(x.device):
+            x = layout.input.stack(x)
+            if layout.groups == 1:
+                return SimulatedProduct.apply(x[0], weight[0].t(), None, call, None, False)
+            parts = [ExpertRows(expert, expert, expert) for expert in experts]
+            return SimulatedProduct.apply(x, weight.mT, None, call, parts, False)
+
+    weight = layout.weight.stack(found.matrix)
+    x, weight = autocast(found.x, as_stored(call, weight, transposed=False))
+    unfolded = layout.groups * math.prod(layout.input.rows) * layout.input.columns
+    if torch.is_grad_enabled() and unfolded > max(MAX_KEPT, x.numel()):
+        stack = checkpoint(by_group, x, weight, use_reentrant=False)
+    else:
+        stack = by_group(x, weight)
+    if found.bias is not None:
+        stack = stack + found.bias.to(stack.dtype).view(layout.groups, 1, -1)
+    return layout.restore(stack).contiguous()
 
 
 def grouped(call: SimulatedCall, found: Grouped, is_autocast: bool) -> Tensor:

@@ -73,8 +73,17 @@ class Layer:
 
     @property
     def has_matrix(self) -> bool:
-        multiplies = not isinstance(self.module, _NO_PRODUCT)
-        return self.is_linear or (multiplies and any(map(is_matrix, self.parameters.values())))
+        if self.is_linear or isinstance(self.module, _NO_PRODUCT):
+            return self.is_linear or self.is_convolution
+        is_packed = not self.children and any(map(is_codes, self.buffers.values()))
+        return is_packed or any(map(is_matrix, self.parameters.values()))
+
+    @property
+    def is_convolution(self) -> bool:
+        """Whether it is a GEMM on patches. A depthwise one sums over no channels, so is none."""
+        module = self.module
+        is_plain = isinstance(module, torch_private.Convolution) and not module.transposed
+        return is_plain and not module.groups == module.in_channels != 1
 
     @functools.cached_property
     def is_parametrization(self) -> bool:
@@ -84,6 +93,10 @@ class Layer:
     @property
     def parameters(self) -> dict[str, Any]:
         return torch_private.own_parameters(self.module)
+
+    @property
+    def buffers(self) -> dict[str, Any]:
+        return torch_private.own_buffers(self.module)
 
     def is_selected_on(self, step: int) -> bool:
         return self.selected and (not self.policy.steps or step in self.policy.steps)
@@ -212,6 +225,12 @@ def _list_structure(members: list[tuple[dict[str, Any], dict[str, Any]]]) -> lis
 
 def is_matrix(parameter: Any) -> bool:
     return parameter is not None and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1
+
+
+def is_codes(tensor: Any) -> bool:
+    """Return whether the tensor looks like a quantized matrix: 8-bit values, or packed integers."""
+    is_narrow = is_matrix(tensor) and (tensor.itemsize == 1 or tensor.dtype == torch.int32)
+    return is_narrow and tensor.dtype != torch.bool
 
 
 def has_pass_roles(roles: Iterable[str] | None) -> bool:

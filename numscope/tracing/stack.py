@@ -52,6 +52,7 @@ class Frame:
     scores: list[Any] = field(default_factory=list)
     softmaxed: Any = None
     gathered: dict[int, Any] = field(default_factory=dict)
+    constants: dict[int, Any] = field(default_factory=dict)
     multiplied: bool = False
     # Each is called with the module's output.
     at_exit: list[Callable[[Any], None]] = field(default_factory=list)

@@ -1,11 +1,13 @@
 """Reads the values of the tensors that training hands over, whatever wraps them."""
 
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from numscope.errors import InputError
 from numscope.kernels.backend import check_tensor
+from numscope.kernels.heads import Pieces
 from numscope.tracing import torch_private
 
 
@@ -19,6 +21,12 @@ class OperandView(NamedTuple):
     shape: tuple[int, ...] | None = None
     # The factor that a parameter's gradient still holds.
     loss_scale: torch.Tensor | None = None
+    # Whether the product's node keeps this weight, so that its score need not.
+    is_saved: bool = False
+    # Makes the GEMM's matrix of an einsum's or a convolution's tensor, or its rows in a `span`.
+    arrange: Callable[..., torch.Tensor] | None = None
+    # The rows to arrange at a time, if all would take far more memory than the tensor does.
+    spans: tuple[range, ...] = ()
 
 
 AS_GIVEN = OperandView()
@@ -47,18 +55,31 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
 
 
-def as_gemm_operand(tensor: torch.Tensor, view: OperandView) -> torch.Tensor:
+def as_gemm_operand(
+    tensor: torch.Tensor, view: OperandView, span: range | None = None
+) -> torch.Tensor:
     x, shape = check_tensor(dense_values(tensor)), view.shape
     if view.transposed:
         x = x.transpose(-2, -1)
     if shape is not None and x.shape != shape and x.numel() == torch.Size(shape).numel():
         x = x.reshape(shape)
-    return x if view.dtype in (None, x.dtype) else x.to(view.dtype)
+    x = x if view.dtype in (None, x.dtype) else x.to(view.dtype)
+    return view.arrange(x, span) if view.arrange else x
 
 
-def as_matrix_operand(tensor: torch.Tensor, view: OperandView) -> torch.Tensor:
+def as_pieces(tensor: torch.Tensor, view: OperandView) -> Pieces:
+    def make() -> Iterator[torch.Tensor]:
+        return (as_gemm_operand(tensor, view, span) for span in view.spans)
+
+    shape = view.spans[-1].stop, as_gemm_operand(tensor, view, range(1)).shape[-1]
+    return Pieces(make, len(view.spans), shape, tensor.device)
+
+
+def as_matrix_operand(
+    tensor: torch.Tensor, view: OperandView, span: range | None = None
+) -> torch.Tensor:
     """Return the operand with all but its last dimension flattened."""
-    x = as_gemm_operand(tensor, view)
+    x = as_gemm_operand(tensor, view, span)
     return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 

@@ -77,7 +77,7 @@ try:
     without_function_modes = torch._C.DisableTorchFunction
     Convolution = torch.nn.modules.conv._ConvNd
     operator.attrgetter(*_USED_LATER)(torch)
-    operator.attrgetter("_parameters", "_modules")(torch.nn.Module())
+    operator.attrgetter("_parameters", "_buffers", "_modules")(torch.nn.Module())
 except (ImportError, AttributeError) as error:
     raise _lacking(error) from error
 
@@ -88,6 +88,7 @@ next_sequence_number = _get_sequence_nr
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 # Quicker than `named_parameters`. Under FSDP they are the ones that are swapped in now.
 own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+own_buffers: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 own_children: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 # Where torch.compile, FSDP1 and checkpoint wrappers keep their module.
 WRAPPER_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
@@ -156,9 +157,8 @@ def saved_operand(side: int) -> torch.Tensor:
     node: Any = _current_node()
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         return node.saved_tensors[side]
-    names = (("_saved_mat1", "_saved_batch1", "_saved_self"), ("_saved_batch2", "_saved_mat2"))[
-        side
-    ]
+    lefts = "_saved_mat1", "_saved_batch1", "_saved_input", "_saved_self"
+    names = ("_saved_batch2", "_saved_mat2") if side else lefts
     return getattr(node, next((name for name in names if hasattr(type(node), name)), names[-1]))
 
 
@@ -193,9 +193,13 @@ def local_tensor(distributed: Any) -> torch.Tensor:
     return distributed._local_tensor
 
 
+def can_dequantize(tensor: Any) -> bool:
+    return type(tensor).dequantize is not torch.Tensor.dequantize
+
+
 def unwrapped(wrapper: Any) -> torch.Tensor:
     """Return the values of a tensor subclass, or the subclass itself if they cannot be read."""
-    if type(wrapper).dequantize is not torch.Tensor.dequantize:
+    if can_dequantize(wrapper):
         return wrapper.dequantize()
     # torchao's training wrappers hold one tensor, the weight in its own dtype.
     names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()

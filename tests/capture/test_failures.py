@@ -113,7 +113,7 @@ def test_a_step_that_never_ends_is_given_up(monkeypatch):
 def test_products_that_capture_cannot_see_are_reported(caplog):
     class Einsum(torch.nn.Linear):
         def forward(self, x):
-            return torch.einsum("ti,oi->to", x, self.weight)
+            return torch.einsum("ti,oi,ti->to", x, self.weight, x)
 
     model, sink = Einsum(8, 2), capture.MemorySink()
     with capture.attach(model, sink) as cap:

@@ -59,7 +59,7 @@ class Custom(nn.Module):
         return self.use(x, self.matrix)
 
 
-class Convolution(nn.Conv1d):
+class Convolution(nn.ConvTranspose1d):
     def forward(self, x):
         return super().forward(x.T).T
 
@@ -70,16 +70,16 @@ class PackedLinear(nn.Module):
         self.register_buffer("qweight", torch.ones(8, 8, dtype=torch.int32))
 
     def forward(self, x):
-        return x @ self.qweight.float()
+        return x @ torch.from_numpy(self.qweight.numpy()).float()
 
 
-class Int8(nn.Module):
+class Buffered(nn.Module):
     def __init__(self):
         super().__init__()
-        self.register_buffer("codes", torch.ones(8, 8, dtype=torch.int8))
+        self.register_buffer("matrix", torch.ones(8, 8))
 
     def forward(self, x):
-        return F.linear(x, self.codes.float())
+        return F.linear(x, self.matrix)
 
 
 class Recurrent(nn.GRU):
@@ -96,11 +96,9 @@ def misses_around(layer, **settings):
 
 
 UNSEEN = {
-    "einsum": lambda: Custom(lambda x, w: torch.einsum("ti,oi->to", x, w)),
-    "einsum of a cast": lambda: Custom(lambda x, w: torch.einsum("ti,oi->to", x, w.half().float())),
-    "frozen einsum": lambda: Custom(lambda x, w: torch.einsum("ti,oi->to", x, w), trained=False),
-    "weight on the left": lambda: Custom(lambda x, w: (w @ x.T).T),
-    "tensordot": lambda: Custom(lambda x, w: torch.tensordot(x, w, 1)),
+    "einsum": lambda: Custom(lambda x, w: torch.einsum("ti,oi,to->to", x, w, x)),
+    "einsum of a cast": lambda: Custom(lambda x, w: torch.einsum("ti,ii->ti", x, w.half().float())),
+    "frozen einsum": lambda: Custom(lambda x, w: torch.einsum("ti,oj->to", x, w), trained=False),
     "kernel": lambda: Custom(Kernel.apply),
     "frozen kernel": lambda: Custom(Kernel.apply, trained=False),
     "hidden gradients": lambda: Custom(Visible.apply),
@@ -108,8 +106,8 @@ UNSEEN = {
         lambda x, w: checkpoint(F.linear, x, w, use_reentrant=True)
     ),
     "joined weights": lambda: Custom(lambda x, w: F.linear(x, torch.cat([w, w]))[:, :8]),
-    "buffer": Int8,
-    "convolution": lambda: Convolution(8, 8, 1),
+    "buffer": Buffered,
+    "transposed convolution": lambda: Convolution(8, 8, 1),
     "recurrent": lambda: Recurrent(8, 8),
     "packed integers": PackedLinear,
 }

@@ -132,7 +132,7 @@ def test_any_module_can_be_included_for_its_own_gradients():
     class Residual(nn.Module):
         def __init__(self):
             super().__init__()
-            self.conv, self.norm = nn.Conv1d(2, 2, 3), nn.RMSNorm(6)
+            self.conv, self.norm = nn.Conv1d(2, 2, 3, groups=2), nn.RMSNorm(6)
 
         def forward(self, x):
             h = self.conv(x)

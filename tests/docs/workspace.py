@@ -83,7 +83,7 @@ def _capture_runs(store):
             train_mlp(model, steps=1)
     with capture.attach(model := mlp(), store, "diverged", watch=True):
         model(inputs(0) * torch.inf).sum().backward()
-    with capture.attach(model := torch.nn.Conv1d(5, 5, 1), store, "convolution"):
+    with capture.attach(model := torch.nn.ConvTranspose1d(5, 5, 1), store, "convolution"):
         train_mlp(model, steps=1)
     # All attach before any writes, as ranks do.
     ranks = []

@@ -65,16 +65,8 @@ def by_hand(x, _):
     return ((x[..., None, :] * x[:, :, None]).sum(-1).softmax(-1) @ x)[0, 0]
 
 
-def quantized():
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
-    quantize_(layer := nn.Linear(8, 8), Int8WeightOnlyConfig())
-    return layer
-
-
 CASES = {
-    "einsum": (lambda: Odd(lambda x, w: torch.einsum("ti,oi->to", x, w)), "goes into einsum"),
-    "weight first": (lambda: Odd(lambda x, w: (w @ x.T).T), "goes into matmul"),
+    "einsum": (lambda: Odd(lambda x, w: torch.einsum("ti,oi,to->to", x, w, x)), "goes into einsum"),
     "aten": (lambda: Odd(torch.ops.aten.mm.default), "goes into mm"),
     "lstm": (lambda: Recurrent(8, 8), "goes into lstm"),
     "own backward": (lambda: Odd(lambda x, w: OwnBackward.apply(x, w)), "inside OwnBackward"),
@@ -82,7 +74,6 @@ CASES = {
     "opaque": (lambda: Opaque(8, 8), "where torch does not see it"),
     # torch 2.16 keeps TorchScript, but no longer as `torch.jit.script`.
     "script": (lambda: torch.jit._script.script(nn.Linear(8, 8)), "TorchScript"),
-    "quantized": (quantized, "kernels cannot read"),
     "no softmax": (lambda: Odd(lambda x, _: x @ x.T @ x), "no softmax follows"),
     "einsum attention": (
         lambda: Odd(lambda x, _: torch.einsum("htd,hsd->ts", x[None], x[None])),
@@ -102,8 +93,7 @@ def test_it_is_refused_until_it_is_excluded(case):
     def run(**keys):
         with numscope.simulate(model, "mxfp4", products="both", **keys):
             output = model(inputs(0))
-            if case != "quantized":
-                output.sum().backward()
+            output.sum().backward()
         return output
 
     with pytest.raises(InputError, match=rf"Cannot simulate odd: .*{message}.*exclude=\['odd'\]"):
@@ -175,10 +165,12 @@ def test_a_model_is_simulated_only_once():
 
 
 def test_convolutions_unseen_weights_and_missing_attention_are_named(warnings_of):
-    model = nn.ModuleDict({"body": mlp(), "stem": nn.Conv1d(1, 1, 1), "head": nn.Linear(4, 4)})
+    model = nn.ModuleDict(
+        {"body": mlp(), "stem": nn.ConvTranspose1d(1, 1, 1), "head": nn.Linear(4, 4)}
+    )
     with numscope.simulate(model, "fp8", products="both"):
         functional.linear(model.body(inputs(0)), model.head.weight)
-    assert "convolutions are NOT SIMULATED: stem." in warnings_of()
+    assert "transposed convolutions are NOT SIMULATED: stem." in warnings_of()
     assert "no product with the weights of head has been seen" in warnings_of()
     assert "no attention has been seen" in warnings_of()
 

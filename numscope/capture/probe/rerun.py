@@ -34,16 +34,17 @@ class ProbedPass:
         self.nodes = range(since, since)
         # For each output with a gradient: its place among the outputs, and its values.
         self.outputs: dict[Edge, tuple[int, Tensor]] = {}
-        # For each trained matrix's id: its axis of input features, and whether it needs no wgrad
+        # For each trained matrix's id: its axes of input features, and whether it needs no wgrad
         # for a gradient to reach its layer.
-        self.weights: dict[int, tuple[int, bool]] = {}
+        self.weights: dict[int, tuple[tuple[int, ...], bool]] = {}
         self.moved: dict[Hashable, dict[str, Tensor]] = {}
         # The largest share by which the input of any layer that is scored so far has changed.
         self.change: Tensor | None = None
 
     def note_weight(self, parameter: Tensor, matrix: Tensor, has_dgrad: bool) -> None:
         """`matrix` is a view or a cast of the parameter, as output × input features."""
-        axis = -1 if (matrix.stride(-1) == 1) == (parameter.stride(-1) == 1) else -2
+        step, strides = matrix.stride(-1), enumerate(parameter.stride())
+        axis = tuple(i for i, own in strides if step <= own < step * matrix.shape[-1]) or (-1,)
         earlier = self.weights.get(id(parameter), (axis, True))
         self.weights[id(parameter)] = earlier[0], earlier[1] and has_dgrad
 

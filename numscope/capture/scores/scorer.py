@@ -21,12 +21,14 @@ from numscope.schema.records import Event, Record
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
 from numscope.tracing.error_log import log
+from numscope.tracing.layers import is_codes
 from numscope.tracing.sharding import find_placement
 from numscope.tracing.tensors import (
     AS_GIVEN,
     OperandView,
     as_gemm_operand,
     as_matrix_operand,
+    is_wrapper,
     local,
 )
 
@@ -89,17 +91,21 @@ class Scorer:
         scale: Tensor | None,
     ) -> None:
         if role == "input":
-            has_dgrad = tensor.requires_grad or call.expert is not None
+            has_dgrad = tensor.requires_grad or (call.expert is not None and not view.arrange)
+            # An einsum's node keeps autocast's copy, in an order of its own.
+            is_copied = view.arrange and view.dtype != tensor.dtype
             if call.saved_rows is not None:
                 tensor = None
-            elif torch_private.saved_tensor_hooks() or not _is_trained(call):
+            elif torch_private.saved_tensor_hooks() or is_copied or not _is_trained(call):
                 tensor = self._holder.hold(tensor)
             kept[call.expert, role] = tensor, view, has_dgrad
         elif role == "weight":
             has_dgrad = (call.expert, "input") in kept and kept[call.expert, "input"][2]
             # A checkpoint means to free a cast or a computed weight too.
-            is_saved = has_dgrad and call.saved_rows is not None and call.expert is None
-            kept[call.expert, role] = None if is_saved else tensor, view
+            held = None if view.is_saved else tensor
+            if held is not None and is_codes(call.parameter) and not is_wrapper(tensor):
+                held = self._holder.hold(tensor)
+            kept[call.expert, role] = held, view
             if call.batch.probe and _is_trained(call) and call.parameter is not None:
                 call.batch.probe.note_weight(call.parameter, _matrix(tensor, view), has_dgrad)
         elif (
@@ -113,17 +119,26 @@ class Scorer:
                 x = x.read(tensor.device)
             elif x is None:
                 x = local(torch_private.saved_operand(0))[call.saved_rows]
-            if weight is None:
+            if isinstance(weight, Held):
+                weight = weight.read(tensor.device)
+            elif weight is None:
                 weight, weight_view = torch_private.saved_operand(1), OperandView(transposed=True)
             runs = True, has_dgrad, _is_trained(call)
             gemms = [gemm for gemm, own in zip(Gemm, runs, strict=True) if own]
-            operands = {
-                "input": _matrix(x, x_view),
-                "weight": _matrix(weight, weight_view),
-                "grad_output": gradient,
-            }
             where = self._weights_shard(call, weight, weight_view)
-            self._score(call, "linear", [operands], 1, gemms, scale, where)
+            matrix = _matrix(weight, weight_view)
+            moved = call.batch.probe.take(call) if call.batch.probe else {}
+            # Each piece of a convolution's patches is a call of its own, so their scores add up.
+            for index, span in enumerate(x_view.spans or [None]):
+                rows = slice(span.start, span.stop) if span else slice(None)
+                operands = {
+                    "input": _matrix(x, x_view, span),
+                    "weight": matrix,
+                    "grad_output": gradient[rows],
+                }
+                own = call.replace(number=call.batch.count_call(call.key)) if index else call
+                probed = {role: values[rows] for role, values in moved.items()}
+                self._score(own, "linear", [operands], 1, gemms, scale, where, probed, index > 0)
 
     def _see_attention(
         self,
@@ -190,8 +205,13 @@ class Scorer:
         gemms: list[Gemm],
         scale: Tensor | None,
         shard: int,
+        moved: Operands | None = None,
+        goes_on: bool = False,
     ) -> None:
-        """Score a layer, or some of attention's heads, which stand for `factor` times as many."""
+        """Score a layer, or some of attention's heads, which stand for `factor` times as many.
+
+        `moved` has the operands of the probe's pass. A call `goes_on` with more of the same tokens.
+        """
         x, weight, schemes = samples[0]["input"], samples[0]["weight"], call.layer.policy.schemes
         # One call of an autograd.Function may hide several products, which count as missed.
         if not (x.numel() and weight.numel()) or len(x) != len(samples[0]["grad_output"]):
@@ -204,10 +224,10 @@ class Scorer:
         )
         pairs = {gemm: [s.of(gemm).operands(is_linear) for s in schemes] for gemm in gemms}
         with torch.autocast(x.device.type, enabled=False):
-            tangents, change = _tangents(call, samples[0]) if is_linear else (None, None)
+            tangents, change = _tangents(call, samples[0], moved) if moved else (None, None)
             # A sample of heads has no history of its own.
             histories = self._delayed_histories(call) if is_linear else lambda *_: WarmHistory()
-            is_last, seed = is_linear and _is_last(call), 3 * batch.step
+            is_last, seed = is_linear and _is_last(call, goes_on), 3 * batch.step
             each = [LayerEnergies(own, tangents, seed, histories, is_last) for own in samples]
             found = {
                 "sums": sum(torch.stack([own.weigh(*p) for p in pairs.items()]) for own in each),
@@ -268,9 +288,10 @@ def _is_trained(call: LayerCall) -> bool:
     return getattr(call.parameter, "requires_grad", True)
 
 
-def _tangents(call: LayerCall, operands: Operands) -> tuple[Tangents | None, Tensor | None]:
+def _tangents(
+    call: LayerCall, operands: Operands, moved: Operands
+) -> tuple[Tangents | None, Tensor | None]:
     """Find a probed call's tangents, and the most that the probe changed an input from here on."""
-    moved = call.batch.probe.take(call) if call.batch.probe else {}
     if any(
         role not in moved or moved[role].shape != operands[role].shape for role in Tangents._fields
     ):
@@ -295,11 +316,11 @@ def _tangents(call: LayerCall, operands: Operands) -> tuple[Tangents | None, Ten
     return tangents, probe.change
 
 
-def _is_last(call: LayerCall) -> bool:
+def _is_last(call: LayerCall, goes_on: bool) -> bool:
     """Return whether backward begins at this layer, of those that are scored."""
     batch, layer = call.batch, call.layer
     # A head may take a micro-batch's tokens in chunks.
-    is_chunk = batch.labelled_by is layer and layer.place.component == "head"
+    is_chunk = batch.labelled_by is layer and (goes_on or layer.place.component == "head")
     is_chunk = is_chunk and call.number not in batch.later_calls.values()
     return call.any_expert is None and (batch.labelled is None or is_chunk)
 
@@ -318,8 +339,8 @@ def _take(kept: dict[Any, Any], key: Any) -> Any:
     return kept[key] if torch_private.keeps_graph() else kept.pop(key)
 
 
-def _matrix(tensor: Tensor, view: OperandView) -> Tensor:
-    x = as_matrix_operand(tensor, view)
+def _matrix(tensor: Tensor, view: OperandView, span: range | None = None) -> Tensor:
+    x = as_matrix_operand(tensor, view, span)
     # Other devices have no kernels of ours, and may lack float64.
     return x if x.is_cpu or x.is_cuda else x.cpu()
 

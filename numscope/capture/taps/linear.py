@@ -6,10 +6,12 @@ from numscope.capture.recorder import Recorder
 from numscope.capture.taps.hidden import ALL_ROWS, hook_boundary, hook_function
 from numscope.capture.taps.tap import Gradient, saves_left_operand, tap_weight
 from numscope.tracing.adapters import ZERO3, LinearAdapter
-from numscope.tracing.autograd import gradient_edge
+from numscope.tracing.autograd import gradient_edge, nodes_since
 from numscope.tracing.gemms import Linear
 from numscope.tracing.stack import Frame
 from numscope.tracing.tensors import OperandView, is_wrapper, local
+
+_KEEP_ONE_MATRIX = ("MmBackward", "AddmmBackward", "SimulatedProductBackward")
 
 
 def tap_linear(
@@ -25,7 +27,10 @@ def tap_linear(
     if is_plain and tap.call.operands is not None and saves_left_operand(output.grad_fn, since):
         tap = tap.replace(saved_rows=ALL_ROWS)
     tap.record("input", x, OperandView(output.dtype))
-    tap.record("weight", matrix, OperandView(output.dtype, found.transposed))
+    # A frozen weight is kept for dgrad. Once it is dequantized, a checkpoint means to free it.
+    nodes = nodes_since(output.grad_fn if is_plain and x.requires_grad else None, since)
+    is_saved = any(node.name().startswith(_KEEP_ONE_MATRIX) for node in nodes)
+    tap.record("weight", matrix, OperandView(output.dtype, found.transposed, is_saved=is_saved))
     tap.record("output", output)
 
     def record_gradients(of_output: Gradient, of_x: Gradient, of_matrix: Gradient) -> None:

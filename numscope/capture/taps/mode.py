@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as functional
-from torch import nn
 
 from numscope.capture.recorder import Recorder
 from numscope.capture.scores.operands import rereadable
 from numscope.capture.taps import attention, experts
 from numscope.capture.taps.linear import tap_linear
+from numscope.capture.taps.rearranged import tap_rearranged
 from numscope.tracing import gemms, torch_private
 from numscope.tracing.stack import Frame, ObservingMode, ThreadState
 
@@ -20,6 +20,8 @@ def _tap(recorder: Recorder, frame: Frame, found: gemms.Found, out: Any, since: 
     match found:
         case gemms.Linear():
             tap_linear(recorder, frame, found, out, since)
+        case gemms.Rearranged():
+            tap_rearranged(recorder, frame, found, out, since)
         case gemms.Grouped():
             experts.tap_grouped(recorder, frame, found, out, since)
         case gemms.Gather():
@@ -70,12 +72,15 @@ class TapMode(ObservingMode):
             return
         find = gemms.finder_for(op)
         found = find(frame, *args, **kwargs) if find else None
+        if not isinstance(found, gemms.Linear | gemms.Grouped | gemms.Gathered | gemms.Rearranged):
+            self._note_other(
+                frame, torch.add if isinstance(found, gemms.NoGemm) else op, args, kwargs, result
+            )
         if found:
             _tap(self._recorder, frame, found, result, since)
             self._count(found, result)
+
+    def _note_other(self, frame: Frame, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        gemms.note_constant(frame, op, args, kwargs, result)
         if uses := self._recorder.uses:
-            if isinstance(found, gemms.WeightFirst) and isinstance(found.right, nn.Parameter):
-                # Such as LoRA's B @ A, which makes a weight and multiplies no activation.
-                op = torch.add
-            if not isinstance(found, gemms.Linear | gemms.Grouped | gemms.Gathered):
-                uses.note_op(frame, op, (*args, *kwargs.values()) if kwargs else args, result)
+            uses.note_op(frame, op, (*args, *kwargs.values()) if kwargs else args, result)

@@ -305,8 +305,8 @@ def test_what_capture_was_not_asked_for_is_not_missed(tmp_path, settings):
     assert analysis.check(store, recipes="bf16").status == 0
 
 
-def test_a_convolution_blocks_check_until_it_is_excluded(tmp_path, command):
-    model = nn.Sequential(nn.Conv1d(5, 5, 1), nn.Linear(8, 4))
+def test_a_transposed_convolution_blocks_check_until_it_is_excluded(tmp_path, command):
+    model = nn.Sequential(nn.ConvTranspose1d(5, 5, 1), nn.Linear(8, 4))
     with capture.attach(model, tmp_path, recipes=["bf16"]):
         train_mlp(model, 2)
     result = analysis.verdicts(numscope.open(tmp_path))

@@ -1,4 +1,4 @@
-"""Finds the GEMMs among torch's ops, and whose weight each multiplies by.
+"""Finds the GEMMs among torch's ops.
 
 A finder looks only at an op's arguments, so it can be asked before the op runs or after.
 """
@@ -9,63 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as functional
-from torch import Tensor
+from torch import Tensor, nn
 
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
-from numscope.tracing.layers import Layer
+from numscope.tracing.gemms.layouts import (
+    Labels,
+    Layout,
+    convolution_layout,
+    einsum_layout,
+    parse_einsum,
+)
+from numscope.tracing.gemms.weights import Weight, find_source, find_weight, op_name
 from numscope.tracing.stack import Frame
 from numscope.tracing.tensors import local
-
-
-class Weight(NamedTuple):
-    layer: Layer
-    name: str | None
-    parameter: Any
-    # Set for one expert's slice of a fused 3-D parameter.
-    expert: int | None = None
-
-
-def find_weight(frame: Frame, operand: torch.Tensor, may_be_derived: bool) -> Weight | None:
-    """Return the weight that an operand is, if it is one.
-
-    `may_be_derived` says that the op takes a weight here, so a cast or a computed one counts too.
-    """
-    layer, base = frame.layer, torch_private.view_base(operand)
-    candidates = [frame.originals.get(id(tensor), tensor) for tensor in (operand, base)]
-    for owner in (layer, *layer.children):
-        for name, parameter in owner.parameters.items():
-            if (parameter is candidates[0] or parameter is candidates[1]) and parameter.dim() > 1:
-                return Weight(owner, name, parameter, _expert_index(operand, base))
-    owners = [owner for candidate in candidates for owner in frame.layers.owners(candidate)]
-    if layer.is_linear and operand.dim() == 2 and (may_be_derived or owners):
-        # Parametrized, a view of FSDP's flat parameter, or another layer's, passed in.
-        parameter = layer.parameters.get("weight")
-        if parameter is not None and parameter.numel() != operand.numel():
-            return Weight(layer, None, None)
-        return Weight(layer, "weight", base if parameter is None else parameter)
-    if owners and base.dim() > 1:
-        return Weight(*owners[0], base, _expert_index(operand, base))
-    if may_be_derived:
-        # Routers multiply in float32, by a cast of their weight. FSDP's views are plain attributes.
-        held = {**vars(layer.module), **layer.parameters}
-        alike = [
-            (name, value)
-            for name, value in held.items()
-            if isinstance(value, torch.Tensor)
-            and value.dim() == operand.dim() > 1
-            and sorted(value.shape) == sorted(operand.shape)
-        ]
-        same = [pair for pair in alike if pair[1].untyped_storage() is base.untyped_storage()]
-        if len(same or alike) == 1:
-            return Weight(layer, *(same or alike)[0])
-    return None
-
-
-def _expert_index(operand: torch.Tensor, base: torch.Tensor) -> int | None:
-    if base.dim() != 3 or operand.dim() != 2:
-        return None
-    return int(operand.storage_offset() - base.storage_offset()) // base.stride(0)
 
 
 class Linear(NamedTuple):
@@ -103,11 +60,19 @@ class Gathered(NamedTuple):
     turned: bool
 
 
-class WeightFirst(NamedTuple):
-    """A product with a weight on the left, such as LoRA's B @ A."""
+class Rearranged(NamedTuple):
+    """An einsum, a convolution or a matmul that is one linear layer for each group of `layout`."""
 
     weight: Weight
-    right: Tensor
+    x: Tensor
+    matrix: Tensor
+    layout: Layout
+    # A convolution's.
+    bias: Tensor | None = None
+
+
+class NoGemm:
+    """It makes a weight, as LoRA's B @ A does, or filters each channel alone."""
 
 
 class Activations(NamedTuple):
@@ -127,7 +92,17 @@ class AttentionKernel(NamedTuple):
     options: dict[str, Any] | None = None
 
 
-Found = Linear | Grouped | Gather | Gathered | WeightFirst | Activations | Softmax | AttentionKernel
+Found = (
+    Linear
+    | Grouped
+    | Gather
+    | Gathered
+    | Rearranged
+    | NoGemm
+    | Activations
+    | Softmax
+    | AttentionKernel
+)
 # It takes the frame and the op's arguments.
 Finder = Callable[..., Found | None]
 
@@ -150,14 +125,74 @@ def _product(frame: Frame, *args: Any, **kwargs: Any) -> Found | None:
         if whole is not None and (copies is whole or copies.shape == whole.mT.shape):
             turned = copies.stride() != whole.stride()
             return Gathered(gather, x, copies, copies is left, turned)
-    if weight := find_weight(frame, left, may_be_derived=False):
-        return WeightFirst(weight, right)
-    weight = find_weight(frame, right, may_be_derived=right.dim() == 2)
-    if weight is None:
+    on_left = find_weight(frame, left, may_be_derived=False)
+    on_right = find_weight(frame, right, may_be_derived=False)
+    if on_left and isinstance(right, nn.Parameter):
+        return NoGemm()
+    on_left = on_left or (None if on_right else find_source(frame, left))
+    on_right = on_right or find_source(frame, right)
+    if not (on_left or on_right) and right.dim() == 2:
+        on_right = find_weight(frame, right, may_be_derived=True)
+    if not (on_left or on_right):
         return Activations(left, right) if min(left.dim(), right.dim()) >= 2 else None
-    if right.dim() == 2:
-        return Linear(weight, left, right, transposed=True)
-    return Grouped(weight, left, right, None) if right.dim() == left.dim() == 3 else None
+    if on_right and not on_left:
+        if right.dim() == 2:
+            return Linear(on_right, left, right, transposed=True)
+        if right.dim() == left.dim() == 3 and len(left) == len(right) and right.stride(0):
+            return Grouped(on_right, left, right, None)
+    # A vector has only the axis that is summed over.
+    rows, columns = "m" * (left.dim() > 1), "n" * (right.dim() > 1)
+    return _einsum(frame, f"...{rows}k,...k{columns}->...{rows}{columns}", left, right)
+
+
+def _einsum(frame: Frame, equation: str, *operands: Any) -> Found | None:
+    given = operands[0] if isinstance(operands[0], list | tuple) else operands
+    if len(given) != 2:
+        return None
+    return _contraction(frame, given, *parse_einsum(equation, [x.dim() for x in given]))
+
+
+def _tensordot(frame: Frame, a: Tensor, b: Tensor, dims: Any = 2, out: Any = None) -> Found | None:
+    if isinstance(dims, Tensor) or out is not None:
+        return None
+    summed = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    of_a, of_b = list(range(a.dim())), list(range(a.dim(), a.dim() + b.dim()))
+    for in_a, in_b in zip(*summed, strict=True):
+        of_b[in_b] = of_a[in_a]
+    result = [label for label in of_a + of_b if (label in of_a) != (label in of_b)]
+    return _contraction(frame, (a, b), [of_a, of_b], result)
+
+
+def _contraction(
+    frame: Frame, operands: Sequence[Tensor], labels: Sequence[Labels], result: Labels
+) -> Found | None:
+    weights = [find_weight(frame, x, False) or find_source(frame, x) for x in operands]
+    side = int(weights[1] is not None)
+    weight, matrix, x = weights[side], operands[side], operands[1 - side]
+    # Spectral normalization multiplies its weight by a vector, in a hook or a parametrization.
+    is_constant = weights[1 - side] or (x.dim() < 2 and not x.requires_grad)
+    if weight is None or is_constant or not _can_rearrange(frame, x, matrix):
+        return None
+    layout = einsum_layout(x, labels[1 - side], matrix, labels[side], result)
+    return Rearranged(weight, x, matrix, layout) if layout else None
+
+
+def _convolution(
+    frame: Frame, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
+) -> Found | None:
+    if weight.shape[1] == 1 < input.shape[1 - weight.dim()]:
+        return NoGemm()
+    found = find_weight(frame, weight, may_be_derived=True)
+    if found is None or not _can_rearrange(frame, input, weight):
+        return None
+    layout = convolution_layout(input, weight, *args, **kwargs)
+    return Rearranged(found, input, weight, layout, bias)
+
+
+def _can_rearrange(frame: Frame, *operands: Tensor) -> bool:
+    """A DTensor's placements would not hold for its matrices."""
+    odd = (hasattr(x, "device_mesh") or x.is_nested or not x.is_floating_point() for x in operands)
+    return not (frame.layer.is_parametrization or any(odd))
 
 
 def _grouped(
@@ -210,6 +245,9 @@ _FINDERS: dict[Any, Finder | None] = {
     functional.linear: _linear,
     functional.scaled_dot_product_attention: _sdpa,
     Tensor.__getitem__: _index,
+    torch.einsum: _einsum,
+    torch.tensordot: _tensordot,
+    **dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), _convolution),
     **dict.fromkeys(MATMULS, _product),
     **dict.fromkeys((functional.softmax, torch.softmax, Tensor.softmax), _softmax),
 }
@@ -227,10 +265,6 @@ traceable_multi_head_attention = torch_private.without_override_check(
 )
 
 
-def op_name(op: Any) -> str:
-    return getattr(op, "__name__", "").removesuffix(".default").lstrip("_")
-
-
 def finder_for(op: Any) -> Finder | None:
     if op not in _FINDERS:
         _FINDERS[op] = _FINDERS_BY_NAME.get(op_name(op))
@@ -238,7 +272,7 @@ def finder_for(op: Any) -> Finder | None:
 
 
 def may_have_weight(op: Any) -> bool:
-    return finder_for(op) in (_linear, _product, _grouped)
+    return finder_for(op) in (_linear, _product, _grouped, _convolution)
 
 
 class ScoreProduct(NamedTuple):
