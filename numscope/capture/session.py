@@ -43,6 +43,7 @@ from numscope.tracing.calls import LayerCall
 from numscope.tracing.clock import StepClock
 from numscope.tracing.error_log import log
 from numscope.tracing.layers import Layer, Layers, policy_for
+from numscope.tracing.optimizers import TRAINERS
 from numscope.tracing.stack import ModuleStack
 from numscope.tracing.tensors import AS_GIVEN, local, scalar_copy
 
@@ -89,7 +90,8 @@ class Session:
             queue.observe(TrendDetector(settings, trending, monitor.alerter))
         # The schedule goes first, as it decides whether a step is captured.
         clock.listeners += [self.schedule, monitor, self._saver]
-        clock.is_ready = self._is_ready
+        clock.is_ready, clock.starts_at_trainers_step = self._is_ready, settings.start_step is None
+        clock.leap_to = lambda step: self.go_to_step(step, repeated=step < clock.step.number)
         stack.listeners += [monitor, self._passes] if settings.watch else [self._passes]
         self._prober = Prober(stack, self.schedule, errors) if settings.probe else None
         if self._prober:
@@ -106,17 +108,17 @@ class Session:
         _warn_if_captured(layers, identity.run)
         _open.append(self)
         termination.join(self._saver.saved)
-        if admission:
+        self._admission = admission
+        # A trainer's first step is known only once its checkpoint is loaded.
+        waits = settings.start_step is None and any(kind.may_count() for kind in TRAINERS)
+        if admission and not waits:
             self._begin_run(admission)
 
     def open_run(self, start_step: int | None = None) -> bool:
         """Return whether capture is on. A resume waits until now, when its checkpoint is loaded."""
         if not (self.has_run or self.clock.closed):
             try:
-                updates = self.clock.optimizers.count_updates()
-                admission = self._requester.request(start_step, updates)
-                assert admission
-                self._begin_run(admission)
+                self._begin_run(self._admit(start_step))
             except Exception as error:
                 self.close_after(error)
                 if self._errors.must_raise(error):
@@ -209,6 +211,18 @@ class Session:
     def _is_ready(self) -> bool:
         termination.wait_for_signal()
         return self.open_run()
+
+    def _admit(self, start_step: int | None) -> Admission:
+        optimizers = self.clock.optimizers
+        if start_step is None and (trainer := optimizers.find_trainer()):
+            # A job that begins at 0 is no resume, and must not supersede an earlier one.
+            start_step = trainer.iteration or None
+        if self._admission:
+            # The run is new, and so may begin anywhere.
+            return dataclasses.replace(self._admission, start_step=start_step or 0)
+        admission = self._requester.request(start_step, optimizers.count_updates())
+        assert admission
+        return admission
 
     def _begin_run(self, admission: Admission) -> None:
         identity, sink, settings = self.identity, self._sink, self.settings

@@ -49,7 +49,7 @@ class StepChecker:
         self._recent = deque[tuple[int, Extremes]](maxlen=settings.watch_history + 1)
         self._suspects: list[str] = []
         self._is_nonfinite = self._has_stepped = self._alerted = False
-        self._skips, self._updates = 0, 0.0
+        self._skips, self._updates, self._norm_name = 0, 0.0, "local_grad_norm"
         # Without `watch`, these are the same on every rank, or nearly so.
         first_rank = min(low for low, _ in settings.ranks.spans) if settings.ranks else 0
         self._stores_scalars = bool(settings.watch) or identity.rank == first_rank
@@ -78,8 +78,10 @@ class StepChecker:
                 self._check_loss(loss, self._losses[logged])
         if report.weight_sample is not None and not math.isfinite(values[report.weight_sample]):
             self._note_bad_weights()
-        for name in scalars.keys() & {"grad_norm", "local_grad_norm"}:
-            self._check_norm(name, scalars[name])
+        # The rule follows one series: the whole norm, once there has been one.
+        self._norm_name = "grad_norm" if "grad_norm" in scalars else self._norm_name
+        if self._norm_name in scalars:
+            self._check_norm(self._norm_name, scalars[self._norm_name])
         if jump:
             self._alert(jump)
 
@@ -177,8 +179,8 @@ class StepChecker:
         places.contained.update(places.all[place] for place in extremes.place[extremes.bad])
 
     def _looks_skipped(self, extremes: Extremes, first: Origin) -> bool:
-        """Megatron and DeepSpeed scale the loss themselves. When they skip an update, all that
-        shows is a step whose early passes overflowed and whose last one did not.
+        """A loop may scale the loss itself. When it skips an update, all that shows is a step
+        whose early passes overflowed and whose last one did not.
         """
         last_pass = extremes.micro_batch == extremes.micro_batch.max()
         return first.half and not extremes.bad[last_pass].any()
@@ -188,7 +190,7 @@ class StepChecker:
         self._skips += 1
         limit = self._rules.skipped_steps
         lasting = bool(limit) and (scale <= 1 or (self._has_stepped and self._skips >= limit))
-        message = f"the GradScaler skipped the update at a loss scale of {scale:g}"
+        message = f"the update was skipped at a loss scale of {scale:g}"
         message += f", for {self._skips} steps in a row" if self._skips > 1 else ""
         message += f": {origin.description}" if origin else "."
         event = self._event("skipped_step", message, origin)

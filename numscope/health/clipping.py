@@ -14,13 +14,6 @@ from numscope.tracing.runtime import SharedPatch, patched
 # A listener gets the gradients, or None for all.
 Listener = Callable[[Sequence[torch.Tensor] | None], None]
 
-# Libraries that clip by themselves, if they are loaded: the module, the class and the function.
-_CLIPPERS = (
-    ("torch.distributed.fsdp", "FullyShardedDataParallel", "clip_grad_norm_"),
-    ("megatron.core.optimizer.optimizer", None, "clip_grad_by_total_norm_fp32"),
-    ("deepspeed.runtime.engine", None, "clip_grad_norm_"),
-)
-
 
 def _tell(gradients: Sequence[torch.Tensor] | None) -> None:
     for listener in () if torch.compiler.is_compiling() else CLIPPING.members:
@@ -40,12 +33,10 @@ def _telling(clip: Callable[..., Any]) -> Callable[..., Any]:
 def _patch() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch_private.before_clipping(_tell))
-        for module, kind, name in _CLIPPERS:
-            owner = (
-                getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
-            )
-            if clip := getattr(owner, name, None):
-                undo.enter_context(patched(owner, name, _telling(clip)))
+        # FSDP1 clips by itself.
+        if fsdp := sys.modules.get("torch.distributed.fsdp"):
+            kind = fsdp.FullyShardedDataParallel
+            undo.enter_context(patched(kind, "clip_grad_norm_", _telling(kind.clip_grad_norm_)))
         yield
 
 

@@ -15,11 +15,19 @@ from numscope.kernels.transfer import Readings
 from numscope.schema.records import GradientPiece
 from numscope.tracing.layers import Layer, Layers
 from numscope.tracing.parameters import ModelParameter, list_parameters
-from numscope.tracing.sharding import Sharding, find_sharding, first_row_index
+from numscope.tracing.sharding import (
+    Sharding,
+    find_gradient_sharding,
+    find_sharding,
+    first_row_index,
+)
 from numscope.tracing.tensors import dense_values, local
+from numscope.tracing.trainers.trainer import find_slice
 
 # Values kept of each weight to measure its update. A copy of them all could end the run.
 SAMPLE = 2**18
+# A flat gradient is summed in rows of this many values.
+FLAT_ROW = 1024
 
 
 @dataclass(eq=False)
@@ -35,6 +43,8 @@ class _Measured:
     scaled: bool = False
     numbers: dict[str, int] = field(default_factory=dict)
     rows: torch.Tensor | None = None
+    # Among this rank's rows, the first that its slice reaches.
+    first_row: int = 0
     before: torch.Tensor | None = None
 
 
@@ -117,16 +127,21 @@ class GradientNorms:
         if not self._by_id:
             for key, parameter in list_parameters(self._layers).items():
                 if parameter.tensor.requires_grad and not parameter.is_shared_copy:
-                    sharding = find_sharding(parameter.tensor, self._rank, self._world_size)
+                    ranks = self._rank, self._world_size
+                    sharding = find_gradient_sharding(parameter.tensor, *ranks)
                     self._by_id[key] = _Measured(parameter, sharding)
         return self._by_id
 
     def _measure(self, measured: _Measured, gradient: torch.Tensor) -> None:
         measured.numel = gradient.numel()
-        has_rows = (
-            self._detail and gradient.dim() == 2 and _has_vocabulary(measured.parameter.layer)
-        )
-        if gradient.is_sparse:
+        tensor = measured.parameter.tensor
+        own = find_slice(tensor)
+        shape = getattr(tensor, "ds_shape", tensor.shape) if own else gradient.shape
+        has_rows = self._detail and len(shape) == 2 and _has_vocabulary(measured.parameter.layer)
+        if has_rows and own:
+            measured.first_row, column = divmod(own.start, shape[1])
+            rows = _flat_row_norms(gradient.flatten(), shape[1], column)
+        elif gradient.is_sparse:
             sparse = gradient.coalesce()
             gradient = sparse.values()
             rows = gradient.new_zeros(len(sparse), dtype=_wide(gradient))
@@ -154,7 +169,8 @@ class GradientNorms:
             more |= {key: got[key] * whole for key in ("weight_norm", "update_norm")}
             more["sampled"] = kept < weight.numel()
         if measured.rows is not None and not (shared["whole_model"] and self._rank):
-            more["first_row"] = first_row_index(measured.parameter.tensor, self._rank)
+            above = first_row_index(measured.parameter.tensor, self._rank)
+            more["first_row"] = above + measured.first_row
             more["row_norms"] = tuple((measured.rows.double() / scale).tolist())
         return GradientPiece(
             **shared,
@@ -205,9 +221,19 @@ def _has_vocabulary(layer: Layer) -> bool:
 def _row_norms(x: torch.Tensor) -> torch.Tensor:
     """Take the norm of each row, as one float32 sum of millions of squares would lose digits."""
     if x.dim() < 2:
-        whole = x.numel() > 4096 and x.numel() % 64 == 0
-        x = x.reshape(-1, 64) if whole else x.reshape(-1, 1) if x.numel() else x.reshape(0, 1)
+        return _flat_row_norms(x.reshape(-1), FLAT_ROW, 0)
     return vector_norm(x, dim=tuple(range(1, x.dim())), dtype=_wide(x))
+
+
+def _flat_row_norms(flat: torch.Tensor, width: int, column: int) -> torch.Tensor:
+    """Take the rows' norms in a run of values that begins at `column`, and may end anywhere."""
+    head = min(-column % width, len(flat))
+    tail = (len(flat) - head) % width
+    runs = flat.split([head, len(flat) - head - tail, tail])
+    norms = [_row_norms(run.reshape(-1, min(width, len(run)))) for run in runs if len(run)]
+    return (
+        norms[0] if len(norms) == 1 else torch.cat([flat.new_zeros(0, dtype=_wide(flat)), *norms])
+    )
 
 
 def _norm(x: torch.Tensor) -> torch.Tensor:

@@ -34,6 +34,7 @@ from numscope.tracing.optimizers import last_updated, parameter_ids, update_coun
 from numscope.tracing.sharding import holds_whole
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack
 from numscope.tracing.tensors import is_wrapper, local, scalar_copy
+from numscope.tracing.trainers.megatron import Megatron, mean_token_loss
 
 if TYPE_CHECKING:
     from numscope.store.live_status import LiveStatus
@@ -151,6 +152,13 @@ class Monitor(StepListener, ModuleListener):
     def scaler_stepped(self, found_inf: Sequence[torch.Tensor]) -> None:
         self._report.found_inf += map(self._keep, found_inf)
 
+    def trainer_stepped(self, skipped: bool, norm: Any) -> None:
+        report = self._report
+        if skipped or report.loss_scale is not None:
+            report.found_inf.append(self._keep(skipped))
+        if report.gradients and norm is not None and not skipped:
+            report.trainer_norm = self._keep(norm)
+
     def before_update(self, optimizer: Optimizer | None, owns: bool) -> None:
         if gradients := self._report.gradients:
             chosen = parameter_ids(optimizer) if optimizer and owns else None
@@ -240,6 +248,9 @@ class Monitor(StepListener, ModuleListener):
             items = list(output) if given > 1 else []
         if isinstance(output, Mapping) or hasattr(output, "loss"):
             items = [output.get("loss") if isinstance(output, Mapping) else output.loss]
+        elif isinstance(self._clock.optimizers.trainer, Megatron):
+            with torch_private.Isolated():
+                items.append(mean_token_loss(output, kwargs))
         losses = [x for x in items if isinstance(x, torch.Tensor) and not x.dim()]
         if len(losses) == 1 and losses[0].is_floating_point():
             self._report.model_losses.append(self._keep(losses[0]))

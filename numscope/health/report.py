@@ -28,6 +28,8 @@ class StepReport:
     weight_sample: int | None = None
     loss_scale: int | None = None
     found_inf: list[int] = field(default_factory=list)
+    # Megatron's or DeepSpeed's own norm of the whole gradient.
+    trainer_norm: int | None = None
     logged_losses: list[int] = field(default_factory=list)
     model_losses: list[int] = field(default_factory=list)
     # Whether the micro-batches' losses are terms of a sum already.
@@ -52,6 +54,9 @@ class StepReport:
             scalars["loss_scale"] = float(values[self.loss_scale])
         if self.found_inf:
             scalars["skipped"] = float(values[self.found_inf].any())
+        # DeepSpeed gives -1 for a norm that is not finite, and Megatron 0 for one it did not take.
+        if self.trainer_norm is not None and values[self.trainer_norm] > 0:
+            scalars["grad_norm"] = float(values[self.trainer_norm])
         if (loss := _mean(values[self.model_losses])) is not None:
             scalars["loss"] = loss * (len(self.model_losses) if self.losses_add_up else 1)
         return scalars

@@ -21,9 +21,10 @@ class ScriptSimulation:
         self.for_inference = not self._plan.is_empty and self._plan.gemms_in() <= {Gemm.FPROP}
         self.simulator: Simulator | None = None
 
-    def start(self, model: nn.Module, settings: Settings) -> None:
+    def start(self, chunks: list[nn.Module], settings: Settings) -> None:
         naming = Settings(start_step=settings.start_step, first_layer=settings.first_layer)
-        self.simulator = Simulator([model], self._plan, naming)
+        self.simulator = Simulator(chunks, self._plan, naming)
+        model = self.simulator.stack.layers.roots[0].module
         print(f"numscope: simulating {type(model).__name__} in {self._name}", file=sys.stderr)
 
     def go_to_step(self, step: int) -> None:

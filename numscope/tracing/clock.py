@@ -14,6 +14,7 @@ from numscope.tracing.calls import MicroBatch
 from numscope.tracing.error_log import ErrorLog
 from numscope.tracing.layers import Layer
 from numscope.tracing.optimizers import ManualUpdates, OptimizerHooks, UpdateListener, parameter_ids
+from numscope.tracing.trainers.trainer import Trainer
 
 # So many forward passes in one step mean that its end was missed.
 MAX_MICRO_BATCHES = 4096
@@ -22,9 +23,10 @@ MAX_MICRO_BATCHES = 4096
 @dataclass(eq=False)
 class Step:
     number: int
-    # Whether a pass has run; whether the weights have then been updated.
+    # Whether a pass has run; whether the weights have then been updated; whether a pass trained.
     started: bool = False
     ended: bool = False
+    trained: bool = False
     # Set by the listener that records this step's tensors.
     captured: bool = False
     # The latest micro-batch of each pipeline chunk, in training and in evaluation.
@@ -66,6 +68,9 @@ class StepClock(UpdateListener):
 
     With `optimizer_only`, the next step begins at once, and neither updates by hand nor inference
     make steps. With `evaluation`, passes without gradients get micro-batches too.
+
+    Under Megatron or DeepSpeed a step ends when the trainer's update returns, and takes the
+    trainer's number for it.
     """
 
     def __init__(
@@ -80,6 +85,12 @@ class StepClock(UpdateListener):
         self.listeners: list[StepListener] = []
         # Asked before every pass, without the lock, whether the pass is to be counted.
         self.is_ready: Callable[[], bool] = lambda: True
+        # Called with a step's number when the trainer's count leaps, as on loading a checkpoint.
+        self.leap_to: Callable[[int], None] = self.go_to
+        # What the trainer's count will be on the next step, unless it leaps.
+        self._next_iteration: int | None = None
+        # False if the user has said where the steps begin.
+        self.starts_at_trainers_step = True
         self.step, self.last_pass_time = Step(0), time.time()
         # While `by_hand` is set, the ends of steps are not detected.
         self.by_hand = self.has_trained = self.closed = False
@@ -145,11 +156,11 @@ class StepClock(UpdateListener):
     def after_update(self, optimizer: Optimizer, owns: bool) -> None:
         self._stop_watching_weights()
         self.step.optimizers.add(optimizer)
-        if self.has_trained and self.step.started and not self.by_hand:
-            self.step.ended = True
-            self._tell(lambda each: each.step_ended())
-            if self._optimizer_only:
-                self._advance()
+        if not (self.optimizers.trainer and self.optimizers.trainer.is_updating):
+            self._end_step()
+
+    def trainer_stepped(self, skipped: bool, norm: Any) -> None:
+        self._end_step()
 
     def close(self) -> None:
         self.closed = True
@@ -170,6 +181,13 @@ class StepClock(UpdateListener):
     def _has_followers(self) -> bool:
         return any(listener.wants_passes() for listener in self.listeners)
 
+    def _end_step(self) -> None:
+        if self.has_trained and self.step.started and not self.by_hand:
+            self.step.ended = True
+            self._tell(lambda each: each.step_ended())
+            if self._optimizer_only:
+                self._advance()
+
     def _advance(self) -> None:
         self._tell(lambda each: each.step_finished())
         self.go_to(self.step.number + 1)
@@ -183,7 +201,8 @@ class StepClock(UpdateListener):
                 self.go_to(first)
             elif first is not None:
                 self.step.ended = True
-            if not (self.by_hand or self._optimizer_only):
+            self.optimizers.find_trainer()
+            if not (self.by_hand or self._optimizer_only or self.optimizers.trainer):
                 self._manual = ManualUpdates(self._chunks, self._errors)
         elif self._manual and self._manual.saw_backward and not self.step.ended:
             self._lacks_optimizer = self._lacks_optimizer or not self.optimizers.any_is_ours()
@@ -197,6 +216,22 @@ class StepClock(UpdateListener):
                 self._manual = ManualUpdates(self._chunks, self._errors)
         if self.step.ended:
             self._advance()
+        if self.optimizers.trainer and not self.step.trained:
+            self._errors.guarded(self._follow_trainer)(self.optimizers.trainer)
+        self.step.trained = True
+
+    def _follow_trainer(self, trainer: Trainer) -> None:
+        """Leap as far as the trainer's count has leapt, and announce this step's loss scale."""
+        iteration, expected, number = trainer.iteration, self._next_iteration, self.step.number
+        if expected is None and not number and self.starts_at_trainers_step:
+            expected = 0
+        self._next_iteration = None if iteration is None else iteration + 1
+        leap = 0 if iteration is None or expected is None else iteration - expected
+        if leap and not self.by_hand:
+            self.leap_to(max(0, number + leap))
+        # It is read, as only the last stage of a pipeline would see it applied.
+        if (scale := trainer.loss_scale) is not None:
+            self._tell(lambda each: each.loss_scaled(scale))
 
     def _before_evaluation(self, begins_model: bool) -> bool:
         """Return whether the pass counts. In a model that nothing trains, each pass is a step."""

@@ -1,4 +1,4 @@
-"""Notices updates of a model's weights: by an optimizer, through a GradScaler, or by hand."""
+"""Notices updates of a model's weights: by an optimizer, a GradScaler or a trainer, or by hand."""
 
 import contextlib
 import functools
@@ -21,28 +21,37 @@ from numscope.tracing.error_log import ErrorLog
 from numscope.tracing.parameters import find_master
 from numscope.tracing.runtime import SharedPatch, find_instances, patched
 from numscope.tracing.tensors import dense_values
+from numscope.tracing.trainers.deepspeed import DeepSpeed
+from numscope.tracing.trainers.megatron import Megatron
+from numscope.tracing.trainers.trainer import Follower, Trainer, followed
 
 # Values compared of each watched tensor. Version counters would miss updates through `.data`.
 SAMPLE = 1024
+TRAINERS: tuple[type[Trainer], ...] = Megatron, DeepSpeed
 
 
 class UpdateListener:
     """`owns` says that the optimizer holds the model's own parameters, and not master copies."""
 
     def before_update(self, optimizer: Optimizer | None, owns: bool) -> None:
-        """The gradients are final. There is no optimizer if the loop updates weights by hand."""
+        """The gradients are final. There is no optimizer if the loop updates weights by hand, nor
+        when a trainer begins its update. The trainer's own optimizers then follow.
+        """
 
     def after_update(self, optimizer: Optimizer, owns: bool) -> None:
-        """An optimizer has stepped, or a GradScaler has skipped its step."""
+        """An optimizer has stepped, or a GradScaler or a trainer has skipped its step."""
 
     def loss_scaled(self, scale: torch.Tensor) -> None:
-        """A GradScaler has multiplied a loss by `scale`."""
+        """A GradScaler has multiplied a loss by `scale`, or a trainer will on this step."""
 
     def unscaled(self, optimizer: Optimizer) -> None:
         """A GradScaler has taken the scale out of the optimizer's gradients."""
 
     def scaler_stepped(self, found_inf: Sequence[torch.Tensor]) -> None:
         """Some value of `found_inf` is not zero if the GradScaler skipped the update."""
+
+    def trainer_stepped(self, skipped: bool, norm: Any) -> None:
+        """A trainer's update is over. `norm` is its figure for the whole gradient, or None."""
 
 
 def optimized_parameters(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -89,6 +98,12 @@ class OptimizerHooks:
         self._sizes = weakref.WeakKeyDictionary[Optimizer, int]()
         self._owners = weakref.WeakSet[Optimizer]()
         self._stepped = False
+        # The trainer that last updated the model, and all those that may.
+        self.trainer: Trainer | None = None
+        self._trainers: list[Trainer] = []
+        self._follower = Follower(*map(errors.guarded, (self._before_trainer, self._after_trainer)))
+        # The optimizers that have stepped within the trainer's update; those that have outside one.
+        self._inside, self._outside = weakref.WeakSet[Optimizer](), weakref.WeakSet[Optimizer]()
         # Held while the end of an update is noted, so that another thread never sees half of that.
         self.lock = threading.RLock()
         # By the name of the GradScaler's method that has returned.
@@ -110,9 +125,30 @@ class OptimizerHooks:
         for handle in self._handles:
             handle.remove()
         _SCALERS.leave(self)
+        while self._trainers:
+            self._trainers.pop().followers.leave(self._follower)
+        self.trainer = None
+
+    def find_trainer(self, anew: bool = False) -> Trainer | None:
+        """Follow the model's trainers. Unless another clock knows them, that takes a search."""
+        own = {id(parameter) for chunk in self._chunks for parameter in chunk.parameters()}
+        # All clocks of a model share one wrapper of its trainer.
+        found = {id(each.owner): each for each in followed if own & each.parameter_ids}
+        try:
+            for kind in TRAINERS if anew or not found else ():
+                new = {id(each.owner): each for each in kind.find_all() if own & each.parameter_ids}
+                found = new | found
+        except Exception as error:
+            self._errors.failed(error)
+        for trainer in found.values():
+            if trainer not in self._trainers:
+                trainer.followers.join(self._follower)
+                self._trainers.append(trainer)
+                self.trainer = trainer
+        return self.trainer
 
     def any_is_ours(self) -> bool:
-        if any(self._ours.values()):
+        if self.trainer or any(self._ours.values()):
             return True
         optimizers = find_instances(Optimizer)
         return any(map(self._owns, optimizers)) or any(map(self._holds_copies, optimizers))
@@ -161,10 +197,30 @@ class OptimizerHooks:
             self._tell(lambda each: each.before_update(optimizer, optimizer in self._owners))
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._is_ours(optimizer):
-            with self.lock:
-                self._stepped = True
-                self._tell(lambda each: each.after_update(optimizer, optimizer in self._owners))
+        if not self._is_ours(optimizer):
+            return
+        with self.lock:
+            self._stepped = True
+            if self.trainer and self.trainer.is_updating:
+                self._inside.add(optimizer)
+            elif optimizer not in self._owners and optimizer not in self._outside:
+                # It may be that of a trainer that was built after the first pass.
+                self._outside.add(optimizer)
+                self.find_trainer(anew=True)
+            self._tell(lambda each: each.after_update(optimizer, optimizer in self._owners))
+
+    def _before_trainer(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self._inside.clear()
+        self._tell(lambda each: each.before_update(None, False))
+
+    def _after_trainer(self, trainer: Trainer, result: Any) -> None:
+        with self.lock:
+            for skipped in trainer.optimizers:
+                if skipped not in self._inside:
+                    self._after_step(skipped)
+            outcome = trainer.outcome(result)
+            self._tell(lambda each: each.trainer_stepped(*outcome))
 
     def _scaled(self, scaler: Any, _: Any) -> None:
         self._stepped = False
@@ -188,7 +244,7 @@ class OptimizerHooks:
                     self._tell(lambda each: each.scaler_stepped(found_inf))
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
-        if self._ours.get(optimizer):
+        if self._ours.get(optimizer) or (self.trainer and self.trainer.is_updating):
             return True
         # It may have been given some of the model's parameters since.
         size = sum(len(group["params"]) for group in _groups(optimizer))

@@ -1,18 +1,15 @@
 """A trained parameter, and where libraries keep its values, master copy, gradient and state."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from numscope.tracing.layers import Layer
-from numscope.tracing.runtime import find_instances
-
-_scattered = WeakIdKeyDictionary()
+from numscope.tracing.trainers.megatron import whole_gradient
+from numscope.tracing.trainers.trainer import find_slice, find_trainer
 
 
 @dataclass(eq=False)
@@ -24,27 +21,34 @@ class ModelParameter:
 
     @property
     def trained_values(self) -> torch.Tensor:
-        """What the optimizer updates: the master copy, if that is whole, or else the parameter."""
+        """What the optimizer updates here: a slice, a whole master copy, or else the parameter."""
+        if own := find_slice(self.tensor):
+            return own.values
         master = find_master(self.tensor)
         return master if master.numel() == self.tensor.numel() else self.tensor
 
     @property
     def gradient(self) -> torch.Tensor | None:
-        """What the optimizer will use, if this rank has it."""
-        if not has_gradient_buffer(self.tensor):
-            return self.tensor.grad
-        return None if _is_scattered(self.tensor) else self.tensor.main_grad
+        """What the optimizer will use, or this rank's flat slice of that, if the rank has it."""
+        if (trainer := find_trainer(self.tensor)) is None:
+            return whole_gradient(self.tensor)
+        # At other times it may be unreduced, unscaled or clipped.
+        return trainer.gradient(self.tensor) if trainer.gradients_are_ready else None
 
     @property
     def is_shared_copy(self) -> bool:
-        """Whether this is a later pipeline stage's copy of a tied weight, as Megatron marks it."""
-        return getattr(self.tensor, "shared", None) is True
+        """Whether this is a later pipeline stage's copy of a tied weight."""
+        marks = "shared", "ds_pipe_replicated"
+        return any(getattr(self.tensor, mark, None) is True for mark in marks)
 
     def state(self, optimizer: Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield each tensor of the optimizer's state that has the parameter's shape."""
-        master = find_master(self.tensor)
+        own = find_slice(self.tensor)
+        master = own.values if own else find_master(self.tensor)
         for key, state in optimizer.state.get(master, {}).items():
-            if isinstance(state, torch.Tensor) and state.dim() and state.shape == master.shape:
+            fits = isinstance(state, torch.Tensor) and state.dim() and state.shape == master.shape
+            # TransformerEngine's Adam keeps the low bits of its master weights as integers.
+            if fits and state.dtype is not torch.int16:
                 yield key, state
 
 
@@ -72,15 +76,3 @@ def find_master(parameter: torch.Tensor) -> torch.Tensor:
 def has_gradient_buffer(parameter: torch.Tensor) -> bool:
     """Return whether Megatron collects the gradient in a buffer of its own, and not in `.grad`."""
     return hasattr(parameter, "main_grad")
-
-
-def _is_scattered(parameter: Any) -> bool:
-    """Return whether Megatron's distributed optimizer reduces only a slice of the buffer here."""
-    if parameter not in _scattered:
-        _scattered[parameter] = False
-        megatron = sys.modules.get("megatron.core.distributed")
-        for wrapper in find_instances(megatron.DistributedDataParallel) if megatron else ():
-            sliced = wrapper.ddp_config.use_distributed_optimizer and wrapper.dp_cp_group.size() > 1
-            for held in wrapper.parameters():
-                _scattered[held] = sliced
-    return _scattered[parameter]

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from numscope.tracing import torch_private
 from numscope.tracing.runtime import find_instances
+from numscope.tracing.trainers.trainer import find_slice
 
 _WEIGHTS = ("weight", "param", "param_grad", "param_state")
 Placement = tuple[str | None, int | None]
@@ -30,6 +31,9 @@ def find_placement(
     `parameter` is the layer's weight, or for `param` and `param_grad` the parameter itself. A layer
     that `exchanges` activations inside itself may show each rank other tokens at its edges.
     """
+    if role in ("param_grad", "param_state") and find_slice(parameter):
+        placement, shard, _ = find_gradient_sharding(parameter, rank, 0)
+        return placement or "replicate", shard or 0
     if hasattr(tensor, "device_mesh"):
         return _on_mesh(tensor, role, transposed)
     if getattr(parameter, "allreduce", True) is False:
@@ -65,6 +69,17 @@ def find_sharding(parameter: Any, rank: int, world_size: int) -> Sharding:
         return Sharding(placement, shard, None)
     split, flat = _megatron_split(parameter), _flat_slice(parameter, rank)
     return Sharding(placement, shard, len(split[1]) if split else flat[1] if flat else 1)
+
+
+def find_gradient_sharding(parameter: Any, rank: int, world_size: int) -> Sharding:
+    """Like `find_sharding`, but a trainer may cut each rank's part further, into flat slices."""
+    own, whole = find_slice(parameter), find_sharding(parameter, rank, world_size)
+    if own is None or own.parts == 1 or whole.shards is None:
+        return whole
+    if whole.placement == "replicate" or hasattr(parameter, "ds_tensor"):
+        return Sharding("shard(0)", own.part, own.parts)
+    shard = (whole.shard or 0) * own.parts + own.part
+    return Sharding(f"{whole.placement},shard(0)", shard, whole.shards * own.parts)
 
 
 def first_row_index(parameter: Any, rank: int) -> int:

@@ -32,7 +32,7 @@ class Loop:
     """`model` is the list of wrapped chunks, and `optimizer` is Megatron's.
 
     `precision` is fp32, bf16 or fp16. `optimizer` goes to `OptimizerConfig`, `ddp` to
-    `DistributedDataParallelConfig`, and `config` to `build`, which returns a GPT or a list of chunks.
+    `DistributedDataParallelConfig`, and `config` to `build`, which returns a GPT or its chunks.
     """
 
     def __init__(

@@ -17,11 +17,12 @@ from numscope.capture.session import Session
 from numscope.config.settings import Settings, load_settings
 from numscope.errors import InputError
 from numscope.tracing import torch_private
-from numscope.tracing.clock import StepListener
+from numscope.tracing.clock import StepClock, StepListener
 from numscope.tracing.error_log import log
 from numscope.tracing.layers import is_matrix
 from numscope.tracing.optimizers import optimized_parameters, parameter_ids
 from numscope.tracing.runtime import find_instances
+from numscope.tracing.trainers.megatron import chunks_in_call
 
 # The Python frames from a follower's `join_call` up to torch's call of the module.
 JOIN_DEPTH = 3
@@ -33,7 +34,8 @@ class ModelFollower(Protocol):
     # Whether it is also for a model that only runs without gradients.
     for_inference: bool
 
-    def start(self, model: nn.Module) -> None: ...
+    def start(self, chunks: list[nn.Module]) -> None:
+        """The model is one module, or this rank's chunks of a virtual pipeline."""
 
     def join_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """The model was found in this call, which is past the point where hooks would have run."""
@@ -48,7 +50,7 @@ class Companion(Protocol):
     # Whether it is also for a model that only runs without gradients.
     for_inference: bool
 
-    def start(self, model: nn.Module, settings: Settings) -> None: ...
+    def start(self, chunks: list[nn.Module], settings: Settings) -> None: ...
 
     def go_to_step(self, step: int) -> None: ...
 
@@ -103,10 +105,10 @@ class _Capturer:
         self.capture: Capture | None = None
         self._session: Session | None = None
 
-    def start(self, model: nn.Module) -> None:
+    def start(self, chunks: list[nn.Module]) -> None:
         if self._companion:
-            self._companion.start(model, self._chosen)
-        capture = self.capture = attach(model, **self._given)
+            self._companion.start(chunks, self._chosen)
+        capture = self.capture = attach(chunks, **self._given)
         session = self._session = session_behind(capture)
         if session is None:
             return
@@ -114,10 +116,12 @@ class _Capturer:
         def announce(step: int) -> None:
             if self._companion:
                 self._companion.go_to_step(step)
-            print(f"numscope: capturing {type(model).__name__} as {capture.run}", file=sys.stderr)
+            model = type(session.stack.layers.roots[0].module).__name__
+            model += f" in {len(chunks)} chunks" if len(chunks) > 1 else ""
+            print(f"numscope: capturing {model} as {capture.run}", file=sys.stderr)
 
         if self._given["stop_after"]:
-            session.clock.listeners.append(_ExitWhenFinished(session.schedule))
+            session.clock.listeners.append(_ExitWhenFinished(session.schedule, session.clock))
         session.on_run = announce
         if session.has_run:
             announce(session.clock.step.number)
@@ -142,8 +146,13 @@ class _Capturer:
 
 
 class _ExitWhenFinished(StepListener):
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._has_exited = schedule, False
+    def __init__(self, schedule: Schedule, clock: StepClock) -> None:
+        self._schedule, self._clock, self._has_exited = schedule, clock, False
+
+    def step_ended(self) -> None:
+        # A later stage of a pipeline would wait for ever for the next step's first activations.
+        if self._clock.optimizers.trainer:
+            self.step_numbered()
 
     def step_numbered(self) -> None:
         if self._schedule.is_finished and not self._has_exited:
@@ -153,20 +162,20 @@ class _ExitWhenFinished(StepListener):
 
 class _ModelFinder:
     """The model is the outermost module around the first optimizer's parameters, or else around
-    the first module that runs with gradients.
+    the first module that runs with gradients. In Megatron it is the list of pipeline chunks.
     """
 
     def __init__(self, follower: ModelFollower) -> None:
         self._follower, self._construct = follower, Optimizer.__init__
-        self._model: nn.Module | None = None
+        self._chunks: list[nn.Module] = []
         self._handle: Any = None
 
         def construct(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             self._construct(optimizer, *args, **kwargs)
-            if self._model is None:
+            if not self._chunks:
                 self._start_around(parameter_ids(optimizer))
-            if self._model is not None:
-                self._report_other_models(self._model, optimizer)
+            if self._chunks:
+                self._report_other_models(optimizer)
 
         Optimizer.__init__ = construct  # type: ignore[method-assign, assignment]
         self._hook()
@@ -195,18 +204,19 @@ class _ModelFinder:
             weights = [p for p in weights if p.requires_grad and torch.is_grad_enabled()]
         if weights:
             self._start_around({id(p) for p in weights})
-            if self._model is not None:
+            if self._chunks:
                 self._follower.join_call(module, args)
 
     def _start_around(self, parameters: set[int]) -> None:
         if (model := _find_model(parameters)) is not None:
+            chunks = chunks_in_call() or [model]
             self._stop_searching()
-            self._follower.start(model)
-            self._model = model
+            self._follower.start(chunks)
+            self._chunks = chunks
 
-    def _report_other_models(self, followed: nn.Module, optimizer: Optimizer) -> None:
+    def _report_other_models(self, optimizer: Optimizer) -> None:
         others = {id(p) for p in optimized_parameters(optimizer) if is_matrix(p)}
-        others -= set(map(id, followed.parameters()))
+        others -= {id(p) for chunk in self._chunks for p in chunk.parameters()}
         while others and (model := _find_model(others)) is not None:
             others -= set(map(id, model.parameters()))
             self._follower.other_model(model)

@@ -19,7 +19,8 @@ class ParameterTap:
 
     def __init__(self, layers: Layers, recorder: Recorder, step: int) -> None:
         self._recorder, self._batch = recorder, MicroBatch(step, None)
-        self._selected = list_parameters(layer for layer in layers if layer.is_selected_on(step))
+        selected = list_parameters(layer for layer in layers if layer.is_selected_on(step))
+        self._selected = {key: each for key, each in selected.items() if not each.is_shared_copy}
         self._ids = {id(tensor) for layer in layers for tensor in layer.parameters.values()}
         # Each id, with its place in the model.
         self._waiting = {key: place for place, key in enumerate(self._selected)}

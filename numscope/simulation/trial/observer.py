@@ -53,16 +53,16 @@ class Observer(StepListener, ModuleListener):
         self._has_trained, self._awaits_batch = False, True
         self._follow_backward()
 
-    def start(self, model: nn.Module) -> None:
-        self._model, errors = model, ErrorLog(strict=True)
+    def start(self, chunks: list[nn.Module]) -> None:
+        self._model, errors = nn.ModuleList(chunks), ErrorLog(strict=True)
         if self._plan:
             try:
-                self._simulator = Simulator([model], self._plan, Settings())
+                self._simulator = Simulator(chunks, self._plan, Settings())
             except InputError as error:
                 self._end(Ending.FAILED, str(error))
             self._simulator.coverage.warn = self._note_miss
-        self._clock = StepClock([model], errors)
-        self._stack = ModuleStack(Layers([model], Settings()), self._clock, errors)
+        self._clock = StepClock(chunks, errors)
+        self._stack = ModuleStack(Layers(chunks, Settings()), self._clock, errors)
         self._clock.listeners.append(self)
         self._stack.listeners.append(self)
         self._stack.open(ObservingMode())
