@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from numscope.capture.compiled.hidden import is_hidden_product, tap_replayed_product
 from numscope.capture.passes import CapturedPasses
 from numscope.tracing import torch_private
 from numscope.tracing.layers import Layer
@@ -145,7 +146,12 @@ class _Interpreter(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         if n.op.startswith("call"):
             self._scopes.enter(n)
-        return super().run_node(n)
+        passes, since = self._scopes.passes, torch_private.next_sequence_number()
+        frame, result = passes.stack.thread.frame, super().run_node(n)
+        if frame and is_hidden_product(n, frame):
+            args = self.fetch_args_kwargs_from_env(n)[0]
+            tap_replayed_product(passes.recorder, frame, n, args, result, since)
+        return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if getattr(target, "__name__", "") != "tag_activation_checkpoint":
@@ -178,7 +184,7 @@ class GraphScopes:
     ) -> None:
         self._thread, self._layers = passes.stack.thread, passes.stack.layers
         self._identify, self._originals, self._caller = identify, originals, caller
-        self._uses = passes.recorder.uses
+        self.passes, self._uses = passes, passes.recorder.uses
         self._outermost: Layer | None = None
         self._by_path: dict[str, Layer] = {}
         self._thread.frame = None

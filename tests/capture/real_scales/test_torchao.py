@@ -94,3 +94,31 @@ def test_training_is_bit_identical(kind):
         train(model, 2, 1, loss_of, optimizer=torch.optim.SGD(model.parameters(), 1e-3))
 
     assert len(captured_identically(lambda: build(kind), run).real_scales) == 2 * 6
+
+
+class Block(nn.Module):
+    """Dynamo does not trace torch's own containers when they are outermost."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x).relu()
+
+
+@pytest.mark.parametrize("kind", ["tensorwise", "mx", "mx_floor"])
+def test_a_compiled_layer_gives_the_records_of_an_eager_one(kind):
+    found = []
+    for compiled in (False, True):
+        model = Block(build(kind))
+        if compiled:
+            torch.compiler.reset()
+            model.compile(backend="eager", fullgraph=True)
+        with captured(model, recipes=["fp8"]) as sink:
+            loss_of(model, 0).backward()
+        tensors = {r.site.role: (r.summary.shape, r.summary.l2) for r in sink.tensors}
+        errors = [(row.gemm, row.role, row.error_energy) for row in sink.real_scales]
+        found.append((tensors, errors, sink.sensitivity, sink.missed))
+    assert found[0] == found[1]
+    assert found[1][0].keys() >= set(LINEAR_ROLES)
