@@ -102,9 +102,11 @@ def load():
     return te
 
 
-@functools.cache
-def _start_megatron(tensor_parallel_size):
+def start_megatron(tensor=1, pipeline=1, virtual=None, expert=1, expert_tensor=None):
+    """Make the process groups, for these sizes of each kind of parallelism."""
     load()
+    if torch.distributed.is_initialized():
+        return
 
     def on_cpu(make):
         def made(*args, **options):
@@ -123,16 +125,32 @@ def _start_megatron(tensor_parallel_size):
     else:
         store = torch.distributed.HashStore()
         torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    parallel_state.initialize_model_parallel(tensor_parallel_size)
+    parallel_state.initialize_model_parallel(
+        tensor,
+        pipeline,
+        virtual,
+        expert_model_parallel_size=expert,
+        expert_tensor_parallel_size=expert_tensor,
+    )
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
+    tensor_parallel.random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
+    tensor_parallel.random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
 
 
-def megatron_gpt(tensor_model_parallel_size=1, **config):
+def megatron_gpt(pre_process=None, post_process=None, vp_stage=None, gpt=None, **config):
     """Megatron's GPT of TransformerEngine layers, for 64 token ids and up to 32 positions.
 
-    `config` goes to `TransformerConfig`. Call it as `model(tokens, positions, None, labels=...)`.
+    `config` goes to `TransformerConfig`, and `gpt` to `GPTModel`. Under pipelining it gives this
+    rank's stage, or its chunk `vp_stage`. Call it as `model(tokens, positions, None, labels=...)`.
     """
-    _start_megatron(tensor_model_parallel_size)
+    start_megatron(
+        config.get("tensor_model_parallel_size", 1),
+        config.get("pipeline_model_parallel_size", 1),
+        config.get("virtual_pipeline_model_parallel_size"),
+        config.get("expert_model_parallel_size", 1),
+        config.get("expert_tensor_parallel_size"),
+    )
+    from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.enums import AttnBackend
@@ -147,10 +165,17 @@ def megatron_gpt(tensor_model_parallel_size=1, **config):
         "attention_dropout": 0.0,
         "attention_backend": AttnBackend.unfused,
         "use_cpu_initialization": True,
-        "tensor_model_parallel_size": tensor_model_parallel_size,
+        "pipeline_dtype": config.get("params_dtype", torch.float32),
     }
     settings = TransformerConfig(**small | config)
     layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
         num_experts=settings.num_moe_experts, moe_grouped_gemm=settings.moe_grouped_gemm
     )
-    return GPTModel(settings, layer, vocab_size=64, max_sequence_length=32)
+    stage = {"ignore_virtual": vp_stage is None, "vp_stage": vp_stage}
+    if pre_process is None:
+        pre_process = parallel_state.is_pipeline_first_stage(**stage)
+    if post_process is None:
+        post_process = parallel_state.is_pipeline_last_stage(**stage)
+    options = {"pre_process": pre_process, "post_process": post_process, "vp_stage": vp_stage}
+    options |= {"vocab_size": 64, "max_sequence_length": 32}
+    return GPTModel(settings, layer, **options | (gpt or {}))

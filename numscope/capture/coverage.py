@@ -13,10 +13,12 @@ import torch
 from torch import nn
 
 from numscope.tracing import torch_private
+from numscope.tracing.adapters import LinearAdapter
 from numscope.tracing.error_log import ErrorLog
 from numscope.tracing.gemms import op_name
 from numscope.tracing.layers import Layer, Layers, is_matrix
 from numscope.tracing.stack import Frame
+from numscope.tracing.te.weights import gemm_weights, split_names
 
 # A module, and the name of one of its weights.
 WeightKey = tuple[Layer, str]
@@ -49,6 +51,10 @@ def matrix_names(layer: Layer) -> list[str]:
     if layer.is_parametrization:
         return []
     names = [name for name, p in layer.parameters.items() if is_matrix(p)]
+    if isinstance(layer.adapter, LinearAdapter) and layer.adapter.te:
+        # Under FSDP1 and ZeRO-3, its parameters may be gone or flat now.
+        own = (weight.name or "" for weights in gemm_weights(layer) for weight in weights)
+        return split_names(layer) or list(dict.fromkeys(own))
     if _always_multiplies(layer):
         # FSDP1, parametrizations and quantized layers keep what the weight is made from elsewhere.
         return ["weight", *(name for name in names if not name.startswith("weight"))]
@@ -99,7 +105,7 @@ class WeightUses:
 
     def note_product(self, layer: Layer, name: str | None, parameter: Any) -> None:
         """Note that a tap has found a product with this weight."""
-        self._multiplied.add((layer, name or "weight"))
+        self._multiplied.update((layer, own) for own in split_names(layer) or [name or "weight"])
         self._multiplied_ids.add(id(parameter))
 
     def note_op(self, frame: Frame, op: Any, arguments: Sequence[Any], result: Any) -> None:
@@ -130,7 +136,7 @@ class WeightUses:
         for layer in filter(self._computed.__contains__, self._layers):
             yield layer, "input", "a matrix that is not one parameter, such as a buffer"
         for layer, name, parameter in self._weights():
-            key, always = (layer, name), name == "weight" and _always_multiplies(layer)
+            key, always = (layer, name), _is_always_used(layer, name)
             if key in self._multiplied or (
                 parameter is not None and id(parameter) in self._multiplied_ids
             ):
@@ -169,11 +175,16 @@ class WeightUses:
         return keys
 
 
+def _is_always_used(layer: Layer, name: str) -> bool:
+    """Return whether every call of the layer multiplies by this weight."""
+    return getattr(layer.adapter, "te", False) or (name == "weight" and _always_multiplies(layer))
+
+
 def _always_multiplies(layer: Layer) -> bool:
     """Return whether every call of the layer is a product with its `weight`."""
     module = layer.module
     if layer.is_linear:
-        return not getattr(layer.adapter, "grouped", False)
+        return True
     # Quantized layers, such as GPTQ's and AWQ's, keep their weights in buffers.
     kind, buffers = type(module).__name__, module.named_buffers(recurse=False)
     packed = any(b.dim() > 1 and ("Linear" in kind or "weight" in name) for name, b in buffers)
@@ -201,7 +212,8 @@ def list_coverage(
     for layer in layers:
         miss = missed.get(layer.name) or missed.get(None)
         for name in matrix_names(layer):
-            captured = layer.full_name(name) in multiplied and not miss
+            gemm = "weight" if split_names(layer) else name
+            captured = layer.full_name(gemm) in multiplied and not miss
             reason = "" if captured else _why_not(layer, miss or waiting)
             found.append(WeightCoverage(layer.full_name(name), captured, reason))
     return found

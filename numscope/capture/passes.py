@@ -54,7 +54,7 @@ class CapturedPasses(ModuleListener):
         if self.recorder.uses:
             self.recorder.uses.note_call(layer)
         if layer.boundaries or layer.adapter:
-            boundaries.tap_boundary(self.recorder, frame, args, kwargs)
+            boundaries.tap_boundary(self.recorder, self.stack, frame, args, kwargs)
         if _may_run_fused(layer.module):
             frame.removed_mode = self.stack.remove_mode()
             self._note_fused(layer)

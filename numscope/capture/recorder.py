@@ -168,10 +168,8 @@ class Recorder:
         identity, place = self.identity, call.layer.place
         layout: Placement = (None, None)
         if identity.world_size > 1:
-            by_sequence = getattr(call.layer.module, "sequence_parallel", False) is True
-            exchanges = call.layer.hides_product or by_sequence
             layout = find_placement(
-                tensor, role, call.parameter, transposed, identity.rank, exchanges
+                tensor, role, call.parameter, transposed, identity.rank, call.placement
             )
         declared = role_named(role)
         # A module with several products needs the name on every role, to tell them apart.

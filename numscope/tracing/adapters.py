@@ -1,25 +1,32 @@
 """Describes layers of other libraries that hide their GEMMs inside an autograd.Function."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 from torch.autograd import Function
 
 from numscope.errors import InputError
+from numscope.tracing import torch_private
 
 
 @dataclass(frozen=True)
 class LinearAdapter:
     # How the names of its autograd nodes begin. With none, gradients are taken at its boundary.
     nodes: tuple[str, ...] = ()
-    # Which of the node's tensor inputs is the GEMM's input; None if a norm comes between.
-    input_index: int | None = 0
+    # Which of the node's tensor inputs is the GEMM's input.
+    input_index: int = 0
     # Whether it multiplies through torch, where a function mode sees the operands.
     visible: bool = False
     # While one of these attributes is set, the node returns a dummy for the weight's gradient.
     fused_wgrad: tuple[str, ...] = ()
+    # Whether TransformerEngine runs its GEMMs, which `te.gemms` can then follow.
+    te: bool = False
+    # The weight of each GEMM, in order. A `grouped` layer has one for each expert instead.
+    weights: tuple[str, ...] = ("weight",)
     grouped: bool = False
+    # Whether it is one of `te.ops`, which a sequence around it runs without calling it.
+    op: bool = False
 
     def find_fused_wgrad(self, module: nn.Module) -> str | None:
         """Return the attribute that hides this module's wgrad now, if any does."""
@@ -31,10 +38,20 @@ class LinearAdapter:
 class AttentionAdapter:
     """The module takes query, key and value first, laid out as its `qkv_format` says."""
 
-    keywords: tuple[str, str, str]
+
+@dataclass(frozen=True)
+class FuserAdapter:
+    """The module runs the GEMMs of its children through TransformerEngine, without calling them."""
+
+    # If true it runs those that are ops, and calls the others.
+    only_ops: bool = True
+
+    def find_fused(self, module: nn.Module) -> list[nn.Module]:
+        children = torch_private.own_children(module).values()
+        return [child for child in children if not self.only_ops or hasattr(child, "is_fused_op")]
 
 
-Adapter = LinearAdapter | AttentionAdapter
+Adapter = LinearAdapter | AttentionAdapter | FuserAdapter
 
 MEGATRON = LinearAdapter(
     ("LinearWithGradAccumulation", "LinearWithFrozenWeight"),
@@ -43,22 +60,32 @@ MEGATRON = LinearAdapter(
 )
 # DeepSpeed's ZeRO-3 puts this in place of `F.linear`, under any module.
 ZERO3 = LinearAdapter(("LinearFunctionForZeroStage3",), visible=True)
-_TE, _TE_FUSED = "transformer_engine", ("fuse_wgrad_accumulation",)
+_TE, _TE_OPS = "transformer_engine", "transformer_engine.pytorch.ops"
+_TE_MODULE = LinearAdapter(te=True, fused_wgrad=("fuse_wgrad_accumulation",))
+_TE_OP = LinearAdapter(te=True, op=True)
 
 # By package and class name, so that no library has to be imported.
 _BUILT_IN: dict[tuple[str, str], Adapter] = {
     ("megatron", "ColumnParallelLinear"): MEGATRON,
     ("megatron", "RowParallelLinear"): MEGATRON,
+    # In float64, or without TransformerEngine, it multiplies through torch.
+    ("megatron", "Router"): LinearAdapter(("RouterGatingLinearFunction",), visible=True, te=True),
+    ("megatron", "TEFusedMLP"): FuserAdapter(only_ops=False),
     ("torchao", "Float8Linear"): LinearAdapter(),
     ("torchao", "Float8BlockwiseLinear"): LinearAdapter(),
     ("torchao", "Int8MixedPrecisionTrainingLinear"): LinearAdapter(),
     ("torchao", "MXFP8Linear"): LinearAdapter(),
     ("torchao", "MXLinear"): LinearAdapter(),
     ("torchao", "NVFP4Linear"): LinearAdapter(),
-    (_TE, "Linear"): LinearAdapter(("_Linear",), 1, fused_wgrad=_TE_FUSED),
-    (_TE, "LayerNormLinear"): LinearAdapter(("_LayerNormLinear",), None, fused_wgrad=_TE_FUSED),
-    (_TE, "GroupedLinear"): LinearAdapter(("_GroupedLinear",), fused_wgrad=_TE_FUSED, grouped=True),
-    (_TE, "DotProductAttention"): AttentionAdapter(("query_layer", "key_layer", "value_layer")),
+    (_TE, "Linear"): _TE_MODULE,
+    (_TE, "LayerNormLinear"): _TE_MODULE,
+    (_TE, "LayerNormMLP"): replace(_TE_MODULE, weights=("fc1_weight", "fc2_weight")),
+    (_TE, "GroupedLinear"): replace(_TE_MODULE, grouped=True),
+    (_TE_OPS, "Linear"): _TE_OP,
+    (_TE_OPS, "BasicLinear"): _TE_OP,
+    (_TE_OPS, "GroupedLinear"): replace(_TE_OP, grouped=True),
+    (_TE_OPS, "Sequential"): FuserAdapter(),
+    (_TE, "DotProductAttention"): AttentionAdapter(),
 }
 _registered: dict[type, Adapter] = {}
 
@@ -95,7 +122,8 @@ def register_adapter(
 
 def find_adapter(module: nn.Module) -> Adapter | None:
     for kind in type(module).__mro__:
-        name = kind.__module__.partition(".")[0], kind.__name__
-        if adapter := _registered.get(kind) or _BUILT_IN.get(name):
+        is_op = kind.__module__.startswith(_TE_OPS)
+        package = _TE_OPS if is_op else kind.__module__.partition(".")[0]
+        if adapter := _registered.get(kind) or _BUILT_IN.get((package, kind.__name__)):
             return adapter
     return None

@@ -64,6 +64,12 @@ class LayerCall:
     operands: dict[Any, Any] | None = None
     # If the product's node saves the input, which rows of what it saves are this call's.
     saved_rows: Any = None
+    # True if the layer does not save the input that is recorded, so that keeping it costs memory.
+    frees_input: bool = False
+    # Under tensor parallelism: which of how many ranks this is. Its own tokens are that piece.
+    piece: tuple[int, int] | None = None
+    # Set where a tensor's role does not tell how it is spread over the ranks.
+    placement: str | None = None
 
     @property
     def any_expert(self) -> int | None:

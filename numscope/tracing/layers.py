@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from string import digits
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from numscope.formats import Scheme
 from numscope.formats.roles import RoleKind, role_named
 from numscope.schema.naming import ModulePlace, describe
 from numscope.tracing import torch_private
-from numscope.tracing.adapters import Adapter, LinearAdapter, find_adapter
+from numscope.tracing.adapters import Adapter, AttentionAdapter, LinearAdapter, find_adapter
+from numscope.tracing.sharding import note_owner
 
 # These keep the model in `.module`.
 _WRAPPER_CLASSES = {
@@ -72,6 +74,10 @@ class Layer:
         return isinstance(self.adapter, LinearAdapter) and not self.adapter.visible
 
     @property
+    def is_attention_backend(self) -> bool:
+        return self.parent is not None and isinstance(self.parent.adapter, AttentionAdapter)
+
+    @property
     def has_matrix(self) -> bool:
         if self.is_linear or isinstance(self.module, _NO_PRODUCT):
             return self.is_linear or self.is_convolution
@@ -113,7 +119,17 @@ class Layer:
         is_collection = isinstance(self.module, nn.ModuleList | nn.ModuleDict)
         return self.parent.nearest_callable() if is_collection and self.parent else self
 
+    @functools.cached_property
+    def first_expert(self) -> int:
+        """The number of this rank's first expert, under Megatron's expert parallelism."""
+        own = getattr(self.module, "local_expert_indices", None)
+        return own[0] if own else self.parent.first_expert if self.parent else 0
+
     def full_name(self, parameter: str) -> str:
+        """Name a parameter. An expert's is named by the expert's number in the whole model."""
+        if getattr(self.adapter, "grouped", False) and parameter[-1].isdigit():
+            stem = parameter.rstrip(digits)
+            parameter = f"{stem}{int(parameter[len(stem) :]) + self.first_expert}"
         return f"{self.name}.{parameter}" if self.name else parameter
 
 
@@ -166,6 +182,7 @@ class Layers:
             for name, parameter in layer.parameters.items():
                 if parameter is not None and (layer, name) not in self.owners(parameter):
                     self._owners.setdefault(id(parameter), []).append((layer, name))
+                    note_owner(parameter, layer.module)
                     # Held, so that its id is not given to another tensor.
                     self._parameters.append(parameter)
 
@@ -276,7 +293,8 @@ def _walk(
     elif id(module) not in seen:
         seen.add(id(module))
         yield module, name, parent, compiled
-        for key, child in children.items():
+        # An op holds the parameters of its parts too.
+        for key, child in () if getattr(find_adapter(module), "op", False) else children.items():
             yield from _walk(child, f"{name}.{key}" if name else key, module, False, seen)
 
 
@@ -289,6 +307,8 @@ def _global_name(module: nn.Module, name: str, parent: Layer | None, offset: int
         # Megatron's layers know their own number, from 1.
         number = getattr(module, "layer_number", None)
         key = str(number - 1 if type(number) is int else int(key) + (offset or 0))
+    elif parent.name.endswith(".local_experts"):
+        key = str(int(key) + parent.first_expert)
     return parent.full_name(key)
 
 

@@ -2,10 +2,12 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from numscope.tracing import torch_private
@@ -14,7 +16,7 @@ from numscope.tracing.trainers.trainer import find_slice
 
 _WEIGHTS = ("weight", "param", "param_grad", "param_state")
 Placement = tuple[str | None, int | None]
-_flat_slices = WeakIdKeyDictionary()
+_flat_slices, _owners = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
 class Sharding(NamedTuple):
@@ -23,39 +25,73 @@ class Sharding(NamedTuple):
     shards: int | None
 
 
+class Split(NamedTuple):
+    """The dimension that tensor parallelism cuts, and the ranks that share the whole."""
+
+    dim: int
+    ranks: list[int]
+
+
+def note_owner(parameter: Any, module: nn.Module) -> None:
+    """Remember a parameter's module, which knows the ranks that it is cut among."""
+    _owners.setdefault(parameter, weakref.ref(module))
+
+
 def find_placement(
-    tensor: Any, role: str, parameter: Any, transposed: bool, rank: int, exchanges: bool = False
+    tensor: Any, role: str, parameter: Any, transposed: bool, rank: int, known: str | None = None
 ) -> tuple[str, int]:
     """Return how a tensor is spread over the ranks, and the number of this rank's part.
 
-    `parameter` is the layer's weight, or for `param` and `param_grad` the parameter itself. A layer
-    that `exchanges` activations inside itself may show each rank other tokens at its edges.
+    `parameter` is the layer's weight, or for `param` and `param_grad` the parameter itself.
+    `known` is the placement of an activation, if the tap could tell it.
     """
     if role in ("param_grad", "param_state") and find_slice(parameter):
         placement, shard, _ = find_gradient_sharding(parameter, rank, 0)
         return placement or "replicate", shard or 0
     if hasattr(tensor, "device_mesh"):
         return _on_mesh(tensor, role, transposed)
-    if getattr(parameter, "allreduce", True) is False:
-        # Megatron's experts: other ranks have others under the same name.
-        return ("partial" if role == "grad_weight" else "local"), rank
-    split = _megatron_split(parameter)
-    if role == "grad_weight":
+    split, module = find_split(parameter), _owner(parameter)
+    if role == "grad_weight" and not _sees_all_tokens(parameter, split):
         # Each data-parallel rank's product covers its own tokens only.
         return "partial", rank
-    if role in _WEIGHTS:
+    if role in (*_WEIGHTS, "grad_weight"):
+        if _is_expert(parameter) and hasattr(module, "num_local_experts"):
+            # One parameter holds all of this rank's experts. Others have theirs under its name.
+            return "local", rank
         if split:
-            return f"shard({split[0]})", split[1].index(rank)
-        flat = None if role == "weight" else _flat_slice(parameter, rank)
+            return f"shard({split.dim})", split.ranks.index(rank)
+        flat = None if role.endswith("weight") else _flat_slice(parameter, rank)
         return ("shard(0)", flat[0]) if flat else ("replicate", 0)
-    if exchanges:
-        # Counting a copy twice changes no share, where dropping a piece as a copy would hide it.
-        return "local", rank
-    if split and role == "output" and split[0] == 1:
-        return "partial", rank
-    if split and role in (("input", "grad_input"), ("grad_output",))[split[0]]:
-        return "replicate", min(split[1])
-    return "local", rank
+    placement = known or (_parallel_placement(role, split.dim, module) if split else "local")
+    return placement, min(split.ranks) if split and placement == "replicate" else rank
+
+
+def _parallel_placement(role: str, dim: int, module: Any) -> str:
+    """Return the placement of an activation of a layer that is cut by columns (0) or rows (1)."""
+    if role == ("input", "grad_output")[dim]:
+        return "replicate"
+    if role != ("grad_input", "output")[dim]:
+        return "local"
+    if dim == 1 or getattr(module, "explicit_expert_comm", False):
+        return "partial"
+    # Megatron's backward has reduced it, and under sequence parallelism scattered it.
+    return "local" if getattr(module, "sequence_parallel", False) else "replicate"
+
+
+def _sees_all_tokens(parameter: Any, split: Split | None) -> bool:
+    """Return whether no other rank multiplies by this piece of the weight."""
+    if not torch.distributed.is_initialized():
+        return False
+    sharing, state = torch.distributed.get_world_size(), _megatron_state()
+    if state and hasattr(parameter, "allreduce"):
+        sharing //= state.get_pipeline_model_parallel_world_size()
+        sharing //= state.get_expert_model_parallel_world_size() if _is_expert(parameter) else 1
+    return sharing == (len(split.ranks) if split else 1)
+
+
+def _is_expert(parameter: Any) -> bool:
+    """Return whether Megatron's expert parallelism gives other ranks other such parameters."""
+    return getattr(parameter, "allreduce", True) is False
 
 
 def find_sharding(parameter: Any, rank: int, world_size: int) -> Sharding:
@@ -65,10 +101,10 @@ def find_sharding(parameter: Any, rank: int, world_size: int) -> Sharding:
     if hasattr(parameter, "device_mesh"):
         sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
         return Sharding(placement, shard, math.prod(n for n, p in sizes if not p.is_replicate()))
-    if placement == "local":
-        return Sharding(placement, shard, None)
-    split, flat = _megatron_split(parameter), _flat_slice(parameter, rank)
-    return Sharding(placement, shard, len(split[1]) if split else flat[1] if flat else 1)
+    if _is_expert(parameter):
+        return Sharding("local", rank, None)
+    split, flat = find_split(parameter), _flat_slice(parameter, rank)
+    return Sharding(placement, shard, len(split.ranks) if split else flat[1] if flat else 1)
 
 
 def find_gradient_sharding(parameter: Any, rank: int, world_size: int) -> Sharding:
@@ -85,8 +121,8 @@ def find_gradient_sharding(parameter: Any, rank: int, world_size: int) -> Shardi
 def first_row_index(parameter: Any, rank: int) -> int:
     if hasattr(parameter, "device_mesh"):
         return torch_private.shard_offset(parameter)[0]
-    split = _megatron_split(parameter)
-    return len(parameter) * split[1].index(rank) if split and split[0] == 0 else 0
+    split = find_split(parameter)
+    return len(parameter) * split.ranks.index(rank) if split and split.dim == 0 else 0
 
 
 def holds_whole(chunks: Sequence[torch.nn.Module], world_size: int) -> bool:
@@ -139,10 +175,40 @@ def _on_mesh(tensor: Any, role: str, transposed: bool) -> tuple[str, int]:
     return ",".join(words), piece
 
 
-def _megatron_split(parameter: Any) -> tuple[int, list[int]] | None:
-    """Return the dimension that tensor parallelism cuts, and the ranks that share the whole."""
-    state = sys.modules.get("megatron.core.parallel_state")
-    if state is None or not getattr(parameter, "tensor_model_parallel", False):
+def find_split(parameter: Any) -> Split | None:
+    module = _owner(parameter)
+    dim = parameter.partition_dim if getattr(parameter, "tensor_model_parallel", False) else None
+    groups = [getattr(module, name) for name in ("_tp_group", "tp_group") if hasattr(module, name)]
+    if getattr(module, "parallel_mode", "") is None:
+        # TransformerEngine marks every weight. Megatron cuts its experts without telling it.
+        kind = type(module).__name__
+        is_row = "RowParallel" in kind and parameter.dim() > 1
+        dim = 0 if "ColumnParallel" in kind else 1 if is_row else None
+    elif hasattr(module, "is_fused_op"):
+        dim, groups = _split_of_op(module, parameter)
+    elif not groups and dim is not None and (state := _megatron_state()):
+        groups = [state.get_tensor_model_parallel_group()]
+    if dim is None or (group := next((g for g in groups if g is not None), None)) is None:
         return None
-    ranks = torch.distributed.get_process_group_ranks(state.get_tensor_model_parallel_group())
-    return (parameter.partition_dim, ranks) if len(ranks) > 1 else None
+    ranks = torch.distributed.get_process_group_ranks(group)
+    return Split(dim, ranks) if len(ranks) > 1 else None
+
+
+def _split_of_op(op: Any, parameter: Any) -> tuple[int | None, list[Any]]:
+    """`te.ops.Linear` is a BasicLinear, then a Bias, and if it is cut by rows a reduction."""
+    for part in op.modules():
+        if (mode := getattr(part, "tensor_parallel_mode", None)) == "column":
+            return 0, [part.tensor_parallel_group]
+        if parameter.dim() > 1 and (mode or hasattr(part, "process_group")):
+            return 1, [part.tensor_parallel_group if mode else part.process_group]
+    return None, []
+
+
+def _owner(parameter: Any) -> nn.Module | None:
+    owner = None if parameter is None else _owners.get(parameter)
+    return owner() if owner else None
+
+
+def _megatron_state() -> Any:
+    state = sys.modules.get("megatron.core.parallel_state")
+    return state if state and state.model_parallel_is_initialized() else None

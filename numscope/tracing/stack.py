@@ -54,6 +54,8 @@ class Frame:
     gathered: dict[int, Any] = field(default_factory=dict)
     constants: dict[int, Any] = field(default_factory=dict)
     multiplied: bool = False
+    # Set by `te.gemms.follow`.
+    te_call: Any = None
     # Each is called with the module's output.
     at_exit: list[Callable[[Any], None]] = field(default_factory=list)
 
@@ -116,8 +118,9 @@ class ModuleStack(StepListener):
         replaces_ops: bool = False,
     ) -> None:
         self.layers, self.clock, self.thread = layers, clock, thread or ThreadState()
-        self._errors, self._replaces_ops = errors, replaces_ops
+        self.errors, self.replaces_ops = errors, replaces_ops
         self.listeners: list[ModuleListener] = []
+        self.at_close: list[Callable[[], None]] = []
         self.mode: TorchFunctionMode | None = None
         self.is_following = False
         self._handles: list[Any] = []
@@ -128,7 +131,7 @@ class ModuleStack(StepListener):
         # Our hooks ignore the wrapper that this warns of.
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         self.mode = mode
-        if self._replaces_ops:
+        if self.replaces_ops:
             self.replacing.add(self)
         self.clock.listeners.insert(0, self)
         self._follow(True)
@@ -137,6 +140,8 @@ class ModuleStack(StepListener):
         """Remove the hooks. Close the clock too, or its next step brings them back."""
         self.replacing.discard(self)
         self._follow(False)
+        while self.at_close:
+            self.at_close.pop()()
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -154,7 +159,7 @@ class ModuleStack(StepListener):
 
     def push_mode(self) -> bool:
         """Turn the mode on. Return False if it was on."""
-        return torch_private.push_mode(self.mode, under=ObservingMode if self._replaces_ops else ())
+        return torch_private.push_mode(self.mode, under=ObservingMode if self.replaces_ops else ())
 
     def remove_mode(self) -> bool:
         """Turn the mode off. Return False if it was off."""
@@ -173,14 +178,14 @@ class ModuleStack(StepListener):
     @never_compiled
     def before_module(self, module: nn.Module, args: tuple[Any, ...], depth: int = 1) -> None:
         """The pre-hook. `depth` counts the Python frames up to torch's call of the module."""
-        if not self._replaces_ops and (is_compiling() or compiler_callback() is not None):
+        if not self.replaces_ops and (is_compiling() or compiler_callback() is not None):
             return
         if self.only not in (None, self):
             return
         layer = self.layers.by_module.get(id(module))
-        if layer is None and not (self._replaces_ops and (layer := self._adopt(module))):
+        if layer is None and not (self.replaces_ops and (layer := self._adopt(module))):
             return
-        if self._replaces_ops and is_compiling():
+        if self.replaces_ops and is_compiling():
             raise InputError(
                 "A simulated model cannot be compiled. Leave torch.compiler.set_stance as it is."
             )
@@ -189,11 +194,11 @@ class ModuleStack(StepListener):
             needs_kwargs = begins or layer.parent is None or layer.boundaries or layer.adapter
             self._enter(layer, args, torch_private.hook_kwargs(depth) if needs_kwargs else {})
         except Exception as error:
-            self._errors.failed(error, layer.name)
+            self.errors.failed(error, layer.name)
 
     @never_compiled
     def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if not self._replaces_ops and (is_compiling() or compiler_callback() is not None):
+        if not self.replaces_ops and (is_compiling() or compiler_callback() is not None):
             return
         frame = self.thread.frame
         if frame is None or frame.layer.module is not module:
@@ -208,10 +213,10 @@ class ModuleStack(StepListener):
             for finish in frame.at_exit if output is not None else ():
                 finish(output)
         except Exception as error:
-            self._errors.failed(error, frame.layer.name)
+            self.errors.failed(error, frame.layer.name)
         finally:
             # A checkpoint may hold the frame, and means to free these tensors.
-            frame.scores, frame.gathered, frame.at_exit = [], {}, []
+            frame.scores, frame.gathered, frame.at_exit, frame.te_call = [], {}, [], None
 
     def _enter(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         thread = self.thread
@@ -243,7 +248,7 @@ class ModuleStack(StepListener):
         if needed == self.is_following:
             return
         self.is_following = needed
-        if not self._replaces_ops:
+        if not self.replaces_ops:
             # Code that is traced while hooks exist compiles again when they go.
             torch_private.watch_compiling(self._remove_hooks, self._add_hooks, needed)
         if needed:

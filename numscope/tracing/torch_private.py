@@ -67,7 +67,7 @@ try:
     _group_gradients = torch.nn.utils.clip_grad._group_tensors_by_device_and_dtype
     _graph_task_id = torch._C._current_graph_task_id
     keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-    _current_node = torch._C._current_autograd_node
+    running_node = torch._C._current_autograd_node
     _forward_grad_enabled = torch._C._is_fwd_grad_enabled
     _dispatch_modes = torch._C._len_torch_dispatch_stack
     _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -131,7 +131,7 @@ def backward_pass_number() -> int:
 
 def running_function_number() -> int | None:
     """Return the sequence number of the autograd.Function whose backward is running, if any."""
-    node: Any = _current_node()
+    node: Any = running_node()
     is_function = isinstance(node, torch.autograd.function.BackwardCFunction)
     return node._sequence_nr() if is_function else None
 
@@ -154,7 +154,7 @@ def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None
 @_needed
 def saved_operand(side: int) -> torch.Tensor:
     """In a hook of a matrix product's node, return the left or the right operand that it saved."""
-    node: Any = _current_node()
+    node: Any = running_node()
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         return node.saved_tensors[side]
     lefts = "_saved_mat1", "_saved_batch1", "_saved_input", "_saved_self"

@@ -20,6 +20,7 @@ from numscope.schema.jobs import Identity
 from numscope.schema.records import RealScale, Record
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
+from numscope.tracing.te.notes import is_quantized
 from numscope.tracing.tensors import AS_GIVEN, OperandView, as_gemm_operand
 
 # Values of a cached weight that are compared at once, to bound the copies.
@@ -56,7 +57,7 @@ class RealScales:
             if gemm is Gemm.FPROP:
                 self._te_recipes[name] = te.active_recipe()
             rounding = te.read_rounding(quantized, axis, self._te_recipes.get(name))
-            prerounded = te.is_quantized(original)
+            prerounded = is_quantized(original)
             x = None if prerounded else _operand(call, role, original, view)
             cached = None
             if role == "weight" and x is not None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from numscope.capture.real_scales.rounding import Rounding, find_recipe, fp8_recipe
 from numscope.formats import Recipe
+from numscope.tracing.te.notes import is_quantized
 
 LIBRARY = "TransformerEngine"
 _ELEMENTS = {"kFloat8E4M3": "e4m3", "kFloat8E5M2": "e5m2"}
@@ -22,10 +23,6 @@ def quantized_part(operand: Any, axis: int) -> Any:
         # Under nvdlfw-inspect, each of an operand's two GEMMs has a tensor of its own.
         operand = operand.get_tensor(axis == 0)
     return operand if is_quantized(operand) else None
-
-
-def is_quantized(tensor: Any) -> bool:
-    return any(kind.__name__ == "QuantizedTensorStorage" for kind in type(tensor).__mro__)
 
 
 def active_recipe() -> Any:

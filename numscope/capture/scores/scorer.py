@@ -93,7 +93,7 @@ class Scorer:
         if role == "input":
             has_dgrad = tensor.requires_grad or (call.expert is not None and not view.arrange)
             # An einsum's node keeps autocast's copy, in an order of its own.
-            is_copied = view.arrange and view.dtype != tensor.dtype
+            is_copied = call.frees_input or (view.arrange and view.dtype != tensor.dtype)
             if call.saved_rows is not None:
                 tensor = None
             elif torch_private.saved_tensor_hooks() or is_copied or not _is_trained(call):
@@ -138,7 +138,8 @@ class Scorer:
                 }
                 own = call.replace(number=call.batch.count_call(call.key)) if index else call
                 probed = {role: values[rows] for role, values in moved.items()}
-                self._score(own, "linear", [operands], 1, gemms, scale, where, probed, index > 0)
+                parts = _cut_to_own_tokens(call, operands)
+                self._score(own, "linear", [operands], parts, gemms, scale, where, probed, index > 0)
 
     def _see_attention(
         self,
@@ -286,6 +287,15 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def _is_trained(call: LayerCall) -> bool:
     return getattr(call.parameter, "requires_grad", True)
+
+
+def _cut_to_own_tokens(call: LayerCall, operands: Operands) -> int:
+    """Where only this rank's part of a sequence was seen, let it stand for all the parts."""
+    shorter, longer = sorted(("input", "grad_output"), key=lambda role: len(operands[role]))
+    if call.piece is None or len(operands[shorter]) == len(operands[longer]):
+        return 1
+    operands[longer] = operands[longer].chunk(call.piece[1])[call.piece[0]]
+    return call.piece[1]
 
 
 def _tangents(

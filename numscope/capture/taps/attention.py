@@ -72,7 +72,8 @@ def tap_kernel(
     recorder: Recorder, frame: Frame, found: gemms.AttentionKernel, output: torch.Tensor, since: int
 ) -> None:
     """Tap a kernel's edges. For scaled_dot_product_attention, recompute its probabilities too."""
-    tap = tap_attention(recorder, frame)
+    # The edges of the module that chose a back end show its gradients, which a kernel's may not.
+    tap = None if frame.layer.is_attention_backend else tap_attention(recorder, frame)
     if tap is None:
         return
     inputs, layout, options = found.inputs, found.layout, found.options

@@ -1,5 +1,6 @@
 """Taps a module from outside: by its arguments and what it returns."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,27 +10,44 @@ from numscope.capture.recorder import Recorder
 from numscope.capture.taps.attention import tap_kernel
 from numscope.capture.taps.hidden import tap_hidden_product
 from numscope.capture.taps.tap import Tap
+from numscope.capture.taps.te import tap_te
 from numscope.tracing.adapters import AttentionAdapter, LinearAdapter
 from numscope.tracing.autograd import gradient_edge
 from numscope.tracing.gemms import AttentionKernel
-from numscope.tracing.stack import Frame
+from numscope.tracing.stack import Frame, ModuleStack
+from numscope.tracing.te.weights import runs_te_gemms
 from numscope.tracing.tensors import AS_GIVEN, OperandView
 
 
 def tap_boundary(
-    recorder: Recorder, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]
+    recorder: Recorder, stack: ModuleStack, frame: Frame, args: Any, kwargs: dict[str, Any]
 ) -> None:
-    adapter, arguments = frame.layer.adapter, [*args, *kwargs.values()]
-    if isinstance(adapter, LinearAdapter):
+    adapter, arguments = frame.layer.adapter, [*args, *_in_order(frame.layer.module, kwargs)]
+    if runs_te_gemms(frame.layer):
+        tap_te(recorder, stack, frame, arguments)
+    elif isinstance(adapter, LinearAdapter):
         if not adapter.visible:
             tap_hidden_product(recorder, frame, adapter, arguments)
     elif isinstance(adapter, AttentionAdapter):
-        inputs = [*args, *(kwargs[name] for name in adapter.keywords[len(args) :])][:3]
-        layout = kwargs.get("qkv_format") or frame.layer.module.qkv_format
-        found = AttentionKernel(inputs, str(layout))
-        frame.at_exit.append(lambda y: tap_kernel(recorder, frame, found, y, frame.since))
+        # Megatron gives the format of packed sequences in an object of its own.
+        given = kwargs.get("qkv_format") or frame.layer.module.qkv_format
+        layout = "thd" if arguments[0].dim() == 3 else str(given)
+        found = AttentionKernel(arguments[:3], layout)
+
+        def leave(output: Any) -> None:
+            # Its unfused back end has been recorded already, with the probabilities.
+            if not frame.multiplied and (y := _first_tensor(output)) is not None:
+                tap_kernel(recorder, frame, found, y, frame.since)
+
+        frame.at_exit.append(leave)
     else:
         _tap_module(recorder, frame, _first_tensor(arguments))
+
+
+def _in_order(module: torch.nn.Module, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the keyword arguments in the order in which `forward` declares them."""
+    declared = inspect.signature(module.forward).parameters if len(kwargs) > 1 else ()
+    return [kwargs[name] for name in dict.fromkeys([*declared, *kwargs]) if name in kwargs]
 
 
 def _tap_module(recorder: Recorder, frame: Frame, x: torch.Tensor | None) -> None:

@@ -1,6 +1,6 @@
 """Taps the six roles of a product with a weight that an autograd.Function hides."""
 
-import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +10,11 @@ from torch.autograd.graph import Node
 from numscope.capture.recorder import Recorder
 from numscope.capture.taps.tap import Gradient, Tap, tap_weight
 from numscope.tracing import torch_private
-from numscope.tracing.adapters import LinearAdapter
+from numscope.tracing.adapters import MEGATRON, LinearAdapter
 from numscope.tracing.autograd import Edge, find_source, gradient_edge, nodes_since
 from numscope.tracing.gemms import Weight
 from numscope.tracing.stack import Frame
 from numscope.tracing.tensors import OperandView, local
-
-ALL_ROWS = slice(None)
 
 
 def tap_hidden_product(
@@ -24,42 +22,31 @@ def tap_hidden_product(
 ) -> None:
     """Take the operands of a GEMM that torch never sees at the module's boundary."""
     layer, x, own = frame.layer, arguments[0], frame.layer.parameters
-    rows, weights = [ALL_ROWS], [Weight(layer, "weight", own.get("weight"))]
-    if adapter.grouped:
-        edges = [0, *itertools.accumulate(int(count) for count in arguments[1])]
-        rows = [slice(*pair) for pair in itertools.pairwise(edges)]
-        weights = [Weight(layer, f"weight{i}", own.get(f"weight{i}"), i) for i in range(len(rows))]
     with torch_private.Isolated():
-        tokens = [_select_rows(x, where).shape[:-1].numel() for where in rows]
-    found = (tap_weight(recorder, frame, *pair) for pair in zip(weights, tokens, strict=True))
-    taps = [tap for tap in found if tap]
-    if not taps:
+        tokens = x.shape[:-1].numel()
+    tap = tap_weight(recorder, frame, Weight(layer, "weight", own.get("weight")), tokens)
+    if tap is None:
         return
     x_edge = None if adapter.nodes else gradient_edge(x)
 
     def record_forward(output: Any) -> None:
         y = output[0] if isinstance(output, tuple | list) else output
         with torch_private.Isolated():
-            for tap, where in zip(taps, rows, strict=True):
-                if adapter.input_index is not None:
-                    tap.record("input", _select_rows(x, where), OperandView(y.dtype))
-                else:
-                    tap.miss("A fused norm hides its GEMM's input.", "input", "grad_input")
-                # FSDP swaps the whole weight in only after this tap has begun.
-                weight = tap.call.parameter if adapter.grouped else own.get("weight")
-                if weight is None:
-                    tap.miss("Its weight is kept in several parts.", "weight")
-                elif weight.shape == (x.shape[-1], y.shape[-1]) != weight.shape[::-1]:
-                    tap.miss("Its weight is not stored as output × input features.", "weight")
-                    weight = None
-                tap.record("weight", weight, OperandView(y.dtype))
-                tap.record("output", _select_rows(y, where))
+            tap.record("input", x, OperandView(y.dtype))
+            # FSDP swaps the whole weight in only after this tap has begun.
+            if (weight := own.get("weight")) is None:
+                tap.miss("Its weight is kept in several parts.", "weight")
+            elif weight.shape == (x.shape[-1], y.shape[-1]) != weight.shape[::-1]:
+                tap.miss("Its weight is not stored as output × input features.", "weight")
+                weight = None
+            tap.record("weight", weight, OperandView(y.dtype))
+            tap.record("output", y)
         if not adapter.nodes:
-            hook_boundary(taps[0], y, frame.since, x_edge, weight, transposed=False)
+            hook_boundary(tap, y, frame.since, x_edge, weight, transposed=False)
 
     frame.at_exit.append(record_forward)
     if adapter.nodes:
-        hook_function(frame, adapter, taps, rows)
+        hook_function(frame, adapter, tap)
 
 
 def hook_boundary(
@@ -75,8 +62,7 @@ def hook_boundary(
 def hook_function(
     frame: Frame,
     adapter: LinearAdapter,
-    taps: list[Tap],
-    rows: list[slice],
+    tap: Tap,
     since: int | None = None,
     weight_shape: tuple[int, int] | None = None,
 ) -> None:
@@ -84,39 +70,59 @@ def hook_function(
 
     If torch saw the product, `since` is the sequence number before it.
     """
-    has_wgrad = not adapter.find_fused_wgrad(frame.layer.module)
+    module = frame.layer.module
+    fused = adapter.find_fused_wgrad(module)
 
     def hook_node(output: Any) -> None:
-        y = output[0] if isinstance(output, tuple | list) else output
-        if y.grad_fn is None or not (node := _find_node(frame, adapter, y.grad_fn, since, taps)):
+        last = (output[0] if isinstance(output, tuple | list) else output).grad_fn
+        if last is None or not (node := _find_node(frame, adapter, last, since, tap)):
             return
         sources = [find_source(following, frame.since) for following, _ in node.next_functions]
         slots = {id(leaf): (slot, turned) for slot, (leaf, turned) in enumerate(sources)}
-        weights = [
-            slots.get(id(t.call.parameter)) if t.call.parameter is not None else None for t in taps
-        ]
-        index = adapter.input_index
-        if index is not None and (index >= len(sources) or index in [w and w[0] for w in weights]):
+        weight = None if tap.call.parameter is None else slots.get(id(tap.call.parameter))
+        index: int | None = adapter.input_index
+        if adapter.input_index >= len(sources) or (weight and index == weight[0]):
             why = f"Tensor {index} of {node.name()} is not its input. Correct `input_index`."
-            taps[0].miss(why, "grad_input")
+            tap.miss(why, "grad_input")
             index = None
 
         def hook(inputs: Sequence[Gradient], outputs: Sequence[Gradient]) -> None:
             with torch_private.Isolated():
-                for tap, where, weight in zip(taps, rows, weights, strict=True):
-                    tap.record("grad_output", _select_rows(outputs[0], where))
-                    if index is not None:
-                        tap.record("grad_input", _select_rows(inputs[index], where))
-                    if has_wgrad:
-                        _record_grad_weight(tap, inputs, weight, weight_shape)
+                tap.record("grad_output", outputs[0])
+                if index is not None:
+                    tap.record("grad_input", inputs[index])
+                if not fused:
+                    _record_grad_weight(tap, inputs, weight, weight_shape)
+                elif adapter is MEGATRON and tap.call.wants("grad_weight"):
+                    _recompute_megatrons_wgrad(tap, module, outputs[0])
 
-        node.register_hook(taps[0].guarded(hook))
+        node.register_hook(tap.guarded(hook))
 
     frame.at_exit.append(hook_node)
 
 
+def _recompute_megatrons_wgrad(tap: Tap, module: Any, gradient: Any) -> None:
+    """Its kernel has added the weight's gradient to those of earlier micro-batches."""
+    if not tap.call.parameter.requires_grad:
+        return
+    x, rows = torch_private.saved_operand(0), gradient.flatten(0, -2)
+    if x.shape[:-1].numel() != len(rows):
+        if getattr(module, "grad_output_buffer", None) is not None:
+            tap.miss("Its wgrad waits for the pipeline to drain.", "grad_weight")
+            return
+        # Under sequence parallelism, backward has just gathered the input into this buffer.
+        buffer = sys.modules["megatron.core.parallel_state"].get_global_memory_buffer()
+        x = buffer.get_tensor((len(rows), x.shape[-1]), x.dtype, "mpu")
+    x, dtype = x.flatten(0, -2), getattr(tap.call.parameter, "main_grad", x).dtype
+    if x.is_cuda and x.itemsize == 2:
+        wgrad = torch.mm(rows.T, x, out_dtype=torch.float32)
+    else:
+        wgrad = rows.T.float() @ x.float()
+    tap.replace(recomputed=True).record("grad_weight", wgrad.to(dtype))
+
+
 def _find_node(
-    frame: Frame, adapter: LinearAdapter, last: Node, since: int | None, taps: list[Tap]
+    frame: Frame, adapter: LinearAdapter, last: Node, since: int | None, tap: Tap
 ) -> Node | None:
     """Return the node of the Function that made this product, or else miss its gradients."""
     nodes = [n for n in nodes_since(last, frame.since) if n.name().startswith(adapter.nodes)]
@@ -132,12 +138,11 @@ def _find_node(
     if len(nodes) == 1:
         # The first product claims the node, so that a second one in the same call is missed.
         claims: Any = nodes[0].metadata
-        product = taps[0].call.key, taps[0].call.number
-        if claims.setdefault(id(taps[0].recorder), product) == product:
+        product = tap.call.key, tap.call.number
+        if claims.setdefault(id(tap.recorder), product) == product:
             return nodes[0]
-    for tap in taps:
-        why = "Its products do not match the calls of its Function one to one."
-        tap.miss(why, "grad_output", "grad_input", "grad_weight")
+    why = "Its products do not match the calls of its Function one to one."
+    tap.miss(why, "grad_output", "grad_input", "grad_weight")
     return None
 
 
@@ -156,7 +161,3 @@ def _record_grad_weight(
         # Only its shape can tell that a weight is stored as input × output features.
         is_turned = shape is not None and seen != shape and seen[::-1] == shape
         tap.record("grad_weight", gradient, OperandView(transposed=place[1] != is_turned))
-
-
-def _select_rows(tensor: Any, where: slice) -> torch.Tensor:
-    return tensor if tensor is None or where == ALL_ROWS else tensor.flatten(0, -2)[where]

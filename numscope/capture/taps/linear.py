@@ -3,7 +3,7 @@
 import torch
 
 from numscope.capture.recorder import Recorder
-from numscope.capture.taps.hidden import ALL_ROWS, hook_boundary, hook_function
+from numscope.capture.taps.hidden import hook_boundary, hook_function
 from numscope.capture.taps.tap import Gradient, saves_left_operand, tap_weight
 from numscope.tracing.adapters import ZERO3, LinearAdapter
 from numscope.tracing.autograd import gradient_edge, nodes_since
@@ -25,7 +25,7 @@ def tap_linear(
         return
     is_plain = not (is_wrapper(local(matrix)) or frame.in_own_function)
     if is_plain and tap.call.operands is not None and saves_left_operand(output.grad_fn, since):
-        tap = tap.replace(saved_rows=ALL_ROWS)
+        tap = tap.replace(saved_rows=slice(None))
     tap.record("input", x, OperandView(output.dtype))
     # A frozen weight is kept for dgrad. Once it is dequantized, a checkpoint means to free it.
     nodes = nodes_since(output.grad_fn if is_plain and x.requires_grad else None, since)
@@ -46,7 +46,7 @@ def tap_linear(
         # Without an adapter, any Function but ZeRO-3's is reported as unknown.
         adapter = layer.adapter if isinstance(layer.adapter, LinearAdapter) else ZERO3
         shape = output_shape[-1], x_shape[-1]
-        hook_function(frame, adapter, [tap], [ALL_ROWS], since, shape)
+        hook_function(frame, adapter, tap, since, shape)
     else:
         tap.miss_if_hidden(frame)
         tap.on_product(output.grad_fn, since, record_gradients)

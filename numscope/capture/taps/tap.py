@@ -184,7 +184,13 @@ def _is_scored(recorder: Recorder, call: LayerCall) -> bool:
 def tap_attention(recorder: Recorder, frame: Frame) -> Tap | None:
     """Open a tap on attention's two products, unless they are not to be recorded."""
     frame.multiplied = True
-    call = frame.new_call(frame.layer, "attention")
+    layer = frame.layer
+    if layer.is_attention_backend and layer.parent:
+        # Whichever back end runs, the records have the name of the module that chose it.
+        layer = layer.parent
+        if frame.parent:
+            frame.parent.multiplied = True
+    call = frame.new_call(layer, "attention")
     if call is None:
         return None
     scored = recorder.scorer and recorder.scorer.attention and _is_scored(recorder, call)
