@@ -64,6 +64,8 @@ class LayerCall:
     operands: dict[Any, Any] | None = None
     # If the product's node saves the input, which rows of what it saves are this call's.
     saved_rows: Any = None
+    # True if dgrad runs, though the input that is recorded has no place in autograd's graph.
+    has_dgrad: bool = False
     # True if the layer does not save the input that is recorded, so that keeping it costs memory.
     frees_input: bool = False
     # Under tensor parallelism: which of how many ranks this is. Its own tokens are that piece.

@@ -54,6 +54,8 @@ class Frame:
     gathered: dict[int, Any] = field(default_factory=dict)
     constants: dict[int, Any] = field(default_factory=dict)
     multiplied: bool = False
+    # Of a layer with an adapter, whose Function hides this.
+    input_needs_grad: bool = False
     # Set by `te.gemms.follow`.
     te_call: Any = None
     # Each is called with the module's output.

@@ -91,7 +91,8 @@ class Scorer:
         scale: Tensor | None,
     ) -> None:
         if role == "input":
-            has_dgrad = tensor.requires_grad or (call.expert is not None and not view.arrange)
+            is_expert = call.expert is not None and not view.arrange
+            has_dgrad = tensor.requires_grad or call.has_dgrad or is_expert
             # An einsum's node keeps autocast's copy, in an order of its own.
             is_copied = call.frees_input or (view.arrange and view.dtype != tensor.dtype)
             if call.saved_rows is not None:
@@ -139,7 +140,9 @@ class Scorer:
                 own = call.replace(number=call.batch.count_call(call.key)) if index else call
                 probed = {role: values[rows] for role, values in moved.items()}
                 parts = _cut_to_own_tokens(call, operands)
-                self._score(own, "linear", [operands], parts, gemms, scale, where, probed, index > 0)
+                self._score(
+                    own, "linear", [operands], parts, gemms, scale, where, probed, index > 0
+                )
 
     def _see_attention(
         self,

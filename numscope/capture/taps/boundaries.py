@@ -11,6 +11,7 @@ from numscope.capture.taps.attention import tap_kernel
 from numscope.capture.taps.hidden import tap_hidden_product
 from numscope.capture.taps.tap import Tap
 from numscope.capture.taps.te import tap_te
+from numscope.tracing import torch_private
 from numscope.tracing.adapters import AttentionAdapter, LinearAdapter
 from numscope.tracing.autograd import gradient_edge
 from numscope.tracing.gemms import AttentionKernel
@@ -23,8 +24,11 @@ def tap_boundary(
     recorder: Recorder, stack: ModuleStack, frame: Frame, args: Any, kwargs: dict[str, Any]
 ) -> None:
     adapter, arguments = frame.layer.adapter, [*args, *_in_order(frame.layer.module, kwargs)]
-    if runs_te_gemms(frame.layer):
-        tap_te(recorder, stack, frame, arguments)
+    x = _first_tensor(arguments)
+    with torch_private.Isolated():
+        frame.input_needs_grad = adapter is not None and x is not None and x.requires_grad
+    if runs_te_gemms(frame.layer) and x is not None:
+        tap_te(recorder, stack, frame, x)
     elif isinstance(adapter, LinearAdapter):
         if not adapter.visible:
             tap_hidden_product(recorder, frame, adapter, arguments)
@@ -41,7 +45,7 @@ def tap_boundary(
 
         frame.at_exit.append(leave)
     else:
-        _tap_module(recorder, frame, _first_tensor(arguments))
+        _tap_module(recorder, frame, x)
 
 
 def _in_order(module: torch.nn.Module, kwargs: dict[str, Any]) -> list[Any]:

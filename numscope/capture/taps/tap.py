@@ -172,6 +172,7 @@ def tap_weight(
         parameter=weight.parameter,
         expert=weight.expert,
         tokens=tokens,
+        has_dgrad=frame.input_needs_grad,
         operands={} if _is_scored(recorder, call) else None,
     )
     return Tap(recorder, call)

@@ -45,10 +45,9 @@ class _Product:
     seen: set[Gemm] = field(default_factory=set)
 
 
-def tap_te(recorder: Recorder, stack: ModuleStack, frame: Frame, arguments: list[Any]) -> None:
-    """Tap a module that is being entered."""
-    x = next((value for value in arguments if isinstance(value, Tensor)), None)
-    if x is None or not any(layer.selected for layer in (frame.layer, *frame.layer.children)):
+def tap_te(recorder: Recorder, stack: ModuleStack, frame: Frame, x: Tensor) -> None:
+    """Tap a module that is being entered with the input `x`."""
+    if not any(layer.selected for layer in (frame.layer, *frame.layer.children)):
         return
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         # Nothing may be added to a CUDA graph. Coverage reports the weights as missed.
@@ -62,7 +61,6 @@ class _ModuleCall:
     def __init__(self, recorder: Recorder, frame: Frame, x: Tensor) -> None:
         self._recorder, self._frame, self.notes = recorder, frame, Notes()
         with torch_private.Isolated():
-            self._needs_grad = x.requires_grad
             # GEMMs get most tensors flattened. Sequence parallelism changes the first dimension.
             self._middle = tuple(x.shape[1:-1]) if frame.layer.is_linear else ()
         self._products: dict[int, _Product] = {}
@@ -112,7 +110,7 @@ class _ModuleCall:
                 return
             product.taps.append(tap)
         self._products[gemm.position] = product
-        has_dgrad = self._needs_grad or _follows_trained(self._frame, first)
+        has_dgrad = self._frame.input_needs_grad or _follows_trained(self._frame, first)
         store = getattr(first.layer.module, "wgrad_store", None)
         has_wgrad = first.parameter.requires_grad and not (store and store.delay_wgrad_compute())
         product.needed = set(itertools.compress((Gemm.DGRAD, Gemm.WGRAD), (has_dgrad, has_wgrad)))
@@ -122,13 +120,14 @@ class _ModuleCall:
         if split := find_split(first.parameter):
             piece = split.ranks.index(self._recorder.identity.rank), len(split.ranks)
             frees = frees or (split.dim == 0 and getattr(module, "sequence_parallel", False))
-        product.taps = [tap.replace(frees_input=bool(frees), piece=piece) for tap in product.taps]
+        changes = {"has_dgrad": has_dgrad, "frees_input": bool(frees), "piece": piece}
+        product.taps = [tap.replace(**changes) for tap in product.taps]
         matrices = [
             a if type(a) in (Tensor, torch.nn.Parameter) else weight_matrix(weight)
             for weight, a in itertools.zip_longest(gemm.weights, _listed(gemm.a))
         ]
         for tap, x, matrix in zip(product.taps, inputs, matrices, strict=True):
-            self._record_operand(tap, "input", x, has_dgrad)
+            self._record_operand(tap, "input", x)
             tap.record("weight", _as_tensor(matrix))
         self._see_scales(gemm, product, matrices, inputs)
         self._record_result(gemm, product, result)
@@ -160,14 +159,14 @@ class _ModuleCall:
             return [self.notes.unrounded(part) for part in _listed(operand)]
         return _cut(self.notes.unrounded(operand), product.sizes)
 
-    def _record_operand(self, tap: Tap, role: str, x: Any, needs_grad: bool = False) -> None:
+    def _record_operand(self, tap: Tap, role: str, x: Any) -> None:
         if x is None:
             tap.miss("It was rounded before it reached the layer, or by an unknown kernel.", role)
             return
         if x.shape[:-1].numel() != tap.call.tokens:
             # Of a gathered sequence, a rank has only its own tokens before rounding.
             tap = tap.replace(placement="local")
-        tap.record(role, self._shaped(x).requires_grad_(needs_grad))
+        tap.record(role, self._shaped(x))
 
     def _record_result(self, gemm: TeGemm, product: _Product, result: Any) -> None:
         role, options, weight = _RESULTS[gemm.kind], gemm.options, gemm.weights[0]
