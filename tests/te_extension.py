@@ -203,14 +203,13 @@ def fused_amax_and_scale_update_after_reduction(amaxes, histories, scales, algo,
 
 
 @_kernel
-def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, dtype, bias, *rest, **_):
+def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, dtype, bias, *rest, **more):
     """cuBLAS is column-major, so this is `b @ a` in torch's terms."""
-    _bias_dtype, gelu, _gelu_input, is_grad, _workspace, _workspace_size, accumulate = rest[:7]
-    assert not gelu, "A GEMM with a fused GELU is not emulated."
+    _bias_dtype, gelu, gelu_input, is_grad, _workspace, _workspace_size, accumulate = rest[:7]
     right = _values(a, columnwise=not transpose_a).flatten(0, -2)
     left = _values(b, columnwise=transpose_b)
     result = (left.flatten(0, -2).T if transpose_b else left) @ (right.T if transpose_a else right)
-    bias_grad = None
+    result, bias_grad = result * more.get("alpha", 1), None
     if bias is not None and bias.numel():
         if is_grad:
             bias_grad = left.flatten(0, -2).sum(0).to(bias.dtype)
@@ -218,7 +217,11 @@ def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, dtype, bias, *r
             result += bias
     if out is None:
         result = result.to(a.dtype if dtype is None else _TORCH_DTYPES[int(dtype)])
-        return quantize(result.clone(), quantizer), bias_grad, None, None
+        if gelu and is_grad:
+            result = dgelu(result, gelu_input.reshape(result.shape), None)
+        elif gelu:
+            result, gelu_input = _gelu(result), result
+        return quantize(result.clone(), quantizer), bias_grad, gelu_input, None
     out.copy_(result.reshape(out.shape) + (out if accumulate else 0))
     return out, bias_grad, None, None
 
@@ -234,6 +237,30 @@ def te_general_grouped_gemm(a, transpose_a, b, transpose_b, out, dtype, splits, 
         if bias_grad is not None:
             bias.copy_(bias_grad)
     return biases
+
+
+def splits_to_offsets(sizes, width):
+    return functional.pad(sizes.cumsum(0), (1, 0)) * width
+
+
+def get_grouped_gemm_setup_workspace_size(count):
+    return 1
+
+
+@_kernel
+def te_general_grouped_gemm_for_grouped_tensor(a, transpose_a, b, transpose_b, out, bias, *rest):
+    """The GEMM whose sizes stay on the device. It is emulated for 16-bit operands without bias."""
+    assert bias is None, "Its bias is not emulated."
+    a, b, out = (
+        x if isinstance(x, list) else x.copy().split_into_quantized_tensors() for x in (a, b, out)
+    )
+    options = (None, False, None, False, None, 0, bool(rest[2][0]))
+    for one_a, one_b, one_out in zip(a, b, out, strict=True):
+        generic_gemm(one_a, transpose_a, one_b, transpose_b, one_out, None, None, None, *options)
+
+
+te_general_grouped_gemm_for_discrete_in = te_general_grouped_gemm_for_grouped_tensor
+te_general_grouped_gemm_for_discrete_out = te_general_grouped_gemm_for_grouped_tensor
 
 
 # Norms
@@ -293,5 +320,25 @@ def _activation(function):
 
 
 relu, drelu = _activation(functional.relu)
-gelu, dgelu = _activation(functools.partial(functional.gelu, approximate="tanh"))
+_gelu = functools.partial(functional.gelu, approximate="tanh")
+gelu, dgelu = _activation(_gelu)
 swiglu, dswiglu = _activation(lambda x: functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
+
+
+@_kernel
+def dbias_dgelu(grad, x, quantizer):
+    return bgrad_quantize(dgelu(grad, x, None), quantizer)
+
+
+# Softmax
+
+
+@_kernel
+def scaled_masked_softmax_forward(scores, mask, scale):
+    return (scores.float() * scale).masked_fill(mask, -torch.inf).softmax(-1).to(scores.dtype)
+
+
+@_kernel
+def scaled_masked_softmax_backward(grad, probs, scale):
+    weighted = grad.float() * probs
+    return (scale * (weighted - probs * weighted.sum(-1, keepdim=True))).to(grad.dtype)

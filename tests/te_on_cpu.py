@@ -3,12 +3,15 @@
 `make test` installs the pure-Python wheel into `FOLDER`. `load()` imports it from there, with
 `te_extension` in place of the compiled part. It changes torch for the whole process, so tests
 use it through `tests.stacks.processes`. The files `tests/stacks/extension_*.py` add more kernels.
+
+On a machine with a GPU and an installed TransformerEngine, nothing is replaced or edited.
 """
 
 import contextlib
 import functools
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import os
 import re
 import sys
@@ -21,6 +24,9 @@ import torch
 from tests import te_extension
 
 FOLDER = Path(__file__).parent.parent / ".venv" / "transformer-engine"
+# Counting the devices does not start CUDA, which a forked child could then not use.
+IS_REAL = bool(torch.cuda.device_count() and importlib.util.find_spec("transformer_engine"))
+DEVICE = "cuda" if IS_REAL else "cpu"
 
 # Edits to TransformerEngine's source as it is imported. They change where tensors lie, no more.
 _EDITS = {
@@ -70,6 +76,8 @@ class _Finder(importlib.abc.MetaPathFinder):
 @functools.cache
 def load():
     """Returns `transformer_engine.pytorch`."""
+    if IS_REAL:
+        return importlib.import_module("transformer_engine.pytorch")
     # It looks at the machine's devices and packages, so it comes before they are disguised.
     import torch._dynamo
 
@@ -93,13 +101,18 @@ def load():
     from transformer_engine.pytorch import distributed, quantization
     from transformer_engine.pytorch.cpp_extensions import gemm
 
-    distributed._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
-    distributed._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    for module in (distributed, te.module.layernorm_mlp):
+        _use_the_cpus_generator(module)
     quantization._compute_fp8_block_scaling_support = lambda: (True, "")
     gemm.get_cublas_workspace = lambda device, overlap, grouped: (
         [torch.empty(1)] if grouped else torch.empty(1)
     )
     return te
+
+
+def _use_the_cpus_generator(module):
+    module._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
+    module._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
 
 
 def start_megatron(tensor=1, pipeline=1, virtual=None, expert=1, expert_tensor=None):
@@ -115,16 +128,19 @@ def start_megatron(tensor=1, pipeline=1, virtual=None, expert=1, expert_tensor=N
 
         return made
 
-    for name in ("arange", "empty", "full", "ones", "tensor", "zeros"):
+    for name in () if IS_REAL else ("arange", "empty", "full", "ones", "tensor", "zeros"):
         setattr(torch, name, on_cpu(getattr(torch, name)))
 
     from megatron.core import parallel_state, tensor_parallel
 
+    backend = "nccl" if IS_REAL else "gloo"
     if "RANK" in os.environ:
-        torch.distributed.init_process_group("gloo")
+        if IS_REAL:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.distributed.init_process_group(backend)
     else:
         store = torch.distributed.HashStore()
-        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     parallel_state.initialize_model_parallel(
         tensor,
         pipeline,
@@ -132,9 +148,11 @@ def start_megatron(tensor=1, pipeline=1, virtual=None, expert=1, expert_tensor=N
         expert_model_parallel_size=expert,
         expert_tensor_parallel_size=expert_tensor,
     )
+    if IS_REAL:
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        return
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
-    tensor_parallel.random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
-    tensor_parallel.random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    _use_the_cpus_generator(tensor_parallel.random)
 
 
 def megatron_gpt(pre_process=None, post_process=None, vp_stage=None, gpt=None, **config):
@@ -178,4 +196,4 @@ def megatron_gpt(pre_process=None, post_process=None, vp_stage=None, gpt=None, *
         post_process = parallel_state.is_pipeline_last_stage(**stage)
     options = {"pre_process": pre_process, "post_process": post_process, "vp_stage": vp_stage}
     options |= {"vocab_size": 64, "max_sequence_length": 32}
-    return GPTModel(settings, layer, **options | (gpt or {}))
+    return GPTModel(settings, layer, **options | (gpt or {})).to(DEVICE)

@@ -286,37 +286,3 @@ def test_deepspeeds_zero_3_linear(monkeypatch):
     with captured(model, raw=True) as sink:
         model(inputs(0)).square().sum().backward()
     assert_is_a_linear_layer({role: value(sink, "", role) for role in LINEAR_ROLES}, model.bias)
-
-
-class _Linear(torch.autograd.Function):
-    """Stands in for TransformerEngine's, which needs a GPU: same name, same order of inputs."""
-
-    @staticmethod
-    def forward(ctx, weight, x):
-        ctx.save_for_backward(weight, x)
-        return torch.einsum("ti,oi->to", x, weight), None
-
-    @staticmethod
-    def backward(ctx, gradient, _):
-        weight, x = ctx.saved_tensors
-        return gradient.T @ x, gradient @ weight
-
-
-@pytest.mark.parametrize("fused_wgrad", [False, True])
-def test_a_stand_in_for_transformer_engines_linear(fused_wgrad):
-    class Linear(nn.Module):
-        __module__ = "transformer_engine.pytorch.module.linear"
-
-        def __init__(self):
-            super().__init__()
-            self.weight, self.fuse_wgrad_accumulation = nn.Parameter(inputs(1, (3, 8))), fused_wgrad
-
-        def forward(self, x):
-            return _Linear.apply(self.weight, x)[0], None
-
-    model = Linear()
-    with captured(model, raw=True) as sink:
-        model(inputs(0))[0].square().sum().backward()
-    assert bool(find(sink, "", "grad_weight")) != fused_wgrad
-    roles = {role: value(sink, "", role) for role in LINEAR_ROLES[:5]}
-    assert_is_a_linear_layer(roles | {"grad_weight": model.weight.grad})

@@ -173,13 +173,15 @@ class _ModuleCall:
         if not product.taps[0].call.wants(role):
             return
         found, changes = gemms.results(gemm, result), dict[str, Any]()
-        bias = weight.layer.parameters.get("fc1_bias") if weight.name == "fc1_weight" else None
+        is_op = hasattr(weight.layer.module, "is_fused_op")
+        bias = weight.layer.parameters.get("bias" if is_op else "fc1_bias")
+        has_bias = bias is not None and (is_op or weight.name == "fc1_weight") and not product.sizes
         if options.get("gelu") and gemm.kind is Gemm.FPROP:
             found = [result[2]]
         elif options.get("gelu") or options.get("accumulate") or options.get("alpha", 1) != 1:
             found, changes = gemms.run_alone(gemm), {"recomputed": True}
-        elif role == "output" and bias is not None and options.get("bias") is None:
-            # The GELU's kernel adds it.
+        elif role == "output" and has_bias and options.get("bias") is None:
+            # The next kernel adds it.
             found, changes = [found[0] + bias.to(found[0].dtype)], {"recomputed": True}
         split = find_split(weight.parameter)
         if split and split.dim == (gemm.kind is Gemm.FPROP):
@@ -188,7 +190,7 @@ class _ModuleCall:
                 # The GEMM has scattered the sum itself.
                 in_place = hasattr(overlap, "with_cublasmp") and overlap.with_cublasmp()
                 found, changes = [result[0 if in_place else 3]], {"placement": "local"}
-            elif options.get("out") is None and not hasattr(weight.layer.module, "is_fused_op"):
+            elif options.get("out") is None and not is_op:
                 self._partial.append((product.taps[0], role, found[0]))
                 return
         if product.sizes is not None and len(found) < len(product.sizes):
