@@ -50,7 +50,10 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     tensor = local(tensor)
     if tensor.layout is not torch.strided and not tensor.is_nested:
         return tensor.detach().to_dense()
-    if is_wrapper(tensor):
+    if hasattr(tensor, "to_original_precision"):
+        # torchao's FP8 tensors, such as a weight that FSDP has gathered in FP8.
+        tensor = tensor.to_original_precision()
+    elif is_wrapper(tensor):
         tensor = torch_private.unwrapped(tensor)
     return tensor.detach()
 

@@ -122,3 +122,20 @@ def test_a_compiled_layer_gives_the_records_of_an_eager_one(kind):
         found.append((tensors, errors, sink.sensitivity, sink.missed))
     assert found[0] == found[1]
     assert found[1][0].keys() >= set(LINEAR_ROLES)
+
+
+def test_a_weight_that_comes_rounded_is_recorded_and_scored_but_its_scale_is_not_measured():
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+    from torchao.float8.float8_training_tensor import GemmInputRole
+
+    model = build("tensorwise")
+    # What FSDP swaps in after an all-gather in FP8.
+    cast = model[0].weight.detach(), torch.float8_e4m3fn, model[0].linear_mm_config
+    gathered = hp_tensor_to_float8_dynamic(*cast, gemm_input_role=GemmInputRole.WEIGHT)
+    model[0].weight = nn.Parameter(gathered)
+    with captured(model, recipes=["fp8"], raw=True, roles=LINEAR_ROLES) as sink:
+        loss_of(model, 0).backward()
+    assert torch.equal(value(sink, "0", "weight"), rounded_values(gathered).bfloat16())
+    assert len(sink.sensitivity) == 3
+    weights = [row for row in sink.real_scales if row.role == "weight"]
+    assert [(row.prerounded, row.error_energy) for row in weights] == [(True, None)] * 2
