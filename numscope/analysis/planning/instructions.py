@@ -76,7 +76,7 @@ def _for_module(tool: Target, name: str, in_megatron: bool, rounds: bool) -> lis
     start = [f"    import {name}", *([f"    {name}.initialize()"] if tool.name == "te" else [])]
     apply = f"    model = {name}.apply(model)"
     if in_megatron:
-        others = "For a model that is no GPTModel, call apply(model) on it in place of install()."
+        others = "Or call its apply(model) on each model that you build, in place of install()."
         return [*lines, _BEFORE_PRETRAIN, *start, f"    {name}.install()", others]
     if tool.name == "torchao":
         return [*lines, "Before you wrap or compile the model:", *start, apply]
