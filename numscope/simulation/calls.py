@@ -48,9 +48,8 @@ class SimulatedCall:
     state: "SimulationState"
     # The step, whether the pass trains, and how often the product was called before in such passes.
     turn: tuple[int, bool, int]
-    # Whether a compiled kernel multiplies; whether that kernel's weight gets no gradient.
-    in_kernel: bool = False
-    is_frozen: bool = False
+    # Whether TransformerEngine multiplies, and so runs the backward GEMMs where they are seen.
+    by_te: bool = False
     _scales: dict[str, SingleStepHistory] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -16,7 +16,6 @@ from numscope.kernels.backend import check_tensor
 from numscope.simulation.choices import (
     SchemeChoices,
     has_weight,
-    is_transformer_engines,
     matching_weight_rules,
 )
 from numscope.simulation.coverage import Coverage, list_some
@@ -95,9 +94,7 @@ def _check_layer(layer: Layer, choices: SchemeChoices) -> None:
         raise refusal(name, "TorchScript hides its products", "Pass the eager module")
     if isinstance(adapter, AttentionAdapter) and attends:
         raise refusal(name, f"{kind} is a fused kernel", "Use the library's unfused attention")
-    if isinstance(adapter, LinearAdapter) and choices.touches(layer):
-        if is_transformer_engines(layer):
-            return
+    if isinstance(adapter, LinearAdapter) and not adapter.te and choices.touches(layer):
         if not adapter.visible:
             fix = "Build the model of plain layers, or give its adapter uses_torch_matmul"
             raise refusal(name, f"{kind} is a fused kernel", fix)

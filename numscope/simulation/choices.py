@@ -69,10 +69,6 @@ def is_embedding(layer: Layer) -> bool:
     return isinstance(layer.module, nn.Embedding)
 
 
-def is_transformer_engines(layer: Layer) -> bool:
-    return any(k.__module__.startswith("transformer_engine.") for k in type(layer.module).__mro__)
-
-
 def matching_weight_rules(plan: Plan, layer: Layer) -> list[WeightRule]:
     # DeepSpeed leaves subclasses alone. FSDP2 gives a module one of its own.
     kind = next(k for k in type(layer.module).__mro__ if not k.__name__.startswith("FSDP"))

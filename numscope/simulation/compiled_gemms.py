@@ -1,164 +1,196 @@
-"""Stands in front of the compiled GEMMs that no torch mode sees: TransformerEngine's and Apex's.
+"""Takes the place of the compiled GEMMs that no torch mode sees: TransformerEngine's and Apex's.
 
-All of TransformerEngine's layers multiply through two functions of its extension. Rounding there
-leaves them their own norms, collectives and buffers, and shows capture the unrounded operands.
+Their layers keep their own norms, collectives and buffers. Only the product and what its kernel
+does besides (a bias, a GELU, adding to `main_grad`) are done here.
 """
 
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as functional
 from torch import Tensor
 
+from numscope.config.plan import Product
 from numscope.formats import Gemm
-from numscope.simulation.calls import SimulatedCall
+from numscope.simulation.calls import CallKey, SimulatedCall
 from numscope.simulation.checks import refusal
 from numscope.simulation.gemms import ProductGemms, as_given
-from numscope.simulation.kernel_calls import KernelCalls
+from numscope.simulation.mode import Issue
 from numscope.simulation.replacements import as_stored
+from numscope.simulation.replays import SimulatorThread
 from numscope.tracing.runtime import SharedPatch, patched
-from numscope.tracing.tensors import is_wrapper
-
-# cuBLAS is column-major: `a` is the weight, or in wgrad the input. By whether each is transposed.
-_GEMMS = {(True, False): Gemm.FPROP, (False, False): Gemm.DGRAD, (False, True): Gemm.WGRAD}
-# By the numbers of TransformerEngine's DType.
-_DTYPES = {4: torch.float32, 5: torch.float16, 6: torch.bfloat16}
-Kernel = Callable[..., Any]
+from numscope.tracing.stack import Frame, ModuleStack
+from numscope.tracing.te import gemms
+from numscope.tracing.te.gemms import TeGemm
+from numscope.tracing.te.notes import is_quantized
+from numscope.tracing.te.weights import expert_matrices
 
 
-def _find_call(gemm: Gemm, a: Sequence[Any], b: Sequence[Any]) -> SimulatedCall | None:
-    """Return the call that changes this GEMM, if any. It has operands for each expert."""
-    for member in KERNELS.members:
-        call = member.find(gemm, a[0], b[0])
-        if call and (gemm in call.recipes or (call.stored and gemm is not Gemm.WGRAD)):
-            if not all(isinstance(x, Tensor) and not is_wrapper(x) for x in (*a, *b)):
-                raise _quantized_already(call)
-            return call
-    return None
+def round_te_gemms(stack: ModuleStack, frame: Frame, issue: Issue) -> None:
+    """Round the GEMMs of a module that is being entered, forward and backward."""
+    calls: dict[int, SimulatedCall] = {}
+
+    def handle(gemm: TeGemm, proceed: Callable[[TeGemm], Any]) -> Any:
+        if gemm.position not in calls:
+            layer, name, _, expert = gemm.weights[0]
+            key = CallKey(layer.name, Product.LINEAR, name if expert is None else "weight")
+            x = gemm.b[0] if isinstance(gemm.b, list | tuple) else gemm.b
+            dtype = torch.float32 if _is_quantized(x) else getattr(x, "rowwise_data", x).dtype
+            calls[gemm.position] = issue(layer, key, dtype)
+            calls[gemm.position].by_te = frame.multiplied = True
+        call, options = calls[gemm.position], gemm.options
+        if not _changes(call, gemm.kind):
+            return proceed(gemm)
+        if _is_quantized([gemm.a, gemm.b]):
+            why = "TransformerEngine quantizes it already"
+            fix = "Turn that off (te.autocast; Megatron's --fp8-format or --fp4-format)"
+            raise refusal(call.key.module, why, fix)
+        if options.get("ub") is not None:
+            why = "userbuffers communicate inside its GEMM"
+            raise refusal(call.key.module, why, "Turn them off (Megatron's --tp-comm-overlap)")
+        with as_given(gemm.weights[0].parameter.device), torch.no_grad():
+            return _REPLACEMENTS[gemm.function](call, gemm)
+
+    gemms.follow(stack, frame, handle)
 
 
-def _quantized_already(call: SimulatedCall) -> Exception:
-    fix = "Turn its FP8 or FP4 off (te.autocast, or Megatron's --fp8-format and --fp4-format)"
-    return refusal(call.key.module, "TransformerEngine quantizes it already", fix)
+def _changes(call: SimulatedCall, gemm: Gemm) -> bool:
+    return gemm in call.recipes or (call.stored is not None and gemm is not Gemm.WGRAD)
+
+
+def _is_quantized(operand: Any) -> bool:
+    if isinstance(operand, list | tuple):
+        return any(map(_is_quantized, operand))
+    if hasattr(operand, "num_tensors"):
+        return operand.quantizer is not None
+    return is_quantized(operand)
 
 
 def _multiply(
     call: SimulatedCall, gemm: Gemm, a: Tensor, b: Tensor, expert: int | None = None
 ) -> Tensor:
-    """Return the product in float32, as the hardware's accumulator holds it."""
-    if gemm is not Gemm.WGRAD:
-        a = as_stored(call, a, transposed=False)
-    rows = b.flatten(0, -2), a.flatten(0, -2)
+    """Return the product in float32, as the hardware's accumulator holds it. See `TeGemm`."""
+    a = a.flatten(0, -2) if gemm is Gemm.WGRAD else as_stored(call, a, transposed=False)
+    b = b.flatten(0, -2)
     if not b.numel():
-        # An expert without tokens. It must add no maximum to a history.
-        left, right = rows[0].mT if gemm is Gemm.WGRAD else rows[0], rows[1]
-        return left.float() @ (right.mT if gemm is Gemm.FPROP else right).float()
-    left, right = ProductGemms(call, expert).factors(gemm, *rows)
+        # An expert without tokens adds no maximum to a history.
+        rows = b.shape[1] if gemm is Gemm.WGRAD else 0
+        return b.new_zeros(rows, a.shape[gemm is not Gemm.FPROP], dtype=torch.float32)
+    left, right = ProductGemms(call, expert).factors(gemm, b, a)
     if left.is_cuda and left.itemsize == 2:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
 
 
-def _write(out: Tensor, result: Tensor, beta: float) -> Tensor:
+def _write(out: Tensor, result: Tensor, options: dict[str, Any]) -> None:
     result = result.view(out.shape)
-    # With beta 0, `out` may hold anything.
-    return out.copy_(result.add_(out, alpha=float(beta)) if beta else result)
+    if options.get("accumulate"):
+        result.add_(out, alpha=1 if options.get("beta") is None else options["beta"])
+    out.copy_(result)
 
 
-def _sum_rows(gradient: Tensor) -> Tensor:
-    return gradient.flatten(0, -2).sum(0, dtype=torch.float32)
+def _bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    return gradient.flatten(0, -2).sum(0, dtype=torch.float32).to(dtype)
 
 
-def _generic_gemm(kernel: Kernel, *args: Any, **options: Any) -> Any:
-    a, turn_a, b, turn_b, out, quantizer, out_dtype, bias, _, gelu, gelu_input, is_grad = args[:12]
-    gemm, accumulates = _GEMMS[turn_a, turn_b], args[14]
-    if not (call := _find_call(gemm, [a], [b])):
-        return kernel(*args, **options)
-    if quantizer is not None:
-        raise _quantized_already(call)
-    if options.get("comm_overlap") is not None:
-        why = "userbuffers communicate inside its GEMM"
-        raise refusal(call.key.module, why, "Turn them off (Megatron's --tp-comm-overlap)")
-    with as_given(a.device), torch.no_grad():
-        result, bias_grad, before_gelu = _multiply(call, gemm, a, b), None, None
-        if out is None:
-            shape = result.shape if gemm is Gemm.WGRAD else (*b.shape[:-1], result.shape[-1])
-            out = b.new_empty(
-                shape, dtype=a.dtype if out_dtype is None else _DTYPES[int(out_dtype)]
-            )
-        if (alpha := options.get("alpha", 1)) != 1:
-            result *= alpha
-        if bias is not None and is_grad:
-            bias_grad = _sum_rows(b).to(out.dtype)
-        elif bias is not None:
-            result += bias
-        if gelu and is_grad:
-            before = gelu_input.reshape(result.shape).float()
-            result = torch.ops.aten.gelu_backward(result, before, approximate="tanh")
-        elif gelu:
-            before_gelu = result.view(out.shape).to(out.dtype).detach()
-            result = functional.gelu(result, approximate="tanh")
-        beta = options.get("beta")
-        _write(out, result, accumulates if beta is None else beta)
-    return out, bias_grad, before_gelu, options.get("extra_output")
+def _single(call: SimulatedCall, gemm: TeGemm) -> Any:
+    options, b = gemm.options, gemm.b
+    result, out, bias = (
+        _multiply(call, gemm.kind, gemm.a, b),
+        options.get("out"),
+        options.get("bias"),
+    )
+    bias_gradient = before_gelu = None
+    if out is None:
+        shape = result.shape if gemm.kind is Gemm.WGRAD else (*b.shape[:-1], result.shape[-1])
+        out = b.new_empty(shape, dtype=options.get("out_dtype") or gemm.a.dtype)
+    if (alpha := options.get("alpha")) not in (None, 1):
+        result *= alpha
+    if bias is not None and options.get("grad"):
+        bias_gradient = _bias_gradient(b, out.dtype)
+    elif bias is not None:
+        result += bias
+    if options.get("gelu") and options.get("grad"):
+        before = options["gelu_in"].reshape(result.shape).float()
+        result = torch.ops.aten.gelu_backward(result, before, approximate="tanh")
+    elif options.get("gelu"):
+        before_gelu = torch.empty_like(out).copy_(result.view(out.shape))
+        result = functional.gelu(result, approximate="tanh")
+    _write(out, result, options)
+    if (quantizer := options.get("quantization_params")) is not None:
+        out = quantizer(out)
+    return out, bias_gradient, before_gelu, options.get("extra_output")
 
 
-def _grouped_gemm(kernel: Kernel, *args: Any) -> Any:
-    a, turn_a, b, turn_b, outs, _, splits, biases, _, is_one_output, _, is_grad = args[:12]
-    gemm, accumulates = _GEMMS[turn_a, turn_b], args[14]
-    if not (call := _find_call(gemm, a, b)):
-        return kernel(*args)
-    with as_given(a[0].device), torch.no_grad():
-        for expert, out in enumerate(outs[0].split(list(splits)) if is_one_output else outs):
-            result, bias = _multiply(call, gemm, a[expert], b[expert], expert), biases[expert]
-            if bias.numel() and is_grad:
-                bias.copy_(_sum_rows(b[expert]))
-            elif bias.numel():
-                result += bias
-            _write(out, result, accumulates)
-    return biases
+def _grouped(call: SimulatedCall, gemm: TeGemm) -> Any:
+    options, outs = gemm.options, gemm.options["out"]
+    if options.get("single_output"):
+        outs = outs[0].split(list(options["m_splits"]))
+    biases = list(options["bias"]) if options.get("use_bias") else [None] * len(outs)
+    for index, (weight, a, b, out) in enumerate(
+        zip(gemm.weights, gemm.a, gemm.b, outs, strict=True)
+    ):
+        result = _multiply(call, gemm.kind, a, b, weight.expert)
+        if options.get("use_bias") and options.get("grad"):
+            biases[index] = _bias_gradient(b, out.dtype)
+        elif options.get("use_bias"):
+            result += biases[index]
+        _write(out, result, options)
+    return options["out"], biases, None
 
 
-def _fused_wgrad(kernel: Kernel, x: Tensor, gradient: Tensor, main_grad: Tensor) -> None:
+def _grouped_on_device(call: SimulatedCall, gemm: TeGemm) -> Any:
+    """The operands are GroupedTensors, whose sizes cost a wait for the device."""
+    options, sizes = gemm.options, gemm.b.first_dims.tolist()
+
+    def split(operand: Any, has_tokens: bool) -> list[Tensor]:
+        if isinstance(operand, list) or not has_tokens:
+            return operand if isinstance(operand, list) else expert_matrices(operand)
+        rows = operand.rowwise_data.view(operand.logical_shape)
+        return list(rows[: sum(sizes)].split(sizes))
+
+    is_wgrad, bias, scale = gemm.kind is Gemm.WGRAD, options.get("bias"), options.get("bias_scale")
+    operands = split(gemm.a, is_wgrad), split(gemm.b, True), split(options["out"], not is_wgrad)
+    for index, (weight, a, b, out) in enumerate(zip(gemm.weights, *operands, strict=True)):
+        result = _multiply(call, gemm.kind, a, b, weight.expert)
+        if bias is not None:
+            own, start = bias.rowwise_data.view(len(sizes), -1)[index], sum(sizes[:index])
+            result += own if scale is None else scale.view(-1, 1)[start : start + len(b)] * own
+        _write(out, result, options)
+    return options["out"]
+
+
+_REPLACEMENTS = {
+    "general_gemm": _single,
+    "general_grouped_gemm": _grouped,
+    "general_grouped_gemm_for_grouped_tensor": _grouped_on_device,
+}
+
+
+def _fused_wgrad(kernel: Callable[..., None], x: Tensor, gradient: Tensor, total: Tensor) -> None:
     """Apex's kernel, with which Megatron's own linear layers add their wgrad to `main_grad`."""
-    if not (call := _find_call(Gemm.WGRAD, [x], [gradient])):
-        kernel(x, gradient, main_grad)
-        return
-    with as_given(x.device), torch.no_grad():
-        main_grad += _multiply(call, Gemm.WGRAD, x, gradient)
-
-
-def _delay_wgrad(put: Kernel, store: Any, tensors: Any, wgrad: Kernel) -> None:
-    """TransformerEngine may keep a wgrad for `backward_dw`, which runs outside autograd."""
-    for member in KERNELS.members:
-        wgrad = member.delayed(wgrad)
-    put(store, tensors, wgrad)
+    for thread in FUSED_WGRAD.members:
+        backward = thread.replay and thread.replay.custom_backward
+        if backward and _changes(call := backward.take(Gemm.WGRAD), Gemm.WGRAD):
+            with as_given(x.device), torch.no_grad():
+                total += _multiply(call, Gemm.WGRAD, x, gradient)
+            return
+    kernel(x, gradient, total)
 
 
 @contextlib.contextmanager
-def _standing_in_front() -> Iterator[None]:
-    extension = sys.modules.get("transformer_engine_torch")
+def _replacing_apex() -> Iterator[None]:
     megatron = sys.modules.get("megatron.core.tensor_parallel.layers")
     apex = getattr(megatron, "fused_weight_gradient_mlp_cuda", None)
-    replacements: list[tuple[Any, str, Kernel]] = [
-        (extension, "generic_gemm", _generic_gemm),
-        (extension, "te_general_grouped_gemm", _grouped_gemm),
-        (apex, "wgrad_gemm_accum_fp32", _fused_wgrad),
-        (apex, "wgrad_gemm_accum_fp16", _fused_wgrad),
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, replacement in replacements:
-            if kernel := getattr(owner, name, None):
-                stack.enter_context(patched(owner, name, functools.partial(replacement, kernel)))
-        common = sys.modules.get("transformer_engine.pytorch.module._common")
-        if store := getattr(common, "WeightGradStore", None):
-            put = store.put
-            stack.enter_context(patched(store, "put", lambda *args: _delay_wgrad(put, *args)))
+    with contextlib.ExitStack() as undo:
+        for name in ("wgrad_gemm_accum_fp32", "wgrad_gemm_accum_fp16") if apex else ():
+            replacement = functools.partial(_fused_wgrad, getattr(apex, name))
+            undo.enter_context(patched(apex, name, replacement))
         yield
 
 
-KERNELS = SharedPatch[KernelCalls](_standing_in_front)
+FUSED_WGRAD = SharedPatch[SimulatorThread](_replacing_apex)

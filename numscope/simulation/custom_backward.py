@@ -13,12 +13,8 @@ from numscope.simulation.replacements import as_stored
 from numscope.tracing.adapters import MEGATRON, ZERO3, LinearAdapter
 from numscope.tracing.stack import Frame
 
-# Megatron's router multiplies with TransformerEngine's kernel or with torch, by their versions.
+# Megatron's router, where it multiplies through torch.
 _ROUTER = "RouterGatingLinearFunction"
-_KERNEL_FUNCTIONS = (
-    *("_Linear", "_LayerNormLinear", "_LayerNormMLP", "_GroupedLinear"),
-    *("_OperationFuserAutogradFunction", _ROUTER),
-)
 
 
 class CustomBackward:
@@ -68,34 +64,11 @@ class CustomBackward:
         return Gemm.WGRAD if is_wgrad else None
 
 
-class KernelBackward:
-    """The backward pass of one of TransformerEngine's Functions, which may hold several products.
-
-    It goes through them from the last. One that checkpoints itself first repeats its fprops.
-    """
-
-    def __init__(self, calls: Sequence[SimulatedCall]) -> None:
-        trained = [call for call in calls if not call.is_frozen or len(calls) == 1]
-        self._module = calls[0].key.module
-        self._due = {Gemm.FPROP: [*calls][::-1], Gemm.DGRAD: [*calls], Gemm.WGRAD: trained}
-
-    def take(self, gemm: Gemm) -> SimulatedCall:
-        """Note that the GEMM is run now, and return its call."""
-        if not self._due[gemm]:
-            raise refusal(self._module, f"its backward pass has a {gemm} that is not known")
-        return self._due[gemm].pop()
-
-
-def find_kernel_backward(name: str, calls: list[SimulatedCall]) -> KernelBackward | None:
-    is_known = name in _KERNEL_FUNCTIONS and all(call.in_kernel for call in calls)
-    return KernelBackward(calls) if is_known else None
-
-
 def find_custom_backward(
     name: str, frame: Frame | None, calls: list[SimulatedCall], wanted: Sequence[bool]
 ) -> CustomBackward | None:
     """Recognize a Function by its `name`. `wanted` says which of its arguments need a gradient."""
-    if len(calls) != 1 or not calls[0].is_active or calls[0].in_kernel:
+    if len(calls) != 1 or not calls[0].is_active:
         return None
     adapter, weight = frame and frame.layer.adapter, None
     is_megatron = name.startswith(MEGATRON.nodes)

@@ -19,16 +19,12 @@ from torch.autograd.graph import Node
 from numscope.formats import Gemm
 from numscope.simulation.calls import SimulatedCall
 from numscope.simulation.checks import refusal
-from numscope.simulation.custom_backward import (
-    CustomBackward,
-    KernelBackward,
-    find_custom_backward,
-    find_kernel_backward,
-)
+from numscope.simulation.custom_backward import CustomBackward, find_custom_backward
 from numscope.tracing import torch_private
 from numscope.tracing.layers import Layer
 from numscope.tracing.runtime import SharedPatch, patched
 from numscope.tracing.stack import ModuleStack, ThreadState
+from numscope.tracing.te.gemms import TE_NODES
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +40,6 @@ class BackwardRun:
     # False while it may be a backward pass that its author wrote out, and runs nothing again.
     recomputes: bool
     custom_backward: CustomBackward | None = None
-    kernel_backward: KernelBackward | None = None
 
 
 class SimulatorThread(ThreadState):
@@ -130,6 +125,8 @@ def _find_node(kind: type, result: Any) -> Node | None:
 def _hook_function(
     kind: type, node: Node, position: _ForwardPosition, calls: list[SimulatedCall]
 ) -> None:
+    if node.name() in TE_NODES and all(call.by_te for call in calls):
+        return
     name, wanted = kind.__name__, tuple(getattr(node, "needs_input_grad", ()))
     entered: list[tuple[BackwardRun, contextlib.ExitStack]] = []
 
@@ -138,7 +135,6 @@ def _hook_function(
             # Megatron has run this one's forward pass again already, in a hook.
             name == "CheckpointWithoutOutputFunction",
             find_custom_backward(name, position.frame, calls, wanted),
-            find_kernel_backward(name, calls),
         )
         entered.append((replay, stack := contextlib.ExitStack()))
         stack.enter_context(position.replaying(replay))
@@ -148,7 +144,7 @@ def _hook_function(
         stack.close()
         if replay.custom_backward:
             replay.custom_backward.check_complete()
-        elif not (replay.recomputes or replay.kernel_backward):
+        elif not replay.recomputes:
             for call in calls:
                 if call.recipes.keys() - {Gemm.FPROP} or call.stored:
                     why = f"it runs inside {name}, whose backward pass is its own"

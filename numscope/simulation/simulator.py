@@ -15,9 +15,8 @@ from numscope.formats.schemes import NO_ROUNDING
 from numscope.simulation.calls import LOOKUP, CallKey, SimulatedCall, SimulationState
 from numscope.simulation.checks import check_finished, check_plan, refusal
 from numscope.simulation.choices import SchemeChoices
-from numscope.simulation.compiled_gemms import KERNELS
+from numscope.simulation.compiled_gemms import FUSED_WGRAD, round_te_gemms
 from numscope.simulation.coverage import Coverage
-from numscope.simulation.kernel_calls import KernelCalls
 from numscope.simulation.mode import SwapMode
 from numscope.simulation.replays import REPLAYS, CallLink, SimulatorThread
 from numscope.tracing import torch_private
@@ -25,6 +24,7 @@ from numscope.tracing.clock import StepClock, StepListener
 from numscope.tracing.error_log import ErrorLog
 from numscope.tracing.layers import Layer, Layers
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack
+from numscope.tracing.te.weights import runs_te_gemms
 
 _OWN_RECIPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _installed: list["Simulator"] = []
@@ -34,7 +34,7 @@ class Simulator(StepListener, ModuleListener):
     def __init__(self, chunks: Sequence[nn.Module], plan: Plan, naming: Settings) -> None:
         self.choices, layers = SchemeChoices(plan), Layers(chunks, naming)
         _check_not_simulated(layers)
-        check_plan(layers, self.choices, is_stage=naming.first_layer is not None)
+        check_plan(layers, self.choices, naming.first_layer is not None or _is_part(layers))
         self._errors, self.thread = ErrorLog(strict=True), SimulatorThread()
         self.state, self.coverage = SimulationState(), Coverage(self.choices, self._errors)
         self.clock = StepClock(chunks, self._errors, optimizer_only=True)
@@ -42,7 +42,6 @@ class Simulator(StepListener, ModuleListener):
         self._has_run, self._training_passes = False, 0
         self._must_check_steps = plan.has_step_ranges
         self._told = WeakSet[Session]()
-        self._kernel_calls = KernelCalls(self.thread, self._issue)
         self.clock.listeners.append(self)
         self.stack.listeners.append(self)
         self.clock.go_to(naming.start_step or 0)
@@ -50,7 +49,7 @@ class Simulator(StepListener, ModuleListener):
         # With no module hook at all, `none` cannot change a bit.
         if not plan.is_empty:
             REPLAYS.join(self.stack)
-            KERNELS.join(self._kernel_calls)
+            FUSED_WGRAD.join(self.thread)
             self.stack.open(SwapMode(self.thread, self.choices, self.coverage, self._issue))
 
     def remove(self) -> None:
@@ -59,7 +58,7 @@ class Simulator(StepListener, ModuleListener):
             self.clock.close()
             self.stack.close()
             REPLAYS.leave(self.stack)
-            KERNELS.leave(self._kernel_calls)
+            FUSED_WGRAD.leave(self.thread)
             self._review()
 
     def sessions(self) -> list[Session]:
@@ -109,6 +108,8 @@ class Simulator(StepListener, ModuleListener):
             frame.at_exit.append(lambda _: check_finished(frame, self.choices, self.coverage, args))
         elif self.thread.replay:
             self.thread.replay.recomputes |= torch.is_grad_enabled()
+        if runs_te_gemms(frame.layer):
+            round_te_gemms(self.stack, frame, self._issue)
         frame.pushed_mode = self.stack.push_mode()
 
     def _review(self) -> None:
@@ -137,6 +138,13 @@ class Simulator(StepListener, ModuleListener):
                 "Use torch.utils.checkpoint, drop stochastic rounding and delayed scaling",
             )
         return call
+
+
+def _is_part(layers: Layers) -> bool:
+    """Return whether Megatron has put some of the model's layers or experts on other ranks."""
+    configs = [getattr(root.module, "config", None) for root in layers.roots]
+    sizes = ("pipeline_model_parallel_size", "expert_model_parallel_size")
+    return any(getattr(config, size, 1) > 1 for config in configs for size in sizes)
 
 
 def _check_not_simulated(layers: Layers) -> None:

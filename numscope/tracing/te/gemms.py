@@ -29,7 +29,7 @@ _TE, _EXTENSION = "transformer_engine.pytorch", "transformer_engine_torch"
 _CALLERS = (f"{_TE}.module.", f"{_TE}.ops.", "megatron.core.extensions.transformer_engine")
 _FUNCTIONS = ("general_gemm", "general_grouped_gemm", "general_grouped_gemm_for_grouped_tensor")
 _KINDS = {"TN": Gemm.FPROP, "NN": Gemm.DGRAD, "NT": Gemm.WGRAD}
-_NODES = (
+TE_NODES = (
     *("_LinearBackward", "_LayerNormLinearBackward", "_LayerNormMLPBackward"),
     *("_GroupedLinearBackward", "_OperationFuserAutogradFunctionBackward"),
     "RouterGatingLinearFunctionBackward",
@@ -54,6 +54,8 @@ class TeGemm(NamedTuple):
     options: dict[str, Any]
     # True for an fprop that the module's own backward pass runs again.
     repeated: bool = False
+    # Computes a GEMM like this one as training does, rounded if it is simulated, and unobserved.
+    compute: Any = None
 
 
 # It returns what TransformerEngine's function would. Its second argument runs that function.
@@ -122,7 +124,9 @@ def follow(
     def mark_nodes(output: Any) -> None:
         tensors = output if isinstance(output, tuple | list) else [output]
         lasts = (getattr(tensor, "grad_fn", None) for tensor in tensors)
-        nodes = {n for last in lasts for n in nodes_since(last, frame.since) if n.name() in _NODES}
+        nodes = {
+            n for last in lasts for n in nodes_since(last, frame.since) if n.name() in TE_NODES
+        }
         for node in sorted(nodes, key=torch_private.sequence_number, reverse=True):
             own = [p for p in numbers if numbers[p] > torch_private.sequence_number(node)]
             # A module within a sequence has marked its own nodes.
@@ -147,7 +151,6 @@ def results(gemm: TeGemm, returned: Any) -> list[Any]:
 
 def run_alone(gemm: TeGemm) -> list[Any]:
     """Run the product again into new memory, with nothing added to it and no communication."""
-    function = getattr(sys.modules[f"{_TE}.cpp_extensions.gemm"], gemm.function)
     kept = ("layout", "grad", "out_dtype", "m_splits", "use_split_accumulator", "workspace")
     options = {name: value for name, value in gemm.options.items() if name in kept}
     a, b = (
@@ -157,11 +160,11 @@ def run_alone(gemm: TeGemm) -> list[Any]:
     if gemm.function == "general_gemm":
         if (out := gemm.options.get("out")) is not None:
             options["out_dtype"] = out.dtype
-        return [function(a, b, **options)[0]]
+        return [gemm.compute(gemm._replace(a=a, b=b, options=options))[0]]
     outs = [torch.zeros_like(out) for out in results(gemm, None)]
     if gemm.function == "general_grouped_gemm":
         options["quantization_params"] = [None] * len(outs)
-    function(a, b, out=outs, **options)
+    gemm.compute(gemm._replace(a=a, b=b, options=options | {"out": outs}))
     return outs
 
 
@@ -193,20 +196,31 @@ def _running_call(stack: ModuleStack) -> tuple[FollowedCall | None, bool]:
     return (_marks(node).get(stack) if node else None), True
 
 
-def _dispatch(
-    stacks: list[ModuleStack], name: str, function: Any, a: Any, b: Any, options: dict[str, Any]
-) -> Any:
-    """Let the first stack that follows this GEMM handle it, and proceed to the others."""
-    for index, stack in enumerate(stacks):
+def _dispatch(name: str, function: Any, a: Any, b: Any, options: dict[str, Any]) -> Any:
+    """Send a GEMM through the handler of each stack that follows it.
+
+    A stack that only looks comes first, so that it sees the operands before any rounding.
+    """
+
+    def run(gemm: TeGemm) -> Any:
+        return function(gemm.a, gemm.b, **gemm.options)
+
+    def through(handler: Handler, own: TeGemm, proceed: Any, gemm: TeGemm) -> Any:
+        return handler(own._replace(a=gemm.a, b=gemm.b, options=gemm.options), proceed)
+
+    proceed: Any = run
+    compute, gemm = proceed, None
+    for stack in sorted(_wrappers.members, key=lambda stack: not stack.replaces_ops):
         try:
             found = _identify(stack, name, a, b, options)
         except Exception as error:
             stack.errors.failed(error)
             continue
         if found:
-            rest = functools.partial(_dispatch, stacks[index + 1 :], name, function)
-            return found[0](found[1], lambda gemm, rest=rest: rest(gemm.a, gemm.b, gemm.options))
-    return function(a, b, **options)
+            gemm = found[1]._replace(compute=compute)
+            proceed = functools.partial(through, found[0], gemm, proceed)
+            compute = proceed if stack.replaces_ops else compute
+    return proceed(gemm) if gemm else function(a, b, **options)
 
 
 def _identify(
@@ -244,9 +258,7 @@ def _wrap_gemm(name: str, function: Any, names: list[str]) -> Any:
     @functools.wraps(function)
     def gemm(*args: Any, **kwargs: Any) -> Any:
         options = dict(zip(names, args, strict=False)) | kwargs
-        # A stack that only looks comes first, so that it sees the operands before any rounding.
-        stacks = sorted(_wrappers.members, key=lambda stack: stack.replaces_ops)
-        return _dispatch(stacks, name, function, options.pop("A"), options.pop("B"), options)
+        return _dispatch(name, function, options.pop("A"), options.pop("B"), options)
 
     return gemm
 
