@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as functional
-from einops import rearrange
 from torch import nn
 
 
@@ -47,6 +46,8 @@ class Form:
 
 
 def stacked(how, tensor):
+    from einops import rearrange
+
     return rearrange(tensor, how) if isinstance(how, str) else how(tensor)
 
 
@@ -79,7 +80,7 @@ def convolution(x_shape, weight_shape, groups=1, overlaps=True, **options):
 
     def by_group(y):
         y = y if len(x_shape) == len(weight_shape) else y[None]
-        return rearrange(y, "b (g f) ... -> g (b ...) f", g=groups)
+        return stacked("b g f ... -> g (b ...) f", y.unflatten(1, (groups, -1)))
 
     def patches(x):
         # A kernel with a single 1 copies one value of each patch.

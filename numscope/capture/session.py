@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from numscope.capture import raw, termination
+from numscope.capture.compiled.cuda_graphs import CudaGraphs
 from numscope.capture.compiled.graphs import COMPILED_GRAPHS
 from numscope.capture.coverage import WeightCoverage, list_coverage
 from numscope.capture.output.admission import RunRequester
@@ -35,6 +36,7 @@ from numscope.errors import InputError
 from numscope.health.monitor import Monitor
 from numscope.health.rules import TrendDetector, watched_recipes
 from numscope.kernels.backend import check_tensor
+from numscope.kernels.transfer import is_recording
 from numscope.schema.jobs import Admission
 from numscope.schema.naming import ModulePlace
 from numscope.schema.records import Run
@@ -99,6 +101,7 @@ class Session:
             clock.listeners.append(self._prober)
         stack.open(TapMode(stack.thread, recorder, monitor.count_product))
         COMPILED_GRAPHS.join(self._passes)
+        self._cuda_graphs = CudaGraphs(self._passes)
         self.has_run = False
         # Called with the first step's number, once the run is open.
         self.on_run: Callable[[int], None] = lambda step: None
@@ -127,6 +130,8 @@ class Session:
         return not self.clock.closed
 
     def log(self, scalars: Mapping[str, Any]) -> None:
+        if self._is_in_graph("log"):
+            return
         with self.clock.lock, torch_private.Isolated():
             for name, value in scalars.items():
                 copy = scalar_copy(value, f"log({name}=...)")
@@ -135,7 +140,7 @@ class Session:
             self._saver.keep_saved()
 
     def record(self, name: str, tensor: torch.Tensor) -> None:
-        if not self.records_here:
+        if not self.records_here or self._is_in_graph("record"):
             return
         if not isinstance(name, str):
             raise InputError("record takes a name, then the tensor: cap.record('logits', logits).")
@@ -180,6 +185,8 @@ class Session:
         return list_coverage(self.stack.layers, self._recorder.multiplied, missed, waiting)
 
     def flush(self) -> None:
+        if is_recording():
+            raise InputError("flush waits for the GPU. Call it outside a CUDA graph's recording.")
         if self.has_run and not self.clock.closed:
             with self.clock.lock:
                 self._saver.settle()
@@ -207,6 +214,12 @@ class Session:
                 self._run_last_checks(error)
             elif error is None:
                 log.warning("numscope: capture closed before the model ran: NOTHING IS STORED.")
+
+    def _is_in_graph(self, method: str) -> bool:
+        if found := is_recording():
+            message = f"cap.{method} STORES NOTHING inside a CUDA graph. Call it after the replay."
+            self._errors.notice("graph_not_captured", message, once=method)
+        return found
 
     def _is_ready(self) -> bool:
         termination.wait_for_signal()
@@ -281,6 +294,7 @@ class Session:
             self._prober.close()
         self.monitor.detach()
         COMPILED_GRAPHS.leave(self._passes)
+        self._cuda_graphs.close()
 
 
 def open_sessions(layers: Layers) -> list[Session]:

@@ -1,13 +1,64 @@
 """Brings results from a device to the host through pinned buffers, so training never waits."""
 
+import contextlib
 import functools
 import threading
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
 # Each loose number takes an allocation of 512 bytes on a GPU.
 _PACK_FROM = 4096
+
+
+class Recordings:
+    """Keeps our copies and the recording of a CUDA graph apart.
+
+    A recording fails if any thread of the process waits for an event or pins memory during it.
+    """
+
+    def __init__(self) -> None:
+        # What stands for each recording in progress, with its thread.
+        self.current: dict[Any, int] = {}
+        self._copying, self._changed = 0, threading.Condition()
+
+    @contextlib.contextmanager
+    def during(self, recording: Any) -> Iterator[None]:
+        """Wait for the copies that have begun, and hold others back until the block ends."""
+        try:
+            with self._changed:
+                self.current = self.current | {recording: threading.get_ident()}
+                self._changed.wait_for(lambda: not self._copying)
+            yield
+        finally:
+            with self._changed:
+                self.current = {k: v for k, v in self.current.items() if k is not recording}
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def between(self) -> Iterator[None]:
+        """Wait until no other thread records, and let none begin before the block ends."""
+        with self._changed:
+            self._changed.wait_for(lambda: {*self.current.values()} <= {threading.get_ident()})
+            self._copying += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._copying -= 1
+                self._changed.notify_all()
+
+
+RECORDINGS = Recordings()
+
+
+def is_recording() -> bool:
+    """Return whether a kernel that is queued now would go into a CUDA graph, or warm one up."""
+    return bool(RECORDINGS.current) or (
+        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    )
 
 
 @functools.cache
@@ -37,13 +88,19 @@ class Transfer:
     def fetch(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self._filled is None:
             return tuple(tensor.cpu() for tensor in tensors)
+        with RECORDINGS.between():
+            return self._copy(self._filled, tensors)
+
+    def _copy(
+        self, filled: torch.cuda.Event, tensors: tuple[torch.Tensor, ...]
+    ) -> tuple[torch.Tensor, ...]:
         stream = _side_stream(self._device)
         # A blocking event lets this thread sleep, where a plain one would spin on a core.
         copied = torch.cuda.Event(blocking=True)
         # A new thread's device is GPU 0. Leaving the stream alone would switch back to that, which
         # from CUDA 12 on makes a context there, for every rank. Leaving the device makes none.
         with torch.cuda.device(self._device), torch.cuda.stream(stream):
-            stream.wait_event(self._filled)
+            stream.wait_event(filled)
             pinned = [
                 torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=True) for t in tensors
             ]

@@ -31,7 +31,8 @@ def as_stored(call: SimulatedCall, weight: Tensor, transposed: bool) -> Tensor:
 
 
 def linear(call: SimulatedCall, found: Linear, addend: Tensor | None) -> Tensor:
-    weight = as_stored(call, found.matrix, found.transposed)
+    matrix = found.decode(found.matrix).to(found.x.dtype) if found.decode else found.matrix
+    weight = as_stored(call, matrix, found.transposed)
     x, weight, *bias = autocast(found.x, weight, *([] if addend is None else [addend]))
     right = weight if found.transposed else weight.t()
     return SimulatedProduct.apply(x, right, bias[0] if bias else None, call, None, False)

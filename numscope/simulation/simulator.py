@@ -12,6 +12,7 @@ from numscope.config.plan import Plan
 from numscope.config.settings import Settings
 from numscope.errors import InputError
 from numscope.formats.schemes import NO_ROUNDING
+from numscope.kernels.transfer import is_recording
 from numscope.simulation.calls import LOOKUP, CallKey, SimulatedCall, SimulationState
 from numscope.simulation.checks import check_finished, check_plan, refusal
 from numscope.simulation.choices import SchemeChoices
@@ -127,6 +128,9 @@ class Simulator(StepListener, ModuleListener):
             scheme = NO_ROUNDING
         turn = self.state.next_turn(key, step, thread.training)
         call = SimulatedCall(key, scheme, stored, self.state, turn)
+        if call.is_active and is_recording():
+            why = "a CUDA graph would replay one step's recipes, scales and noise on every step"
+            raise refusal(key.module, why, "Turn CUDA graphs off")
         # In a backward pass too, so that the Function that makes the call finds it.
         thread.record(call)
         if not torch_private.in_backward():

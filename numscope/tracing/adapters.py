@@ -58,8 +58,9 @@ MEGATRON = LinearAdapter(
     visible=True,
     fused_wgrad=("gradient_accumulation_fusion", "grad_output_buffer"),
 )
-# DeepSpeed's ZeRO-3 puts this in place of `F.linear`, under any module.
-ZERO3 = LinearAdapter(("LinearFunctionForZeroStage3",), visible=True)
+# These stand in for `F.linear` under any module: DeepSpeed's ZeRO-3, and QLoRA in torchao and in
+# bitsandbytes.
+ZERO3 = LinearAdapter(("LinearFunctionForZeroStage3", "LinearNF4", "MatMul4Bit"), visible=True)
 _TE, _TE_OPS = "transformer_engine", "transformer_engine.pytorch.ops"
 _TE_MODULE = LinearAdapter(te=True, fused_wgrad=("fuse_wgrad_accumulation",))
 _TE_OP = LinearAdapter(te=True, op=True)

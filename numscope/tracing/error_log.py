@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from numscope.kernels.transfer import is_recording
 from numscope.tracing.torch_private import uncompiled
 
 log = logging.getLogger("numscope")
@@ -76,12 +77,16 @@ class ErrorLog:
     def guarded(
         self, function: Callable[..., Any], module: str | None = None
     ) -> Callable[..., None]:
-        """Wrap a hook so that it cannot raise, and returns None, which torch takes as no change."""
+        """Wrap a hook so that it cannot raise, and returns None, which torch takes as no change.
+
+        While a CUDA graph is recorded it does nothing, as its kernels would become the graph's.
+        """
 
         @uncompiled
         def call(*args: Any) -> None:
             try:
-                function(*args)
+                if not is_recording():
+                    function(*args)
             except Exception as error:
                 self.failed(error, module)
 

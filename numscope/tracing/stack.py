@@ -19,6 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from numscope.errors import InputError
+from numscope.kernels.transfer import is_recording
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall, MicroBatch
 from numscope.tracing.clock import StepClock, StepListener
@@ -180,7 +181,9 @@ class ModuleStack(StepListener):
     @never_compiled
     def before_module(self, module: nn.Module, args: tuple[Any, ...], depth: int = 1) -> None:
         """The pre-hook. `depth` counts the Python frames up to torch's call of the module."""
-        if not self.replaces_ops and (is_compiling() or compiler_callback() is not None):
+        if not self.replaces_ops and (
+            is_compiling() or compiler_callback() is not None or is_recording()
+        ):
             return
         if self.only not in (None, self):
             return
@@ -200,7 +203,9 @@ class ModuleStack(StepListener):
 
     @never_compiled
     def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if not self.replaces_ops and (is_compiling() or compiler_callback() is not None):
+        if not self.replaces_ops and (
+            is_compiling() or compiler_callback() is not None or is_recording()
+        ):
             return
         frame = self.thread.frame
         if frame is None or frame.layer.module is not module:

@@ -23,6 +23,8 @@ class OperandView(NamedTuple):
     loss_scale: torch.Tensor | None = None
     # Whether the product's node keeps this weight, so that its score need not.
     is_saved: bool = False
+    # Whether it was dequantized for this product, so that keeping it would take new memory.
+    is_dequantized: bool = False
     # Makes the GEMM's matrix of an einsum's or a convolution's tensor, or its rows in a `span`.
     arrange: Callable[..., torch.Tensor] | None = None
     # The rows to arrange at a time, if all would take far more memory than the tensor does.

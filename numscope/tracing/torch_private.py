@@ -199,6 +199,9 @@ def can_dequantize(tensor: Any) -> bool:
 
 def unwrapped(wrapper: Any) -> torch.Tensor:
     """Return the values of a tensor subclass, or the subclass itself if they cannot be read."""
+    if hasattr(wrapper, "get_original_weight"):
+        # torchao's NF4Tensor, whose `dequantize` does something else.
+        return wrapper.get_original_weight()
     if can_dequantize(wrapper):
         return wrapper.dequantize()
     # torchao's training wrappers hold one tensor, the weight in its own dtype.
@@ -251,6 +254,10 @@ def flat_slices(wrapper: Any) -> list[tuple[torch.Tensor, int, int]]:
 @_needed
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_called_by_inductor() -> bool:
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("torch._inductor")
 
 
 def hook_kwargs(depth: int) -> dict[str, Any]:

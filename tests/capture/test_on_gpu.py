@@ -1,13 +1,18 @@
 """What only a GPU can show. It needs no package but torch, Triton, NumPy and pytest."""
 
+import time
+
 import pytest
 import torch
 
 from numscope.capture import Capture, MemorySink
+from numscope.capture.taps import rearranged
 from numscope.cli.demo.model import ByteLlama
 from numscope.config.settings import Settings
 from numscope.kernels.selection import backend_for
+from tests.capture import graphed
 from tests.kernels.engines import REFERENCE, assert_same_record, engine_named, heavy_tailed
+from tests.products import FORMS, random
 
 pytestmark = [
     pytest.mark.gpu,
@@ -63,6 +68,56 @@ def test_watching_and_scoring_keep_the_bits_and_never_wait():
     [norm] = [s.value for s in sink.scalars if (s.name, s.step) == ("grad_norm", 2)]
     rows = [r.summary.l2 for r in sink.tensors if (r.site.role, r.site.step) == ("param_grad", 2)]
     assert norm == pytest.approx(sum(l2**2 for l2 in rows) ** 0.5, rel=1e-5)
+
+
+@pytest.mark.parametrize("part", graphed.HIDDEN)
+def test_cuda_graphs_are_recorded_as_without_capture_and_their_layers_missed(part):
+    model, sink = graphed.model_on("cuda"), MemorySink()
+    settings = Settings(store=sink, every=1, watch=True, strict=True)
+    # torch asks that the steps before a recording run on a stream of their own.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        plain = graphed.train(graphed.model_on("cuda"), part)
+        with Capture([model], settings) as cap:
+            assert all(map(torch.equal, graphed.train(model, part, log=cap.log), plain))
+    graphed.check(sink, part)
+
+
+def test_the_writer_does_not_fail_a_long_recording():
+    sink, x = MemorySink(), torch.ones(256, 256, device="cuda")
+    with Capture([graphed.model_on("cuda")], Settings(store=sink, strict=True)) as cap:
+        for _ in range(100):
+            cap.record("x", x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="global"):
+            # The writer wakes several times, and has records to fetch.
+            time.sleep(1)
+            doubled = 2 * x
+        graph.replay()
+    assert torch.equal(doubled, x + x)
+    assert [record.summary.amax for record in sink.tensors] == [1] * 100
+
+
+@pytest.mark.parametrize("name", ["patch embedding", "conv3d", "einsum into heads"])
+def test_a_convolution_or_an_einsum_keeps_the_bits_and_never_waits(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(rearranged, "MIN_PIECE", 1)
+    form, sink = FORMS[name], MemorySink()
+    model, x = form.build().cuda(), random(0, 8, *form.x_shape[1:]).cuda().requires_grad_()
+
+    def gradients():
+        return torch.autograd.grad(model(x).square().sum(), (x, model.weight))
+
+    plain = gradients()
+    with Capture([model], Settings(store=sink, every=1, strict=True)):
+        gradients()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            captured = gradients()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, captured, plain))
+    assert sink.missed == []
+    assert {score.gemm for score in sink.sensitivity if score.score} == {"fprop", "dgrad", "wgrad"}
 
 
 def test_indices_past_32_bits():

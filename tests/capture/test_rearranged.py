@@ -1,11 +1,31 @@
 """An einsum, a convolution or a weight on the left is recorded as the linear layers that it is."""
 
+import contextlib
+
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from tests.capture.loops import LINEAR_ROLES, captured, captured_identically, find, values_of
-from tests.products import FORMS, as_linear_layers
+import numscope
+from numscope import capture
+from numscope.analysis.precision.scores.gemms import read_scores
+from numscope.capture.taps import rearranged
+from numscope.store.read.store import open_run
+from numscope.tracing.gemms.layouts import Matrices
+from tests.capture.loops import (
+    LINEAR_ROLES,
+    captured,
+    captured_identically,
+    find,
+    tokens,
+    train,
+    value,
+    values_of,
+)
+from tests.products import FORMS, as_linear_layers, random
 
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 RECIPES = ["mxfp4", "fp8"]
 
 
@@ -43,3 +63,139 @@ def test_roles_errors_and_scores_equal_those_of_linear_layers(name):
         assert len(scores_of(wanted, "")) == 3 * len(RECIPES) * 6
         # Only the first layer that backward reaches draws a larger sample of tokens.
         assert scores_of(sink, "", expert) == pytest.approx(scores_of(wanted, ""), rel=1e-4)
+
+
+def test_overlapping_patches_give_the_inputs_whole_gradient_with_channels_last():
+    form = FORMS["conv1d, strided"]
+    with captured(model := form.build(), raw=True, recipes=[]) as sink:
+        x, _, _ = form.run(model)
+    assert torch.equal(value(sink, "", "grad_input"), x.grad.mT)
+
+
+def twice_then_in_place(model, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return model(x).relu_() + model(2 * x).relu_()
+
+
+WRAPS = {
+    "autocast": twice_then_in_place,
+    "checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False),
+    "reentrant": lambda model, x: checkpoint(model, x, use_reentrant=True),
+    "compiled": lambda model, x: torch.compile(model, backend="eager")(x),
+}
+
+
+@pytest.mark.parametrize("name", ["einsum into heads", "weight on the left", "conv1d, strided"])
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_each_call_has_its_own_gradients_and_score(name, wrap):
+    form = FORMS[name]
+
+    def run(model):
+        WRAPS[wrap](model, random(0, *form.x_shape).requires_grad_()).square().sum().backward()
+
+    torch.compiler.reset()
+    sink = captured_identically(form.build, run, raw=True, recipes=["fp8"])
+    for turn in range(1 + (wrap == "autocast")):
+        roles = {role: value(sink, "", role, micro_batch=turn) for role in LINEAR_ROLES}
+        assert {x.dtype for x in roles.values()} == {roles["output"].dtype}
+        x, weight, output, gradient, _, of_weight = (
+            x.flatten(0, -2).float() for x in roles.values()
+        )
+        assert (x @ weight.T - output).norm() < 0.01 * output.norm()
+        assert (gradient.T @ x - of_weight).norm() < 0.01 * of_weight.norm()
+        assert len([row for row in sink.sensitivity if row.micro_batch == turn and row.score]) == 3
+
+
+def test_a_large_convolution_is_unfolded_in_pieces_whose_figures_add_up(monkeypatch, tmp_path):
+    def run(name):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.Flatten(), nn.Linear(16384, 4))
+        with capture.attach(model, tmp_path, name, recipes=["mxfp4"], probe=True, strict=True):
+            model(random(0, 2, 16, 32, 32).requires_grad_()).square().sum().backward()
+        stored = open_run(numscope.open(tmp_path), name)
+        columns = "tensors.numel, l2, amax, tokens, error_energy"
+        errors = f"SELECT {columns} FROM tensors JOIN format_errors USING (tensor_id)"
+        where = "WHERE tensors.module = '0' AND tensors.role = 'input' ORDER BY axis"
+        return stored.rows(f"{errors} {where}"), read_scores(stored)[0]
+
+    whole, scores = run("whole")
+    sizes, of_group = [], Matrices.of_group
+
+    def noting(*args):
+        sizes.append((matrix := of_group(*args)).numel())
+        return matrix
+
+    monkeypatch.setattr(rearranged, "MIN_PIECE", 1)
+    monkeypatch.setattr(Matrices, "of_group", noting)
+    pieces, added_up = run("pieces")
+    assert len(whole) == 2
+    assert pieces == [pytest.approx(row) for row in whole]
+    # The probe's own pass keeps every layer's input whole.
+    assert sorted(sizes)[-2:] == [256 * 144, 2048 * 144]
+    for own, other in zip(added_up, scores, strict=True):
+        assert (own.flops, own.exact) == (other.flops, True)
+        assert own.damage["mxfp4"] == pytest.approx(other.damage["mxfp4"], rel=0.3)
+
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "intermediate_size": 48}
+TOKENS = {"input_ids": tokens(0), "labels": tokens(0)}
+IDS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
+# The head, the configuration, a batch, and the weights that are in no nn.Linear's own product.
+ARCHITECTURES = {
+    "vit": (
+        "ImageClassification",
+        SMALL | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4},
+        {"pixel_values": random(0, 4, 3, 16, 16), "labels": torch.tensor([0, 1, 1, 0])},
+        {"patch_embeddings.projection.weight": (64, 48, 32)},
+    ),
+    "whisper": (
+        "SpeechSeq2Seq",
+        {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 10, "vocab_size": 64}
+        | {
+            f"{side}coder_{key}": n
+            for side in ("en", "de")
+            for key, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))
+        }
+        | IDS,
+        {"input_features": random(0, 2, 8, 20), "labels": tokens(0)},
+        {"conv1.weight": (40, 24, 32), "conv2.weight": (20, 96, 32)},
+    ),
+    "mamba": (
+        "CausalLM",
+        {"hidden_size": 32, "num_hidden_layers": 1, "state_size": 4, "vocab_size": 64},
+        TOKENS,
+        {"dt_proj.weight": (24, 2, 64)},
+    ),
+    "xlnet": (
+        "CausalLM",
+        {"d_model": 32, "n_layer": 1, "n_head": 4, "d_inner": 48, "vocab_size": 64},
+        TOKENS,
+        {f"rel_attn.{name}": (24, 32, 32) for name in "qkvo"} | {"rel_attn.r": (48, 32, 32)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_real_architectures_have_no_missed_layer(name):
+    import transformers
+
+    head, options, batch, wanted = ARCHITECTURES[name]
+
+    def trained(start):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(name, **options)
+        model = getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
+        with start(model) as handle:
+            train(model, 1, 1, lambda *_: model(**batch).loss)
+        return handle, list(model.parameters())
+
+    sink = capture.MemorySink()
+    _, plain = trained(contextlib.nullcontext)
+    _, watched = trained(lambda model: capture.attach(model, sink, recipes=["fp8"], watch=True))
+    assert all(map(torch.equal, plain, watched))
+    assert sink.missed == []
+    sizes = {row.name: (row.tokens, row.in_features, row.out_features) for row in sink.sensitivity}
+    assert {end: sizes[key] for end in wanted for key in sizes if key.endswith(end)} == wanted
+    simulation, _ = trained(lambda model: numscope.simulate(model, "fp8"))
+    rounded = {each.module for each in simulation.coverage() if each.fprop == "fp8"}
+    assert rounded == {row.module for row in sink.sensitivity}

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from numscope.capture.compiled.cuda_graphs import note_modules
 from numscope.capture.compiled.replay import GraphReplay, find_obstacle
 from numscope.capture.coverage import multiplies_by_weight
 from numscope.capture.passes import CapturedPasses
 from numscope.capture.taps.tap import Tap
+from numscope.kernels.transfer import is_recording
 from numscope.tracing import torch_private
 from numscope.tracing.autograd import nodes_since
 from numscope.tracing.calls import LayerCall, MicroBatch
@@ -30,6 +32,11 @@ def _wrap(module: fx.GraphModule, compile_graph: Callable[[], Any]) -> Callable[
     compiled = compile_graph()
 
     def run(*args: Any) -> Any:
+        if is_recording():
+            known = [passes.stack.layers for passes in COMPILED_GRAPHS.members]
+            owners = (owner for layers in known for x in args for owner, _ in layers.owners(x))
+            note_modules(owner.module for owner in owners)
+            return compiled(*args)
         listening = [passes for passes in COMPILED_GRAPHS.members if passes.stack.is_following]
         if not listening:
             return compiled(*args)

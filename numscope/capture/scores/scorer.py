@@ -21,14 +21,12 @@ from numscope.schema.records import Event, Record
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
 from numscope.tracing.error_log import log
-from numscope.tracing.layers import is_codes
 from numscope.tracing.sharding import find_placement
 from numscope.tracing.tensors import (
     AS_GIVEN,
     OperandView,
     as_gemm_operand,
     as_matrix_operand,
-    is_wrapper,
     local,
 )
 
@@ -62,8 +60,6 @@ class Scorer:
         A score that cannot be made is left out, and readers count the layer as unscored.
         """
         assert call.operands is not None
-        if getattr(tensor, "is_cuda", False) and torch.cuda.is_current_stream_capturing():
-            return
         see = self._see_attention if call.kind == "attention" else self._see_linear
         try:
             see(call, call.operands, role, tensor, view, scale)
@@ -104,7 +100,7 @@ class Scorer:
             has_dgrad = (call.expert, "input") in kept and kept[call.expert, "input"][2]
             # A checkpoint means to free a cast or a computed weight too.
             held = None if view.is_saved else tensor
-            if held is not None and is_codes(call.parameter) and not is_wrapper(tensor):
+            if held is not None and view.is_dequantized:
                 held = self._holder.hold(tensor)
             kept[call.expert, role] = held, view
             if call.batch.probe and _is_trained(call) and call.parameter is not None:

@@ -27,10 +27,7 @@ def tap_linear(
     if is_plain and tap.call.operands is not None and saves_left_operand(output.grad_fn, since):
         tap = tap.replace(saved_rows=slice(None))
     tap.record("input", x, OperandView(output.dtype))
-    # A frozen weight is kept for dgrad. Once it is dequantized, a checkpoint means to free it.
-    nodes = nodes_since(output.grad_fn if is_plain and x.requires_grad else None, since)
-    is_saved = any(node.name().startswith(_KEEP_ONE_MATRIX) for node in nodes)
-    tap.record("weight", matrix, OperandView(output.dtype, found.transposed, is_saved=is_saved))
+    tap.record("weight", matrix, _weight_view(found, output, since, is_plain))
     tap.record("output", output)
 
     def record_gradients(of_output: Gradient, of_x: Gradient, of_matrix: Gradient) -> None:
@@ -42,11 +39,25 @@ def tap_linear(
     if is_wrapper(local(matrix)):
         # A quantized weight multiplies in its own way, so the op's inner nodes are not the GEMM's.
         hook_boundary(tap, output, since, gradient_edge(x), matrix, found.transposed)
-    elif layer.is_linear and frame.in_own_function:
-        # Without an adapter, any Function but ZeRO-3's is reported as unknown.
+    elif (layer.is_linear or found.weight.is_quantized) and frame.in_own_function:
+        # Without an adapter, any Function but those of `ZERO3` is reported as unknown.
         adapter = layer.adapter if isinstance(layer.adapter, LinearAdapter) else ZERO3
         shape = output_shape[-1], x_shape[-1]
         hook_function(frame, adapter, tap, since, shape)
     else:
         tap.miss_if_hidden(frame)
         tap.on_product(output.grad_fn, since, record_gradients)
+
+
+def _weight_view(found: Linear, output: torch.Tensor, since: int, is_plain: bool) -> OperandView:
+    dtype = output.dtype
+    if decode := found.decode:
+        return OperandView(arrange=lambda codes, _: decode(codes).to(dtype))
+    # A frozen weight is kept for dgrad too.
+    nodes = nodes_since(output.grad_fn if is_plain and found.x.requires_grad else None, since)
+    return OperandView(
+        dtype,
+        found.transposed,
+        is_saved=any(node.name().startswith(_KEEP_ONE_MATRIX) for node in nodes),
+        is_dequantized=found.weight.is_dequantized_as(found.matrix),
+    )

@@ -11,6 +11,7 @@ from numscope.capture.scores.operands import rereadable
 from numscope.capture.taps import attention, experts
 from numscope.capture.taps.linear import tap_linear
 from numscope.capture.taps.rearranged import tap_rearranged
+from numscope.kernels.transfer import is_recording
 from numscope.tracing import gemms, torch_private
 from numscope.tracing.stack import Frame, ObservingMode, ThreadState
 
@@ -47,7 +48,7 @@ class TapMode(ObservingMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         frame = self._thread.frame
-        if frame is None or frame.identify is None:
+        if frame is None or frame.identify is None or is_recording():
             return func(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
             with self:

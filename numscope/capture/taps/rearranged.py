@@ -41,7 +41,12 @@ def tap_rearranged(
             one.record(role, tensor, OperandView(dtype, arrange=arrange, **view))
 
     record("input", layout.input, x, spans=spans)
-    record("weight", layout.weight, found.matrix)
+    record(
+        "weight",
+        layout.weight,
+        found.matrix,
+        is_dequantized=found.weight.is_dequantized_as(found.matrix),
+    )
     record("output", layout.output, output)
     _on_result(tap, output, since, functools.partial(record, "grad_output", layout.output))
     for role, operand in (("grad_input", x), ("grad_weight", found.matrix)):

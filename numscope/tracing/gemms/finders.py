@@ -3,7 +3,9 @@
 A finder looks only at an op's arguments, so it can be asked before the op runs or after.
 """
 
+import functools
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +33,8 @@ class Linear(NamedTuple):
     matrix: Tensor
     # Whether the op takes the matrix as input × output features.
     transposed: bool
+    # If the op takes packed codes as `matrix`, this gives their values.
+    decode: Callable[[Tensor], Tensor] | None = None
 
 
 class Grouped(NamedTuple):
@@ -110,6 +114,15 @@ Finder = Callable[..., Found | None]
 def _linear(frame: Frame, input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Found | None:
     found = find_weight(frame, weight, may_be_derived=True) if weight.dim() == 2 else None
     return Linear(found, input, weight, transposed=False) if found else None
+
+
+def _bitsandbytes(frame: Frame, x: Tensor, *_: Any, **__: Any) -> Found | None:
+    codes = frame.layer.parameters.get("weight")
+    if codes is None or (state := getattr(codes, "quant_state", None)) is None:
+        return None
+    dequantize = sys.modules["bitsandbytes.functional"].dequantize_4bit
+    decode = functools.partial(dequantize, quant_state=state)
+    return Linear(Weight(frame.layer, "weight", codes), x, codes, False, decode)
 
 
 def tensor_operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -253,6 +266,7 @@ _FINDERS: dict[Any, Finder | None] = {
 }
 # Ops of libraries that need not be installed, by the end of their names.
 _FINDERS_BY_NAME: dict[str, Finder] = {
+    "gemm_4bit": _bitsandbytes,
     "grouped_mm": _grouped,
     "grouped_mm_fallback": _grouped,
     "flex_attention": lambda frame, *args, **_: AttentionKernel(args[:3]),

@@ -22,6 +22,14 @@ class Weight(NamedTuple):
     # Set for one expert's slice of a fused 3-D parameter.
     expert: int | None = None
 
+    @property
+    def is_quantized(self) -> bool:
+        held = self.parameter
+        return held is not None and (is_codes(held) or torch_private.can_dequantize(held))
+
+    def is_dequantized_as(self, matrix: Tensor) -> bool:
+        return self.is_quantized and type(matrix) is Tensor and not is_codes(matrix)
+
 
 def op_name(op: Any) -> str:
     return getattr(op, "__name__", "").removesuffix(".default").lstrip("_")

@@ -1,0 +1,165 @@
+"""A weight that is already quantized is captured and simulated as the values that it stands for."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as functional
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import numscope
+from tests.capture.loops import LINEAR_ROLES, captured, value
+from tests.products import random
+
+SIZE = 64
+
+
+class Dequantizing(nn.Module):
+    def __init__(self, multiply, buffers=(), **tensors):
+        super().__init__()
+        self.multiply = multiply
+        for name, tensor in tensors.items():
+            if name in buffers:
+                self.register_buffer(name, tensor)
+            else:
+                setattr(self, name, nn.Parameter(tensor, requires_grad=False))
+
+    def forward(self, x):
+        return self.multiply(self, x)
+
+
+def fp8_checkpoint():
+    def multiply(own, x):
+        scales = own.weight_scale_inv.repeat_interleave(32, 0).repeat_interleave(32, 1)
+        return functional.linear(x, own.weight.to(x) * scales)
+
+    codes = (100 * random(1, SIZE, SIZE)).to(torch.float8_e4m3fn)
+    return Dequantizing(multiply, weight=codes, weight_scale_inv=random(2, 2, 2).abs() / 100)
+
+
+def integers(*shape, dtype):
+    limits, generator = torch.iinfo(dtype), torch.Generator().manual_seed(0)
+    return torch.randint(limits.min, limits.max, shape, dtype=dtype, generator=generator)
+
+
+def like_gptq():
+    def multiply(own, x):
+        codes = own.qweight[:, None] >> torch.arange(0, 32, 4)[:, None] & 15
+        return x @ ((codes.view(2, 32, SIZE) - 8) * own.scales[:, None]).view(SIZE, SIZE)
+
+    tensors = {"qweight": integers(8, SIZE, dtype=torch.int32), "scales": random(2, 2, SIZE)}
+    return Dequantizing(multiply, tensors, **tensors)
+
+
+TABLE = random(3, 16)
+
+
+def looked_up_on_the_left():
+    def multiply(own, x):
+        halves = torch.stack([own.codes >> 4, own.codes & 15], -1)
+        return (TABLE[halves.long()].view(SIZE, SIZE) @ x.mT).mT
+
+    return Dequantizing(multiply, ["codes"], codes=integers(SIZE, SIZE // 2, dtype=torch.uint8))
+
+
+def linear():
+    torch.manual_seed(0)
+    return nn.Linear(SIZE, SIZE, bias=False)
+
+
+def torchao(config):
+    from torchao import quantization
+
+    quantization.quantize_(layer := linear(), getattr(quantization, config)())
+    return layer
+
+
+def torchao_nf4(in_function):
+    from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4, to_nf4
+
+    multiply = linear_nf4 if in_function else functional.linear
+    weight = to_nf4(linear().weight.data, 32, 16)
+    return Dequantizing(lambda own, x: multiply(x, own.weight), weight=weight)
+
+
+def bitsandbytes():
+    library = pytest.importorskip("bitsandbytes")
+    torch.manual_seed(0)
+    return library.nn.Linear4bit(SIZE, SIZE, bias=False, quant_type="nf4").to("cpu")
+
+
+LAYERS = {
+    "FP8 checkpoint": fp8_checkpoint,
+    "like GPTQ": like_gptq,
+    "looked up, on the left": looked_up_on_the_left,
+    "torchao int8": lambda: torchao("Int8WeightOnlyConfig"),
+    "torchao float8": lambda: torchao("Float8WeightOnlyConfig"),
+    "torchao NF4": lambda: torchao_nf4(in_function=False),
+    "torchao's linear_nf4": lambda: torchao_nf4(in_function=True),
+    "bitsandbytes": bitsandbytes,
+}
+
+
+def run(layer):
+    x = random(0, 2, 20, SIZE).requires_grad_()
+    (output := layer(x)).backward(random(4, *output.shape))
+    return output, x.grad
+
+
+def plain_twin(layer):
+    """The identity's product with a weight is that weight, whatever holds it."""
+    twin = linear().requires_grad_(False)
+    twin.weight.copy_(layer(torch.eye(SIZE).requires_grad_()).detach().T)
+    return twin
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_it_equals_a_frozen_linear_layer_of_its_values(name):
+    layer = LAYERS[name]()
+    twin, plain = plain_twin(layer), run(layer)
+    with captured(layer, raw=True, recipes=["mxfp4"], watch=True) as sink:
+        assert all(map(torch.equal, run(layer), plain))
+    with captured(twin, raw=True, recipes=["mxfp4"]) as wanted:
+        run(twin)
+    assert sink.missed == []
+    assert [weight.name for weight in sink.capture.coverage() if weight.captured] in (
+        ["weight"],
+        [],
+    )
+    for role in LINEAR_ROLES[:-1]:
+        torch.testing.assert_close(value(sink, "", role), value(wanted, "", role))
+    scores = [{row.gemm: row.score for row in each.sensitivity} for each in (sink, wanted)]
+    assert list(scores[0]) == ["fprop", "dgrad"]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
+    with numscope.simulate(layer, "mxfp4"), numscope.simulate(twin, "mxfp4"):
+        torch.testing.assert_close(rounded := run(layer), run(twin))
+    assert not any(map(torch.allclose, rounded, plain))
+
+
+def test_quantized_experts_are_told_apart():
+    def multiply(own, x):
+        return sum(x @ (own.codes[e].float() * own.scales[e]).T for e in (2, 0))
+
+    codes, scales = integers(3, SIZE, SIZE, dtype=torch.int8), random(2, 3, SIZE, 1)
+    layer = Dequantizing(multiply, codes=codes, scales=scales)
+    with captured(layer, raw=True, recipes=[]) as sink:
+        run(layer)
+    for expert in (0, 2):
+        weight = value(sink, "", "weight", expert=expert, name="codes")
+        assert torch.equal(weight, codes[expert] * scales[expert])
+
+
+def test_scores_let_a_checkpoint_free_the_dequantized_weight():
+    made = []
+
+    def multiply(own, x):
+        made.append(weakref.ref(weight := own.weight.float()))
+        return functional.linear(x, weight)
+
+    layer = Dequantizing(multiply, weight=integers(SIZE, SIZE, dtype=torch.int8))
+    with captured(layer, recipes=["mxfp4"]) as sink:
+        output = checkpoint(layer, random(0, 8, SIZE).requires_grad_(), use_reentrant=False)
+        assert made[0]() is None
+        output.square().sum().backward()
+    assert [row.gemm for row in sink.sensitivity if row.score] == ["fprop", "dgrad"]
