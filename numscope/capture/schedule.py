@@ -1,6 +1,7 @@
 """Chooses the steps to capture, and makes sure that each is recorded whole or stored as missed."""
 
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -131,8 +132,9 @@ class Schedule(StepListener):
     def after_update(self, optimizer: Optimizer, owns: bool) -> None:
         # An optimizer that a GradScaler skipped has had no `before_update`.
         self.before_update(optimizer, owns)
-        if self._settings.optimizer_state and self._parameters:
-            self._parameters.record_state(optimizer)
+        # ZeRO steps its optimizer once for each group.
+        if not self._clock.optimizers.in_trainer:
+            self._record_state([optimizer])
         # torch.distributed.checkpoint steps an optimizer at a rate of 0, to make its state.
         rates = (group.get("lr", 1) for group in optimizer.param_groups)
         if not self._clock.has_trained and any(rates) and self._open_run():
@@ -141,6 +143,15 @@ class Schedule(StepListener):
                 "The model's optimizer stepped, but no forward pass of its modules was seen, so "
                 "NOTHING IS CAPTURED. Attach the model that is called, before its forward pass.",
             )
+
+    def trainer_stepped(self, skipped: bool, norm: Any) -> None:
+        if trainer := self._clock.optimizers.trainer:
+            self._record_state(trainer.optimizers)
+
+    def _record_state(self, optimizers: list[Optimizer]) -> None:
+        if self._settings.optimizer_state and self._parameters:
+            for optimizer in optimizers:
+                self._parameters.record_state(optimizer)
 
     def note_interruption(self) -> None:
         """Note that the process ends early, so that half a step does not pass for a whole one."""

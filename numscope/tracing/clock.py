@@ -156,7 +156,7 @@ class StepClock(UpdateListener):
     def after_update(self, optimizer: Optimizer, owns: bool) -> None:
         self._stop_watching_weights()
         self.step.optimizers.add(optimizer)
-        if not (self.optimizers.trainer and self.optimizers.trainer.is_updating):
+        if not self.optimizers.in_trainer:
             self._end_step()
 
     def trainer_stepped(self, skipped: bool, norm: Any) -> None:

@@ -121,6 +121,11 @@ class OptimizerHooks:
         ]
         _SCALERS.join(self)
 
+    @property
+    def in_trainer(self) -> bool:
+        """Whether a trainer's update is running."""
+        return self.trainer is not None and self.trainer.is_updating
+
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
@@ -133,11 +138,11 @@ class OptimizerHooks:
         """Follow the model's trainers. Unless another clock knows them, that takes a search."""
         own = {id(parameter) for chunk in self._chunks for parameter in chunk.parameters()}
         # All clocks of a model share one wrapper of its trainer.
-        found = {id(each.owner): each for each in followed if own & each.parameter_ids}
+        found = {id(each.owner): each for each in followed if own & each.parameters.keys()}
         try:
             for kind in TRAINERS if anew or not found else ():
-                new = {id(each.owner): each for each in kind.find_all() if own & each.parameter_ids}
-                found = new | found
+                ours = (each for each in kind.find_all() if own & each.parameters.keys())
+                found = {id(each.owner): each for each in ours} | found
         except Exception as error:
             self._errors.failed(error)
         for trainer in found.values():
@@ -201,7 +206,7 @@ class OptimizerHooks:
             return
         with self.lock:
             self._stepped = True
-            if self.trainer and self.trainer.is_updating:
+            if self.in_trainer:
                 self._inside.add(optimizer)
             elif optimizer not in self._owners and optimizer not in self._outside:
                 # It may be that of a trainer that was built after the first pass.
@@ -244,7 +249,7 @@ class OptimizerHooks:
                     self._tell(lambda each: each.scaler_stepped(found_inf))
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
-        if self._ours.get(optimizer) or (self.trainer and self.trainer.is_updating):
+        if self._ours.get(optimizer) or self.in_trainer:
             return True
         # It may have been given some of the model's parameters since.
         size = sum(len(group["params"]) for group in _groups(optimizer))

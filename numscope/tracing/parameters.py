@@ -23,17 +23,15 @@ class ModelParameter:
     def trained_values(self) -> torch.Tensor:
         """What the optimizer updates here: a slice, a whole master copy, or else the parameter."""
         if own := find_slice(self.tensor):
-            return own.values
+            return self.tensor.new_empty(0) if own.master is None else own.of(own.master)
         master = find_master(self.tensor)
         return master if master.numel() == self.tensor.numel() else self.tensor
 
     @property
     def gradient(self) -> torch.Tensor | None:
         """What the optimizer will use, or this rank's flat slice of that, if the rank has it."""
-        if (trainer := find_trainer(self.tensor)) is None:
-            return whole_gradient(self.tensor)
-        # At other times it may be unreduced, unscaled or clipped.
-        return trainer.gradient(self.tensor) if trainer.gradients_are_ready else None
+        trainer = find_trainer(self.tensor)
+        return trainer.gradient(self.tensor) if trainer else whole_gradient(self.tensor)
 
     @property
     def is_shared_copy(self) -> bool:
@@ -42,14 +40,15 @@ class ModelParameter:
         return any(getattr(self.tensor, mark, None) is True for mark in marks)
 
     def state(self, optimizer: Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield each tensor of the optimizer's state that has the parameter's shape."""
+        """Yield each tensor of the optimizer's state with a value for each of the parameter's."""
         own = find_slice(self.tensor)
-        master = own.values if own else find_master(self.tensor)
+        if (master := own.master if own else find_master(self.tensor)) is None:
+            return
         for key, state in optimizer.state.get(master, {}).items():
             fits = isinstance(state, torch.Tensor) and state.dim() and state.shape == master.shape
             # TransformerEngine's Adam keeps the low bits of its master weights as integers.
             if fits and state.dtype is not torch.int16:
-                yield key, state
+                yield key, own.of(state) if own and own.numel < len(state) else state
 
 
 def list_parameters(layers: Iterable[Layer]) -> dict[int, ModelParameter]:

@@ -14,7 +14,7 @@ from tests.processes import ROOT
 HOME = "numscope/tracing/torch_private.py"
 # Private names of other libraries: those of named tuples, Python, Numba, Megatron, DeepSpeed.
 NOT_TORCHS = {"_asdict", "_fields", "_replace", "_exit", "_getframe", "_nrt", "_BaseDataParallel"}
-NOT_TORCHS |= {"_hp_mapping", "_dp_group", "_index_in_param_group"}
+NOT_TORCHS |= {"_zero_padding"}
 # The kernels lie below capture, and want only the extension's file, to find torch's OpenMP.
 EXCEPTIONS = {("numscope/kernels/cpu/backend.py", "_C")}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")

@@ -25,7 +25,7 @@ class ParameterTap:
         # Each id, with its place in the model.
         self._waiting = {key: place for place, key in enumerate(self._selected)}
         self._frozen = {key for key, p in self._selected.items() if not p.tensor.requires_grad}
-        self._states: set[int] = set()
+        self._states: set[tuple[int, str]] = set()
 
     def record(self, optimizer: Optimizer | None, loss_scale: torch.Tensor | None) -> None:
         """Record those that the optimizer updates; without one, all that still wait.
@@ -47,9 +47,10 @@ class ParameterTap:
     def record_state(self, optimizer: Optimizer) -> None:
         for parameter in self._selected.values():
             for key, state in parameter.state(optimizer):
-                if id(state) not in self._states:
-                    self._states.add(id(state))
-                    self._tap(parameter, f"{parameter.name}.{key}").record("param_state", state)
+                name = f"{parameter.name}.{key}"
+                if (id(optimizer), name) not in self._states:
+                    self._states.add((id(optimizer), name))
+                    self._tap(parameter, name).record("param_state", state)
 
     def _tap(self, parameter: ModelParameter, name: str) -> Tap:
         layer, tensor = parameter.layer, parameter.tensor

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,9 +23,10 @@ _scattered = WeakIdKeyDictionary()
 class Megatron(Trainer):
     def __init__(self, optimizer: Any) -> None:
         self._parts = [part for part in _unchained(optimizer) if not part.is_stub_optimizer]
-        self._slices = {key: each for part in self._parts for key, each in _list_slices(part)}
         self._last_updated: int | None = None
         super().__init__(optimizer, "step", (p for part in self._parts for p in _trained_by(part)))
+        for part in self._parts:
+            self.slices |= _list_slices(part) if hasattr(part, "gbuf_ranges") else {}
 
     @classmethod
     def find_all(cls) -> list[Trainer]:
@@ -60,14 +62,15 @@ class Megatron(Trainer):
             self._last_updated = number
         return not result[0], result[1]
 
-    def find_slice(self, parameter: Any) -> Slice | None:
-        return self._slices.get(id(parameter))
-
-    def gradient(self, parameter: Any) -> torch.Tensor | None:
-        if (own := self._slices.get(id(parameter))) is None:
-            return whole_gradient(parameter)
-        flat = parameter.main_grad.view(-1)
-        return flat[own.start : own.start + own.numel] if own.parts > 1 else parameter.main_grad
+    def list_gradients(self) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+        parameter: Any
+        for key, parameter in self.parameters.items():
+            if (own := self.slices.get(key)) is None:
+                yield parameter, whole_gradient(parameter)
+            elif own.parts == 1:
+                yield parameter, parameter.main_grad
+            else:
+                yield parameter, parameter.main_grad.view(-1)[own.start : own.start + own.numel]
 
 
 def whole_gradient(parameter: Any) -> torch.Tensor | None:
@@ -120,28 +123,23 @@ def _unchained(optimizer: Any) -> list[Any]:
 
 
 def _trained_by(optimizer: Any) -> Iterator[torch.Tensor]:
-    yield from optimizer.get_parameters()
-    for holder in getattr(optimizer, "model_chunks", ()):
-        yield from holder.parameters()
-    for group in getattr(optimizer, "float16_groups", ()):
-        yield from group
+    """Yield the model's parameters, where the inner optimizer has copies or slices of them."""
+    if hasattr(optimizer, "model_chunks"):
+        return (parameter for chunk in optimizer.model_chunks for parameter in chunk.parameters())
+    if hasattr(optimizer, "float16_groups"):
+        return itertools.chain(*optimizer.float16_groups, *optimizer.fp32_from_fp32_groups)
+    return iter(optimizer.get_parameters())
 
 
-def _list_slices(optimizer: Any) -> Iterator[tuple[int, Slice]]:
-    """Yield the id of each parameter of a distributed optimizer, with this rank's slice."""
-    if not hasattr(optimizer, "gbuf_ranges"):
-        return
-    group, nothing = optimizer.data_parallel_group, torch.empty(0)
-    slices = {
-        id(parameter): Slice(0, 0, group.rank(), group.size(), nothing)
-        for buffer in optimizer.buffers
-        for parameter in buffer.params
-    }
+def _list_slices(optimizer: Any) -> dict[int, Slice]:
+    """Return this rank's slice of each parameter of a distributed optimizer, by its id."""
+    place = optimizer.data_parallel_group.rank(), optimizer.data_parallel_group.size()
+    slices = {id(p): Slice(*place) for buffer in optimizer.buffers for p in buffer.params}
     # Each of the inner optimizer's groups has the slices of float32 parameters first.
     groups = optimizer.model_fp32_groups, optimizer.model_float16_groups
     for wide, narrow, inner in zip(*groups, optimizer.optimizer.param_groups, strict=True):
-        for parameter, values in zip([*wide, *narrow], inner["params"], strict=True):
+        for parameter, master in zip([*wide, *narrow], inner["params"], strict=True):
             buffer, dtypes, bucket = optimizer.model_param_gbuf_map[parameter]
             span = optimizer.gbuf_ranges[buffer][dtypes][bucket]["param_map"][parameter]["param"]
-            slices[id(parameter)] = Slice(span.start, span.size, group.rank(), group.size(), values)
-    yield from slices.items()
+            slices[id(parameter)] = Slice(*place, span.start, span.size, master)
+    return slices

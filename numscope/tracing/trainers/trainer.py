@@ -18,13 +18,18 @@ followed: list["Trainer"] = []
 class Slice(NamedTuple):
     """The run of a flattened parameter that this rank updates. It may be empty."""
 
-    start: int
-    numel: int
     # This rank's place among those that share the parameter, and their number.
     part: int
     parts: int
-    # The values that the optimizer updates, and the key of its state.
-    values: torch.Tensor
+    start: int = 0
+    numel: int = 0
+    # The flat tensor that the optimizer updates, and where the slice lies in that.
+    master: torch.Tensor | None = None
+    offset: int = 0
+
+    def of(self, flat: torch.Tensor) -> torch.Tensor:
+        """Cut the slice out of `master`, or out of its state in the optimizer."""
+        return flat.detach()[self.offset : self.offset + self.numel]
 
 
 class Follower(NamedTuple):
@@ -41,8 +46,11 @@ class Trainer(ABC):
 
     def __init__(self, owner: Any, method: str, parameters: Iterable[torch.Tensor]) -> None:
         self.owner, self._method = owner, method
-        self.parameter_ids = set(map(id, parameters))
-        self.gradients_are_ready = self.is_updating = False
+        self.parameters = {id(parameter): parameter for parameter in parameters}
+        # By the parameter's id, if the ranks cut the parameters up.
+        self.slices: dict[int, Slice] = {}
+        self.is_updating = self._gradients_are_ready = False
+        self._gradients: dict[int, torch.Tensor | None] | None = None
         self.followers = SharedPatch[Follower](self._wrap_update)
 
     @classmethod
@@ -75,12 +83,19 @@ class Trainer(ABC):
         """Return whether the update was skipped, and the whole model's gradient norm, if known."""
 
     @abstractmethod
-    def find_slice(self, parameter: Any) -> Slice | None:
-        """Return this rank's slice of a parameter, or None if the ranks do not cut it up."""
+    def list_gradients(self) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+        """Yield parameters, each with its reduced gradient or this rank's slice of that."""
 
-    @abstractmethod
-    def gradient(self, parameter: Any) -> torch.Tensor | None:
-        """Return this rank's reduced gradient, as the update begins. Never communicate."""
+    def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        # At other times it may be unreduced, unscaled or clipped.
+        if not self._gradients_are_ready:
+            return None
+        if self._gradients is None:
+            self._gradients = {id(owner): found for owner, found in self.list_gradients()}
+        own = self.slices.get(id(parameter))
+        return (
+            parameter.new_empty(0) if own and not own.numel else self._gradients.get(id(parameter))
+        )
 
     @contextlib.contextmanager
     def _wrap_update(self) -> Iterator[None]:
@@ -90,17 +105,18 @@ class Trainer(ABC):
 
         @functools.wraps(update)
         def tell_and_update(*args: Any, **kwargs: Any) -> Any:
-            self.gradients_are_ready = self.is_updating = True
+            self.is_updating = self._gradients_are_ready = True
             try:
                 for follower in self.followers.members:
                     follower.before(self)
-                self.gradients_are_ready = False
+                # The trainer frees its gradients as it goes.
+                self._gradients_are_ready, self._gradients = False, None
                 result = update(*args, **kwargs)
                 for follower in self.followers.members:
                     follower.after(self, result)
                 return result
             finally:
-                self.gradients_are_ready = self.is_updating = False
+                self.is_updating = self._gradients_are_ready = False
 
         attributes[self._method] = tell_and_update
         followed.append(self)
@@ -115,9 +131,9 @@ class Trainer(ABC):
 
 
 def find_trainer(parameter: Any) -> Trainer | None:
-    return next((each for each in reversed(followed) if id(parameter) in each.parameter_ids), None)
+    return next((each for each in reversed(followed) if id(parameter) in each.parameters), None)
 
 
 def find_slice(parameter: Any) -> Slice | None:
     trainer = find_trainer(parameter)
-    return trainer.find_slice(parameter) if trainer else None
+    return trainer.slices.get(id(parameter)) if trainer else None
