@@ -356,7 +356,8 @@ class RealScale:
         default=None,
     )
     exact: bool | None = column(
-        "False under stochastic rounding, or if capture worked the operand out again", default=None
+        "False under stochastic rounding, or if a fused kernel or a compiled graph hid the operand",
+        default=None,
     )
 
 

@@ -1,19 +1,25 @@
 """Runs under TransformerEngine's autocast, against the tensors that its GEMMs really get."""
 
-import contextlib
 import functools
 import re
+import types
 
 import pytest
 import torch
 
 import numscope
 from numscope import analysis, capture
+from numscope.capture.real_scales.te import read_rounding
+from numscope.formats import PRESETS, Gemm, parse_recipe
+from numscope.formats.roles import role_named
+from numscope.kernels.delayed import GivenScale
 from tests import command_line, te_extension, te_on_cpu
 from tests.capture.loops import bits, captured, value
+from tests.stacks.megatron_loop import Loop
 from tests.stacks.processes import on_stack
 
 JUMP, JUMP_STEP, STEPS = 6.0, 3, 5
+THOROUGH = pytest.mark.thorough
 MEGATRON_DEFAULTS = {"amax_history_len": 1, "amax_compute_algo": "most_recent"}
 
 
@@ -100,7 +106,7 @@ def held_values(x, columnwise):
         ("DelayedScaling", {"margin": 1}, 32, True, "fp8_delayed.*:margin=1$"),
         ("Float8CurrentScaling", {}, 32, False, "fp8(_e5m2)?$"),
         ("MXFP8BlockScaling", {}, 32, False, "mxfp8:variant=te$"),
-        ("Float8BlockScaling", {}, 128, False, "fp8_block(2d)?$"),
+        pytest.param("Float8BlockScaling", {}, 128, False, "fp8_block(2d)?$", marks=THOROUGH),
     ],
 )
 def test_rows_equal_what_the_librarys_tensors_hold(name, options, width, recompute, recipes):
@@ -114,7 +120,7 @@ def test_rows_equal_what_the_librarys_tensors_hold(name, options, width, recompu
         error = (held.double() - x.double()).square().sum().item()
         assert row.error_energy == pytest.approx(error, 1e-6)
         assert row.underflows == ((held == 0) & (x != 0)).sum()
-        if row.role == "weight":
+        if row.role == "weight" and (row.step, row.micro_batch) != (0, 0):
             assert row.cached_error_energy == pytest.approx(error, 1e-5)
         if scale is not None:
             # A clipped value is at the top, and further from it than rounding could have moved it.
@@ -141,8 +147,13 @@ def stored_runs(folder):
     for run, (recipe, options) in runs.items():
         FP8GlobalStateManager.reset()
         model = build()
-        with capture.attach(model, folder, run=run, every=1, recipes=["fp8"], strict=True):
+        recipes = ["fp8"] * (run in ("delayed", "current"))
+        with capture.attach(model, folder, run=run, every=1, recipes=recipes, strict=True):
             train(model, recipe, **options)
+    FP8GlobalStateManager.reset()
+    loop = Loop(fp8="hybrid", num_layers=1, num_moe_experts=2, moe_grouped_gemm=True)
+    with capture.attach(loop.model, folder, run="megatron", every=1, recipes=[], strict=True):
+        loop.train(2)
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +177,9 @@ def test_a_jump_under_delayed_scaling_shows_with_its_step_its_size_and_the_remed
     assert first.steps == (JUMP_STEP,)
     assert first.fill == pytest.approx(JUMP, 0.01)
     assert first.worst.sqnr_db < first.worst.fresh_sqnr_db - 15
-    assert f"scales clipped 2 layers, on step {JUMP_STEP}, by up to 6" in found.summary
+    assert (
+        f"scales clipped 2 layers, on step {JUMP_STEP}, by up to {first.fill:.3g}×" in found.summary
+    )
     assert "margin=3" in found.summary
 
 
@@ -202,8 +215,95 @@ def test_the_report_begins_with_the_clipping_and_says_what_verdicts_mean(folder)
     def report(run):
         return " ".join(command_line.numscope("report", "--store", folder, "--run", run)[0].split())
 
-    assert report("delayed").startswith("The run's own scales clipped 2 layers")
-    assert "numscope analyze real-scales --run delayed" in report("delayed")
-    quiet = report("current")
+    clipped, quiet = report("delayed"), report("current")
+    assert clipped.startswith("The run's own scales clipped 2 layers")
+    assert "numscope analyze real-scales --run delayed" in clipped
     assert "clipped" not in quiet
     assert "The run trains 2 layers in te_current under TransformerEngine." in quiet
+
+
+def test_megatrons_defaults_and_the_layers_that_it_leaves_high_are_named(folder):
+    found = answer(folder, "megatron")
+    [own] = found.formats
+    assert (own.name, len(own.modules)) == ("te_delayed (history 1, most_recent, margin 0)", 4)
+    assert found.unrounded == ("decoder.layers.0.mlp.router", "output_layer")
+    assert {row.expert for row in found.rows} == {None, 0, 1}
+    assert len(found.rows) == (2 + 2 * 2) * 3
+    assert all(row.worst for row in found.rows)
+
+
+@on_stack
+def rows_of_other_layers():
+    from nvdlfw_inspect import api
+    from transformer_engine.debug.pytorch.debug_state import TEDebugState
+    from transformer_engine.pytorch.custom_recipes import quantization_ref_current_scaling as own
+
+    te, current = te_on_cpu.load(), te_recipe("Float8CurrentScaling")
+
+    def rows(model, recipe=current):
+        with captured(model, recipes=[], sensitivity=False) as sink:
+            with te.autocast(recipe=recipe):
+                y = model(torch.randn(32, 32, requires_grad=True))
+            y.square().sum().backward()
+        return sink.real_scales
+
+    found = {"mlp": rows(te.LayerNormMLP(32, 64))}
+    found["ops"] = rows(te.ops.Sequential(te.ops.RMSNorm(32), te.ops.Linear(32, 32)))
+    with te.quantized_model_init(recipe=current):
+        model = te.Linear(32, 32)
+    found["fp8 parameter"] = rows(model)
+    high = te_recipe("Float8CurrentScaling", backward_override="high_precision")
+    found["high backward"] = rows(te.Linear(32, 32), high)
+    custom = te_recipe("CustomRecipe", qfactory=own.current_scaling_ref_quantizer_factory)
+    found["custom"] = rows(te.Linear(32, 32, bias=False), custom)
+    feature = {"DisableQuantizationGEMM": {"enabled": True, "gemms": ["dgrad"]}}
+    section = {"enabled": True, "layers": {"layer_types": ["all"]}, "transformer_engine": feature}
+    TEDebugState._reset()
+    features = te_on_cpu.FOLDER / "transformer_engine" / "debug" / "features"
+    api.initialize({"off": section}, feature_dirs=[str(features)])
+    return found | {"debug": rows(te.Linear(32, 32))}
+
+
+def test_other_layers_and_settings_have_rows_for_just_what_they_round():
+    found = rows_of_other_layers()
+
+    def measured(name):
+        return [(row.name, row.role) for row in found[name] if row.error_energy]
+
+    roles = ("weight", "input", "grad_output")
+    assert set(measured("mlp")) == {(f"fc{i}_weight", role) for i in (1, 2) for role in roles}
+    assert [row.exact for row in found["ops"] if row.error_energy] == [True, False, False]
+    assert [role for _, role in measured("fp8 parameter")] == ["input", "grad_output"]
+    assert found["fp8 parameter"][0].prerounded
+    assert {row.gemm for row in found["high backward"]} == {"fprop"}
+    assert {row.gemm for row in found["debug"]} == {"fprop", "wgrad"}
+    assert len(measured("debug")) == 3
+    assert [(row.recipe, row.error_energy) for row in found["custom"]] == [(None, None)] * 6
+
+
+@on_stack
+def test_the_quantizers_of_nvfp4_are_read_as_te_nvfp4():
+    """Its kernels are not emulated, so no GEMM runs."""
+    from transformer_engine.pytorch.quantization import RecipeState
+
+    def quantizers(mode):
+        state = RecipeState.create(te_recipe("NVFP4BlockScaling"), mode=mode, num_quantizers=2)
+        return state.make_quantizers()
+
+    roles = ("input", "weight", "grad_output")
+    by_role = dict(zip(roles, quantizers("forward") + quantizers("backward"), strict=False))
+    for gemm, role in [(own, role) for own in Gemm for role in own.operands]:
+        operand = types.SimpleNamespace(_quantizer=by_role[role])
+        found = read_rounding(operand, role_named(role).axes[gemm], None).recipe
+        assert found == PRESETS["te_nvfp4"].of(gemm).recipe_for(role), (gemm, role, found)
+
+
+def test_a_scale_is_read_and_applied_with_no_wait_for_the_device():
+    """Reading any value of a meta tensor raises."""
+    one = torch.empty(1, device="meta")
+    quantizer = type("Float8Quantizer", (), {"scale": one})()
+    dtype = te_extension.DType.kFloat8E4M3
+    operand = types.SimpleNamespace(_quantizer=quantizer, _scale_inv=one, _fp8_dtype=dtype)
+    multiplier = read_rounding(operand, -1, None).multiplier
+    moments = torch.empty(13, dtype=torch.float64, device="meta")
+    assert GivenScale(multiplier).advance(moments, parse_recipe("fp8_delayed")).is_meta

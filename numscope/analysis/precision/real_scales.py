@@ -90,7 +90,7 @@ class OperandScales(Group):
     state: State
     steps: tuple[int, ...]
     tensors: int
-    # The largest if it clipped, and else the smallest.
+    # The smallest if it underflowed, and else the largest.
     fill: float | None
     worst: WorstCast | None
     recipes: tuple[str, ...]
@@ -202,7 +202,9 @@ def _operand(groups: list[dict[str, Any]]) -> OperandScales:
         state=own["state"],
         steps=tuple(own["steps"]),
         tensors=own["tensors"],
-        fill=own["most_fill" if own["state"] == "clipped" else "least_fill"] if is_seen else None,
+        fill=own["least_fill" if own["state"] == "underflowed" else "most_fill"]
+        if is_seen
+        else None,
         worst=_worst(own["worst"]) if is_seen else None,
         recipes=tuple(sorted({recipe for _, recipe in casts if recipe})),
         gemms=_in_gemm_order({gemm for gemm, _ in casts}),
@@ -358,8 +360,8 @@ def _notes(rows: Sequence[OperandScales], cold: Sequence[OperandScales]) -> Iter
         )
     if any(row.worst and not row.exact for row in rows):
         yield (
-            "Some figures are near, not exact: capture worked the operand out again, or the "
-            "library rounds at random."
+            "Some figures are near, not exact: a fused kernel or a compiled graph hid the operand, "
+            "or the library rounds at random."
         )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -54,9 +55,14 @@ class RealScales:
             quantized = te.quantized_part(operand, axis)
             if quantized is None or not self.open or (gemm is Gemm.FPROP and not call.forward):
                 return
+            if call.tokens == 0 and role != "weight":
+                # An expert with no tokens has rounded nothing, and its scale is not even set.
+                return
             if gemm is Gemm.FPROP:
                 self._te_recipes[name] = te.active_recipe()
             rounding = te.read_rounding(quantized, axis, self._te_recipes.get(name))
+            if te.may_be_fused(call.layer.module, role):
+                rounding = replace(rounding, exact=False)
             prerounded = is_quantized(original)
             x = None if prerounded else _operand(call, role, original, view)
             cached = None
@@ -143,12 +149,7 @@ class RealScales:
 
 
 def _operand(call: LayerCall, role: str, tensor: Any, view: OperandView) -> torch.Tensor | None:
-    if tensor is None or not call.wants(role):
-        return None
-    x = as_gemm_operand(tensor, view)
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
-    return x
+    return as_gemm_operand(tensor, view) if tensor is not None and call.wants(role) else None
 
 
 def _measure(x: torch.Tensor, rounding: Rounding, axis: int) -> Reduction | None:

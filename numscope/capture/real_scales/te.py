@@ -14,6 +14,7 @@ from numscope.formats import Recipe
 from numscope.tracing.te.notes import is_quantized
 
 LIBRARY = "TransformerEngine"
+_TE = "transformer_engine.pytorch"
 _ELEMENTS = {"kFloat8E4M3": "e4m3", "kFloat8E5M2": "e5m2"}
 
 
@@ -27,8 +28,15 @@ def quantized_part(operand: Any, axis: int) -> Any:
 
 def active_recipe() -> Any:
     """Return the recipe of the open autocast. A backward pass runs outside it."""
-    state = sys.modules["transformer_engine.pytorch.fp8"].FP8GlobalStateManager
-    return state.get_fp8_recipe()
+    home = sys.modules.get(f"{_TE}.quantization") or sys.modules[f"{_TE}.fp8"]
+    return home.FP8GlobalStateManager.get_fp8_recipe()
+
+
+def may_be_fused(module: nn.Module, role: str) -> bool:
+    """Return whether a norm or an activation may round this operand straight from float32."""
+    if hasattr(module, "fc1_weight") or hasattr(module, "is_fused_op"):
+        return role != "weight"
+    return role == "input" and hasattr(module, "layer_norm_weight")
 
 
 def read_rounding(quantized: Any, axis: int, settings: Any) -> Rounding:
