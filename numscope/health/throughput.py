@@ -45,7 +45,9 @@ class StepWork:
             case gemms.Gathered(_, x):
                 self.weight_flops += 2 * size * x.shape[1:].numel() * passes
             case gemms.Activations(left):
-                self.attention_flops += 2 * size * local(left).shape[-1] * passes
+                self.attention_flops += (
+                    2 * size * found.as_matmul(1, local(left)).shape[-1] * passes
+                )
             # Packed sequences attend only within themselves, and their lengths are on the device.
             case gemms.AttentionKernel((query, key, value), layout) if layout != "thd":
                 keys = local(key).shape[layout.index("s") if layout else -2]

@@ -119,7 +119,7 @@ class SwapMode(TorchFunctionMode):
             case gemms.Activations(left, right) if left.is_floating_point():
                 checks.check_activations(frame, self._choices, self._coverage, left, right)
                 if self._choices.has_attention:
-                    return self._multiply_activations(frame, left, right, op)
+                    return self._multiply_activations(frame, found, op)
             case gemms.Softmax() if self._choices.has_attention:
                 return self._note_softmax(frame, op())
             case gemms.AttentionKernel(inputs, _, options) if self._choices.has_attention:
@@ -151,19 +151,23 @@ class SwapMode(TorchFunctionMode):
     def _call_in(self, frame: Frame, product: Product, x: Tensor) -> SimulatedCall:
         return self._issue(frame.layer, CallKey(frame.layer.name, product), _operand_dtype(x))
 
-    def _multiply_activations(self, frame: Frame, left: Tensor, right: Tensor, op: _Op) -> Tensor:
+    def _multiply_activations(self, frame: Frame, found: gemms.Activations, op: _Op) -> Tensor:
         """Take a product for attention's. `check_finished` sees to it that a softmax followed."""
+        left, right = found.as_matmul(1, found.left), found.as_matmul(2, found.right)
         is_second = gemms.take_softmaxed(frame, left) is not None
         # Rotary positions are an outer product, and a constant matrix has no heads.
         if not is_second and (left.shape[-1] == 1 or right.dim() == 2 < left.dim()):
             return op()
         call = self._call_in(frame, Product.PV if is_second else Product.QK, left)
-        if call.is_active:
-            output = op.finish(replacements.multiply(call, left, right), op.addend)
-        else:
+        if not call.is_active:
             output = op()
+        elif found.orders:
+            product = replacements.multiply(call, left, right)
+            output = product.movedim(list(range(product.dim())), found.orders[0]).contiguous()
+        else:
+            output = op.finish(replacements.multiply(call, left, right), op.addend)
         if not is_second:
-            gemms.note_scores(frame, gemms.ScoreProduct(left, right, output, 0, None))
+            gemms.note_scores(frame, gemms.ScoreProduct(left, right, found.as_matmul(0, output)))
         return output
 
     def _note_softmax(self, frame: Frame, probs: Tensor) -> Tensor:

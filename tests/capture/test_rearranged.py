@@ -14,6 +14,7 @@ from numscope.capture.taps import rearranged
 from numscope.store.read.store import open_run
 from numscope.tracing.gemms.layouts import Matrices
 from tests.capture.loops import (
+    ATTENTION_ROLES,
     LINEAR_ROLES,
     captured,
     captured_identically,
@@ -23,7 +24,7 @@ from tests.capture.loops import (
     value,
     values_of,
 )
-from tests.products import FORMS, as_linear_layers, random
+from tests.products import FORMS, Product, as_linear_layers, random
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 RECIPES = ["mxfp4", "fp8"]
@@ -135,6 +136,38 @@ def test_a_large_convolution_is_unfolded_in_pieces_whose_figures_add_up(monkeypa
     for own, other in zip(added_up, scores, strict=True):
         assert (own.flops, own.exact) == (other.flops, True)
         assert own.damage["mxfp4"] == pytest.approx(other.damage["mxfp4"], rel=0.3)
+
+
+def by_matmul(query, key, value):
+    query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+    return ((query @ key.mT).mul_(0.3).softmax(-1) @ value).permute(2, 0, 1, 3)
+
+
+def by_einsum(query, key, value):
+    probs = torch.einsum("jbnd,ibnd->bnij", key, query).mul_(0.3).softmax(-1)
+    return torch.einsum("bnij,jbnd->ibnd", probs, value)
+
+
+@pytest.mark.parametrize("shares_keys", [False, True])
+def test_attention_by_einsum_is_recorded_and_rounded_as_by_matmul(shares_keys):
+    def run(attend):
+        def multiply(x, weight):
+            query, key, value = (x @ weight).view(8, 2, 2, 3, 8).unbind(3)
+            return attend(query, query if shares_keys else key, value)
+
+        model, x = Product(multiply, random(1, 8, 48)), random(0, 8, 2, 8).requires_grad_()
+        with captured(model, raw=True, recipes=["mxfp4"], sensitivity="both") as sink:
+            model(x).backward(random(2, 8, 2, 2, 8))
+        with numscope.simulate(model, "mxfp4", products="attention"):
+            rounded = model(x)
+            gradients = torch.autograd.grad(rounded.square().sum(), x)
+        assert not torch.allclose(rounded, model(x), atol=1e-3)
+        roles = {
+            role: value(sink, "", role, component="attention_core") for role in ATTENTION_ROLES
+        }
+        return roles, torch.tensor([row.score for row in sink.sensitivity]), rounded, gradients
+
+    torch.testing.assert_close(run(by_einsum), run(by_matmul))
 
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "intermediate_size": 48}

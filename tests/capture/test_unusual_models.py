@@ -109,11 +109,11 @@ def test_attention_with_relative_positions():
     assert sorted(found) == sorted(ATTENTION_ROLES)
 
 
-def test_attention_by_einsum_is_reported():
+def test_attention_by_an_einsum_that_is_no_matmul_is_reported():
     class Einsum(nn.Linear):
         def forward(self, x):
             x = super().forward(x)
-            return torch.einsum("bhqd,bhkd->bhqk", x, x).softmax(-1) @ x
+            return torch.einsum("bhqd,bgkd->bhqk", x, x).softmax(-1) @ x
 
     model = Einsum(8, 8)
     assert kinds_of_events(model, lambda: model(inputs(0, (1, 2, 3, 8)))) == [

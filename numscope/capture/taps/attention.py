@@ -1,39 +1,62 @@
 """Taps attention: as one kernel, or written out as a product, a softmax and another product."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
 from numscope.capture.recorder import Recorder
 from numscope.capture.taps.probabilities import Probabilities
+from numscope.capture.taps.rearranged import HookGradients, find_gradients
 from numscope.capture.taps.tap import Gradient, Tap, tap_attention
 from numscope.tracing import gemms, torch_private
 from numscope.tracing.autograd import find_feeders, gradient_edge
 from numscope.tracing.stack import Frame
-from numscope.tracing.tensors import OperandView
+from numscope.tracing.tensors import AS_GIVEN, OperandView
 
 _INPUTS = ("query", "key", "value")
+_TURNED = OperandView(transposed=True)
 
 
 def tap_activations(
     recorder: Recorder, frame: Frame, found: gemms.Activations, output: torch.Tensor, since: int
 ) -> None:
-    left, right = found.left, found.right
+    with torch_private.Isolated():
+        result, left, right = (found.as_matmul(*pair) for pair in enumerate((output, *found[:2])))
+    hook = _find_gradients(found, output, since)
     pending = gemms.take_softmaxed(frame, left)
     if pending is None:
-        gemms.note_scores(frame, gemms.ScoreProduct(left, right, output, since, output.grad_fn))
+        gemms.note_scores(frame, gemms.ScoreProduct(left, right, result, hook))
     elif pending.call:
-        tap, shapes = Tap(recorder, pending.call), (output.shape, left.shape, right.shape)
+        tap, roles = Tap(recorder, pending.call), ("grad_output", "grad_probs", "grad_value")
         tap.record("probs", left, OperandView(output.dtype))
         tap.record("value", right, OperandView(output.dtype))
-        tap.record("output", output)
+        tap.record("output", result)
+        hook(tap, lambda index, gradient: tap.record(roles[index], gradient))
 
-        def record_gradients(*gradients: Gradient) -> None:
-            roles = ("grad_output", "grad_probs", "grad_value")
-            for role, gradient, shape in zip(roles, gradients, shapes, strict=True):
-                tap.record(role, gradient, OperandView(shape=shape))
 
-        tap.on_product(output.grad_fn, since, record_gradients)
+def _find_gradients(found: gemms.Activations, output: torch.Tensor, since: int) -> HookGradients:
+    """Give the gradients a matmul's shapes. The node is taken before masking in place moves it."""
+    node, orders, shapes = output.grad_fn, found.orders, [x.shape for x in (output, *found[:2])]
+    at_edges = find_gradients(output, since, found[:2], found.is_swapped) if orders else None
+
+    def hook(tap: Tap, callback: Callable[[int, Gradient], None]) -> None:
+        def shaped(index: int, x: Gradient) -> None:
+            with torch_private.Isolated():
+                if x is not None and x.numel() == shapes[index].numel():
+                    x = x.permute(*orders[index]) if orders else x.reshape(shapes[index])
+                callback(index, x)
+
+        def at_once(*gradients: Gradient) -> None:
+            for pair in enumerate(gradients):
+                shaped(*pair)
+
+        if at_edges:
+            at_edges(tap, shaped)
+        else:
+            tap.on_product(node, since, at_once)
+
+    return hook
 
 
 def tap_softmax(recorder: Recorder, innermost: Frame, probs: torch.Tensor) -> None:
@@ -57,15 +80,8 @@ def tap_softmax(recorder: Recorder, innermost: Frame, probs: torch.Tensor) -> No
         return
     tap.record("query", scores.query, OperandView(scores.result.dtype))
     tap.record("key", scores.key, OperandView(scores.result.dtype, transposed=True))
-    with torch_private.Isolated():
-        shapes = scores.result.shape, scores.query.shape, scores.key.transpose(-2, -1).shape
-
-    def record_gradients(of_scores: Gradient, of_query: Gradient, of_key: Gradient) -> None:
-        tap.record("grad_scores", of_scores, OperandView(shape=shapes[0]))
-        tap.record("grad_query", of_query, OperandView(shape=shapes[1]))
-        tap.record("grad_key", of_key, OperandView(transposed=True, shape=shapes[2]))
-
-    tap.on_product(scores.node, scores.since, record_gradients)
+    roles, views = ("grad_scores", "grad_query", "grad_key"), (AS_GIVEN, AS_GIVEN, _TURNED)
+    scores.hook(tap, lambda index, gradient: tap.record(roles[index], gradient, views[index]))
 
 
 def tap_kernel(

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from numscope.capture.recorder import Recorder
 from numscope.capture.taps.tap import Gradient, Tap, tap_weight
 from numscope.kernels.heads import PIECE_ROWS
 from numscope.tracing import torch_private
-from numscope.tracing.autograd import Edge, find_feeders, gradient_edge, nodes_since
+from numscope.tracing.autograd import Edge, find_feeders, find_producer, gradient_edge, nodes_since
 from numscope.tracing.gemms import Rearranged
 from numscope.tracing.gemms.layouts import ALL, Matrices
 from numscope.tracing.stack import Frame
@@ -18,6 +19,8 @@ from numscope.tracing.tensors import OperandView
 
 # Overlapping patches are unfolded this many values at a time, or as many as their input has.
 MIN_PIECE = 2**22
+# Has a tap call back with each gradient: 0 is that of the result, then come the operands'.
+HookGradients = Callable[[Tap, Callable[[int, Gradient], None]], None]
 
 
 def tap_rearranged(
@@ -48,10 +51,10 @@ def tap_rearranged(
         is_dequantized=found.weight.is_dequantized_as(found.matrix),
     )
     record("output", layout.output, output)
-    _on_result(tap, output, since, functools.partial(record, "grad_output", layout.output))
-    for role, operand in (("grad_input", x), ("grad_weight", found.matrix)):
-        slots = _feeders(output, since, gradient_edge(operand))
-        tap.on_sum(slots, functools.partial(record, role, getattr(layout, role)))
+    roles = "grad_output", "grad_input", "grad_weight"
+    of_role = layout.output, layout.grad_input, layout.grad_weight
+    hook = find_gradients(output, since, (x, found.matrix))
+    hook(tap, lambda index, gradient: record(roles[index], of_role[index], gradient))
 
 
 def _spans(rows: int, columns: int, most: int) -> tuple[range, ...]:
@@ -69,18 +72,33 @@ def _saves_input(found: Rearranged, output: Tensor) -> bool:
     return is_convolution and found.layout.pads_evenly
 
 
-def _on_result(tap: Tap, output: Tensor, since: int, callback: Any) -> None:
-    """Call back with the output's gradient, even if a later op changes this view in place."""
+def find_gradients(
+    output: Tensor, since: int, operands: Sequence[Tensor], is_swapped: bool = False
+) -> HookGradients:
+    """Find the op's edges now, as a later op may change the output in place."""
     base, place = torch_private.view_base(output), (output.shape, output.stride())
-    if base is output or not base.is_contiguous() or base.numel() != output.numel():
-        tap.on_output(output, since, callback)
-        return
+    # If a view is changed in place, its own node drops out of the graph.
+    is_view = base is not output and base.is_contiguous() and base.numel() == output.numel()
+    producer, shape = find_producer(base if is_view else output, since), output.shape
+    edges = [gradient_edge(operand) for operand in operands]
+    slots = [_feeders(output, since, edge) for edge in edges]
+    if edges[0] == edges[1]:
+        # One tensor on both sides is used in the order of the op's arguments.
+        slots = [slots[0][:1], slots[0][1:]][:: -1 if is_swapped else 1]
 
-    def in_place(gradient: Gradient) -> None:
-        with torch_private.Isolated():
-            callback(None if gradient is None else gradient.contiguous().as_strided(*place))
+    def hook(tap: Tap, callback: Callable[[int, Gradient], None]) -> None:
+        def of_result(gradients: Sequence[Gradient]) -> None:
+            if producer and (gradient := gradients[producer[1]]) is not None:
+                with torch_private.Isolated():
+                    seen = gradient.contiguous().as_strided(*place) if is_view else gradient
+                    callback(0, seen.reshape(shape))
 
-    tap.on_output(base, since, in_place)
+        if producer:
+            producer[0].register_prehook(tap.guarded(of_result))
+        for index, own in enumerate(slots, 1):
+            tap.on_sum(own, functools.partial(callback, index))
+
+    return hook
 
 
 def _feeders(output: Tensor, since: int, edge: Edge | None) -> list[Edge]:

@@ -18,6 +18,7 @@ from numscope.tracing.calls import LayerCall
 from numscope.tracing.gemms.layouts import (
     Labels,
     Layout,
+    as_batched_matmul,
     convolution_layout,
     einsum_layout,
     parse_einsum,
@@ -82,6 +83,13 @@ class NoGemm:
 class Activations(NamedTuple):
     left: Tensor
     right: Tensor
+    # For an einsum: the order in which a matmul has the axes of the result, `left` and `right`.
+    orders: Sequence[Sequence[int]] | None = None
+    # Whether it was given `right` first.
+    is_swapped: bool = False
+
+    def as_matmul(self, index: int, x: Tensor) -> Tensor:
+        return x.permute(*self.orders[index]) if self.orders else x
 
 
 class Softmax:
@@ -180,6 +188,11 @@ def _contraction(
     frame: Frame, operands: Sequence[Tensor], labels: Sequence[Labels], result: Labels
 ) -> Found | None:
     weights = [find_weight(frame, x, False) or find_source(frame, x) for x in operands]
+    if not any(weights):
+        found = as_batched_matmul(labels, result) if _can_rearrange(frame, *operands) else None
+        return found and Activations(
+            operands[found[0]], operands[1 - found[0]], found[1], bool(found[0])
+        )
     side = int(weights[1] is not None)
     weight, matrix, x = weights[side], operands[side], operands[1 - side]
     # Spectral normalization multiplies its weight by a vector, in a hook or a parametrization.
@@ -295,9 +308,8 @@ class ScoreProduct(NamedTuple):
     query: torch.Tensor
     key: torch.Tensor
     result: torch.Tensor
-    since: int
-    # Taken at once, as masking in place moves the result to another node.
-    node: torch.autograd.graph.Node | None
+    # For capture: hooks its gradients.
+    hook: Any = None
 
     def fits(self, probs: torch.Tensor) -> bool:
         queries, keys = self.result.shape[-2:]

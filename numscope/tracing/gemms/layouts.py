@@ -130,6 +130,29 @@ def einsum_layout(
     )
 
 
+def as_batched_matmul(
+    labels: Sequence[Labels], result: Labels
+) -> tuple[int, list[list[int]]] | None:
+    """If an einsum is one matmul for each head, return which operand is on its left.
+
+    Beside that, return the matmul's order of the axes of the result, the left and the right.
+    """
+    heads = [k for k in result if all(k in own for own in labels)]
+    free = [k for k in result if k not in heads]
+    summed = [k for k in labels[0] if k not in result]
+    if not heads or (len(free), len(summed)) != (2, 1):
+        return None
+    side = int(free[0] in labels[1])
+    if labels[side][-1] == summed[0] and list(result[-2:]) != free:
+        # Probabilities keep their scores' order of heads, whatever the result's.
+        heads = [k for k in labels[side] if k in heads]
+    wanted = [[*heads, *last] for last in (free, (free[0], *summed), (*summed, free[1]))]
+    pairs = list(zip((result, labels[side], labels[1 - side]), wanted, strict=True))
+    if any(Counter(own) != Counter(order) for own, order in pairs):
+        return None
+    return side, [[own.index(k) for k in order] for own, order in pairs]
+
+
 Sizes = int | Sequence[int]
 
 
