@@ -277,7 +277,7 @@ def test_other_layers_and_settings_have_rows_for_just_what_they_round():
     assert found["fp8 parameter"][0].prerounded
     assert {row.gemm for row in found["high backward"]} == {"fprop"}
     assert {row.gemm for row in found["debug"]} == {"fprop", "wgrad"}
-    assert len(measured("debug")) == 3
+    assert [role for _, role in measured("debug")] == ["weight", "input"]
     assert [(row.recipe, row.error_energy) for row in found["custom"]] == [(None, None)] * 6
 
 
