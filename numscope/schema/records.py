@@ -243,7 +243,7 @@ class Sensitivity:
     micro_batch: int | None = column("Forward pass within the step")
     rank: int = column("Process")
     module: str = column("As in `named_modules()`, without wrapper prefixes")
-    module_type: str = column("The name of its class")
+    module_type: str = column("Its class, and any reason why no export can replace it")
     name: str | None = column("The weight")
     call: int = column("Counts a module's calls within the micro-batch")
     expert: int | None = column("Index of the expert")

@@ -134,10 +134,17 @@ class _Measurer:
         return loss.item(), logits.detach() if isinstance(logits, Tensor) else None
 
 
-def _trained_matrices(model: nn.Module, modules: set[str]) -> list[tuple[Tensor, int]]:
-    """List the modules' matrices, each with its axis of input features. Conv1D has that first."""
+def _trained_matrices(model: nn.Module, modules: set[str]) -> list[tuple[Tensor, Any]]:
+    """List the modules' matrices, each with its axes of input features. Conv1D has those first."""
     found = {
-        id(weight): (weight, -2 if hasattr(layer.module, "nf") else -1)
+        id(weight): (
+            weight,
+            tuple(range(1, weight.dim()))
+            if layer.is_convolution
+            else -2
+            if hasattr(layer.module, "nf")
+            else -1,
+        )
         for layer in Layers([model], Settings())
         for weight in layer.module.parameters(recurse=False)
         if layer.name in modules and weight.dim() > 1 and weight.requires_grad
@@ -145,7 +152,7 @@ def _trained_matrices(model: nn.Module, modules: set[str]) -> list[tuple[Tensor,
     return list(found.values())
 
 
-def _energy(weights: list[tuple[Tensor, int]], exact: Sequence[Tensor | None]) -> float:
+def _energy(weights: list[tuple[Tensor, Any]], exact: Sequence[Tensor | None]) -> float:
     """Sum the gradients' squared distance from `exact`, with rows weighted as in the scores."""
     total = 0.0
     for (weight, axis), other in zip(weights, exact, strict=True):

@@ -55,6 +55,8 @@ class LayerCall:
     recomputed: bool = False
     # A "module" has no product, and is seen from outside.
     kind: Literal["linear", "attention", "module", "custom"] = "linear"
+    # What its scores say in place of the layer's class.
+    module_type: str | None = None
     parameter_name: str | None = None
     parameter: Any = None
     # Set for one expert of a fused layer.

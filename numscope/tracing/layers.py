@@ -101,6 +101,10 @@ class Layer:
         return torch_private.own_parameters(self.module)
 
     @property
+    def class_name(self) -> str:
+        return type(self.module).__name__.removeprefix("FSDP")
+
+    @property
     def buffers(self) -> dict[str, Any]:
         return torch_private.own_buffers(self.module)
 

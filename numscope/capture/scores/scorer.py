@@ -249,7 +249,7 @@ class Scorer:
             "micro_batch": batch.number,
             "rank": identity.rank,
             "module": layer.name,
-            "module_type": type(layer.module).__name__.removeprefix("FSDP"),
+            "module_type": call.module_type or layer.class_name,
             "name": call.parameter_name,
             "call": call.number,
             "expert": call.any_expert,

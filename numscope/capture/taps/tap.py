@@ -172,10 +172,21 @@ def tap_weight(
         parameter=weight.parameter,
         expert=weight.expert,
         tokens=tokens,
+        module_type=_describe(frame, weight),
         has_dgrad=frame.input_needs_grad,
         operands={} if _is_scored(recorder, call) else None,
     )
     return Tap(recorder, call)
+
+
+def _describe(frame: Frame, weight: Weight) -> str | None:
+    """Qualify the class of a linear layer that an export could not round by replacing it."""
+    layer = weight.layer
+    if not layer.is_linear or layer.adapter:
+        return None
+    if layer.module is not frame.layer.module:
+        return f"{layer.class_name} that {frame.layer.class_name} multiplies by"
+    return f"{layer.class_name} with a quantized weight" if weight.is_quantized else None
 
 
 def _is_scored(recorder: Recorder, call: LayerCall) -> bool:

@@ -241,6 +241,31 @@ def test_conv1d_is_not_torchaos(tmp_path):
         analysis.export_plan(store, plan="mxfp8", target="torchao")
 
 
+class Borrower(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(32, 32)
+
+    def forward(self, x):
+        return (self.inner.weight @ x.mT).mT
+
+
+@pytest.mark.parametrize("target", ["torchao", "te"])
+@pytest.mark.parametrize(
+    ("build", "kind"),
+    [
+        (lambda: nn.Conv1d(32, 32, 1), "Conv1d"),
+        (Borrower, "Linear that Borrower multiplies by"),
+    ],
+)
+def test_a_product_that_is_no_call_of_a_linear_layer_is_not_exported(build, kind, target, tmp_path):
+    model = nn.Sequential(nn.Linear(32, 32), build())
+    loss_of = lambda model, seed: model(inputs(seed, (32, 32))).square().mean()  # noqa: E731
+    store = scored(model, tmp_path, ["mxfp8"], loss_of, stop_after=1)
+    with pytest.raises(InputError, match=f"{target} cannot quantize this {kind}"):
+        analysis.export_plan(store, plan="mxfp8", target=target)
+
+
 def test_the_command_exports_a_new_plan_or_a_file(llama, folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     command = "plan", "--target", "megatron", "--export"
