@@ -159,15 +159,20 @@ MX_RECIPES = [
     f"{name}:rule={rule}"
     for name in ("mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4", "mxint8")
     for rule in ("floor", "ceil", "even", "rceil", "max_minus_1")
-] + ["mxfp4:rounding=away", "mxfp8:shift=2", "mxfp8:block=24", "mxfp4:block=24"]
+] + ["mxfp4:rounding=away", "mxfp8:shift=2"]
+MX_RECIPES += [f"{name}:block=24" for name in ("mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp4")]
 
 
 @pytest.mark.parametrize("axis", [-1, 0])
-@pytest.mark.parametrize("trouble", [None, 1e-38, 3e38, math.nan, math.inf])
-def test_block_table_equals_the_reference(monkeypatch, axis, trouble):
+@pytest.mark.parametrize(
+    ("dtype", "trouble"),
+    [(dtype, None) for dtype in DTYPES]
+    + [(torch.bfloat16, trouble) for trouble in (1e-38, 3e38, math.nan, math.inf)],
+)
+def test_block_table_equals_the_reference(monkeypatch, axis, dtype, trouble):
     from numscope.kernels.cpu import block_table
 
-    x = heavy_tailed(131, 517)
+    x = heavy_tailed(131, 517, dtype)
     x[::5] *= 2.0**-38
     x[64:96] = 0
     if trouble is not None:
@@ -179,6 +184,15 @@ def test_block_table_equals_the_reference(monkeypatch, axis, trouble):
     got = engine_named("numba").measure_all(x, MX_RECIPES, axis)
     assert [answer is not None for answer in answers] == [trouble is None] * 2
     for left, right in zip(got, REFERENCE.measure_all(x, MX_RECIPES, axis), strict=True):
+        assert_same_record(left, right)
+
+
+@pytest.mark.parametrize("nudge", [-1, 0, 1])
+def test_block_table_is_exact_beside_the_grid(nudge):
+    x = numscope.quantize(heavy_tailed(128, 512), "mxfp4")
+    x = torch.where(x != 0, (x.view(torch.int32) + nudge).view(torch.float32), 0)
+    got = engine_named("numba").measure_all(x, MX_RECIPES[:25])
+    for left, right in zip(got, REFERENCE.measure_all(x, MX_RECIPES[:25]), strict=True):
         assert_same_record(left, right)
 
 

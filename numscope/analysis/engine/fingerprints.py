@@ -99,7 +99,6 @@ def errors(
     """Total the errors of jobs: each is one row under one cast and extent. `job_rows` must rise."""
     from numscope.analysis.engine import loops
     from numscope.kernels.cpu.lowering import as_array
-    from numscope.kernels.cpu.strips import own_scratch
 
     needed, first_jobs = np.unique(job_rows, return_index=True)
     first_jobs = np.append(first_jobs, len(job_rows))
@@ -108,11 +107,11 @@ def errors(
     amax = np.where(is_encoded(rows, Encoding.FP32_TOP16), rows["amax"].to_numpy(), 0)
     found = np.tile(totals.NO_ERRORS, (len(job_rows), 1))
     values, counts = np.empty(PATTERNS, np.float32), np.empty(PATTERNS)
-    lowered, strips = as_array(tuple(casts)), own_scratch().strips
+    lowered = as_array(tuple(casts))
     for own, words, starts, numels in _read_runs(segment, rows):
         loops.tally_fingerprints(
             words, starts, lengths[own], halves[own], amax[own], first_jobs[own.start :],
-            job_casts, extents, lowered, values, counts, strips, found, numels,
+            job_casts, extents, lowered, values, counts, found, numels,
         )  # fmt: skip
     return found
 

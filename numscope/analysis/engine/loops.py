@@ -2,27 +2,42 @@
 
 from typing import Any
 
+import numba
 import numpy as np
 
-from numscope.kernels.cpu.elements import round_strip
-from numscope.kernels.cpu.jit import Array, add, bits_of, f32, f64, from_bits, helper, i32, kernel
-from numscope.kernels.cpu.strips import (
-    ELEMENTS,
-    INF_BITS,
-    INPUT,
-    MAGNITUDE_BITS,
-    OUTPUT,
-    STRIP,
-    float_of_bfloat,
-    float_of_half,
+from numscope.kernels.cpu import strips
+from numscope.kernels.cpu.compiler.jit import Array, emitted, helper, kernel, vector_kernel
+from numscope.kernels.cpu.compiler.vectors import (
+    F32,
+    F64,
+    I32,
+    LANES,
+    Buffer,
+    Variable,
+    loop,
+    maximum,
+    minimum,
+    splat,
 )
-from numscope.kernels.cpu.sweep import tally_weighted
+from numscope.kernels.cpu.distinct import no_positions, tally_distinct
+from numscope.kernels.cpu.elements import Factors, round_values
+from numscope.kernels.cpu.lowering import read_cast
+from numscope.kernels.cpu.rounding import INF_BITS, MAGNITUDE_BITS
 
 # A coarse bin is a magnitude's exponent and two mantissa bits. Zero has bin 0 to itself.
 COARSE_SHIFT = 21
 COARSE_BINS = 1 + (INF_BITS >> COARSE_SHIFT)
+# Numba widens float32 and int32 arithmetic unless each step is cast back.
+f32: Any = np.float32
+f64: Any = np.float64
+i32: Any = np.int32
 i64: Any = np.int64
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+bits_of = emitted(lambda value: value.view(I32), numba.int32)
+from_bits = emitted(lambda bits: bits.view(F32), numba.float32)
+float_of_half = emitted(strips.float_of_half, numba.float32)
+float_of_bfloat = emitted(strips.float_of_bfloat, numba.float32)
 
 
 @kernel
@@ -38,7 +53,6 @@ def tally_fingerprints(
     casts: Array,
     values: Array,
     counts: Array,
-    strips: Array,
     errors: Array,
     numels: Array,
 ) -> None:
@@ -64,7 +78,7 @@ def tally_fingerprints(
             _restore_maximum(x, f32(true_amax[i]))
         for job in range(first_jobs[i], first_jobs[i + 1] if length else 0):
             cast = casts[job_casts[job] : job_casts[job] + 1]
-            tally_weighted(x, counts, counts, cast, extents[job], strips, errors[job : job + 1])
+            tally_distinct(x, counts, cast, extents[job], errors[job : job + 1])
 
 
 @helper
@@ -165,38 +179,24 @@ def distances(
         found[pair] = largest
 
 
-@kernel
+@vector_kernel
 def sweep_scales(
-    values: Array,
-    counts: Array,
-    scales: Array,
-    casts: Array,
-    ones: Array,
-    strips: Array,
-    found: Array,
+    values: Buffer, counts: Buffer, scales: Buffer, casts: Buffer, found: Buffer
 ) -> None:
     """Round positive finite magnitudes under each scale, and fill the `scaling._SUMS` columns."""
-    cast, scaled, elements, back = casts[0], strips[INPUT], strips[ELEMENTS], strips[OUTPUT]
-    for k in range(len(scales)):
-        scale, inverse = scales[k], 1 / scales[k]
-        for start in range(0, len(values), STRIP):
-            x, n = values[start : start + STRIP], counts[start : start + STRIP]
-            for j in range(len(x)):
-                scaled[j] = f32(min(x[j] * inverse, _FLOAT32_MAX / 4))
-            round_strip(scaled[: len(x)], (ones, ones, ones), cast, 0, strips)
-            squared = absolute = product = energy = under = over = small = largest = 0.0
-            for j in range(len(x)):
-                y = f64(back[j]) * scale
-                miss = abs(x[j] - y)
-                squared, absolute = add(squared, miss * miss * n[j]), add(absolute, miss * n[j])
-                product, energy = add(product, x[j] * y * n[j]), add(energy, y * y * n[j])
-                under = add(under, n[j] if y == 0 else 0.0)
-                over = add(over, n[j] if elements[j] > cast.max_value else 0.0)
-                small = add(small, n[j] if (y != 0) & (elements[j] < cast.min_normal) else 0.0)
-            for j in range(len(x)):
-                largest = max(largest, abs(x[j] - f64(back[j]) * scale))
-            for column, total in enumerate(
-                (squared, absolute, product, energy, under, over, small)
-            ):
-                found[k, column] += total
-            found[k, 7] = max(found[k, 7], largest)
+    cast, one = read_cast(casts, 0), splat(1, F32)
+    for k in loop(scales.size):
+        *sums, largest = (Variable(splat(0, F64)) for _ in range(8))
+        for at in loop(0, values.size, LANES):
+            x, n = (own.vector(at, values.size - at) for own in (values, counts))
+            scaled = minimum(x * (1 / scales[k]), _FLOAT32_MAX / 4).to(F32)
+            element, back = round_values(scaled, Factors(one, one, one), cast, no_positions)
+            y = back.to(F64) * scales[k]
+            miss, is_small = abs(x - y), (y != 0) & (element < cast.min_normal)
+            terms = miss * miss, miss, x * y, y * y, y == 0, element > cast.max_value, is_small
+            for total, term in zip(sums, terms, strict=True):
+                total.value += term.to(F64) * n
+            largest.value = maximum(largest.value, miss)
+        row = [*(total.value.reduce() for total in sums), largest.value.reduce(maximum)]
+        for column, figure in enumerate(row):
+            found[k * len(row) + column] = figure

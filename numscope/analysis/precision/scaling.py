@@ -121,7 +121,6 @@ def _sweep(
 ) -> Sweep:
     from numscope.analysis.engine import loops
     from numscope.kernels.cpu.lowering import as_array
-    from numscope.kernels.cpu.strips import STRIP, own_scratch
 
     n, amax = figures["finite"], figures["amax"]
     magnitudes, weights = np.abs(values[values != 0]), counts[values != 0].astype(float)
@@ -138,10 +137,7 @@ def _sweep(
     exponents = np.arange(first, 1 + (max(vanished, first) if high is None else high))
     sums = np.zeros((len(exponents), len(_SUMS)))
     casts = as_array((lower(Recipe(grid.name, grid), -1, Encoding.BF16),))
-    loops.sweep_scales(
-        magnitudes, weights, np.ldexp(1.0, exponents), casts,
-        np.ones(STRIP, np.float32), own_scratch().strips, sums,
-    )  # fmt: skip
+    loops.sweep_scales(magnitudes, weights, np.ldexp(1.0, exponents), casts, sums)
     points = []
     for exponent, row in zip(exponents.tolist(), sums.tolist(), strict=True):
         own = dict(zip(_SUMS, row, strict=True))

@@ -52,10 +52,9 @@ class NumbaBackend:
         shards = shard_count(rows * cols)
 
         def run(shard: int) -> None:
-            panel = np.zeros((16, hadamard.RUNS), np.float32)
             hadamard.rotate(
-                words, DTYPE_CODES[dtype], rows, cols, axis != 0, shard, shards,
-                own_scratch().strips, panel, rotated, restored,
+                words, DTYPE_CODES[dtype], rows, cols, axis, shard, shards,
+                own_scratch().strips, rotated, restored,
             )  # fmt: skip
 
         run_shards(run, shards, torch.get_num_threads())

@@ -1,215 +1,177 @@
-"""The loops over a strip's values: scale, round, scale back, and add up the errors."""
+"""What happens to a vector of values: scale, round, scale back, and add up the errors."""
 
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from numscope.kernels import casts, totals
-from numscope.kernels.cpu.jit import (
-    Array,
-    add,
-    bits_of,
-    expanded,
-    f32,
-    f64,
-    helper,
-    i32,
-    inlined,
-    u32,
+from numscope.kernels.cpu.compiler.vectors import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Buffer,
+    Value,
+    Variable,
+    branch,
+    is_among,
+    lane_numbers,
+    maximum,
+    minimum,
+    scalar,
+    splat,
+    switch,
+    where,
 )
+from numscope.kernels.cpu.lowering import CastRow
 from numscope.kernels.cpu.rounding import (
     INF,
-    CastRow,
-    adder_for,
+    MAX_ADDED,
+    Positions,
     clamp,
-    noise_at,
+    round_at_random,
     round_by_adding,
-    round_magnitude_by_adding,
-    round_on_bits,
     round_step,
-    step_format,
-    tapered_bits,
+    round_to_grid,
+    round_to_nearest_away,
 )
-from numscope.kernels.cpu.strips import ELEMENTS, MAGNITUDE_BITS, OUTPUT
 
 
-@helper
-def round_strip(
-    x: Array, factors: tuple[Array, Array, Array], cast: CastRow, position: int, strips: Array
-) -> None:
-    """Fill ELEMENTS (scaled and rounded, not saturated) and OUTPUT (the values that come back)."""
-    up, down, offset = factors
-    count, elements, y = len(x), strips[ELEMENTS], strips[OUTPUT]
-    low, high, steps, formula = cast.min_value, cast.max_value, step_format(cast), cast.formula
-    divides = formula in (casts.DEEPSEEK, casts.SYMMETRIC)
-    if is_plain(cast):
-        adder = adder_for(cast.mantissa_bits, cast.min_exponent, high)
-        for j in range(count):
-            element = round_by_adding(x[j] * up[j], adder)
-            elements[j] = element
-            y[j] = clamp(element, low, high) * down[j]
-        return
+class Factors(NamedTuple):
+    """Each value's scales. Affine integers take `offset` away first."""
 
-    if formula == casts.AFFINE:
-        for j in range(count):
-            scaled = round_step(round_step(x[j] - offset[j], steps) * up[j], steps)
-            elements[j] = scaled if scaled > 0 else f32(0)
-    elif divides:
-        for j in range(count):
-            elements[j] = round_step(x[j] / down[j], steps)
+    offset: Value
+    up: Value
+    down: Value
+
+
+class Rounded(NamedTuple):
+    # Scaled and rounded, but not saturated.
+    element: Value
+    # The value that comes back.
+    value: Value
+
+
+def only_multiplies(cast: CastRow) -> Value:
+    return ~is_among(cast.formula, casts.DEEPSEEK, casts.SYMMETRIC, casts.TORCHAO, casts.AFFINE)
+
+
+def round_values(x: Value, factors: Factors, cast: CastRow, positions: Positions) -> Rounded:
+    offset, up, down = factors
+
+    def affine() -> Value:
+        scaled = round_step(round_step(x - offset, cast) * up, cast)
+        return where(scaled > 0, scaled, 0)
+
+    def scaled_otherwise() -> Value:
+        ways = {casts.AFFINE: affine, casts.TORCHAO: lambda: x * up}
+        return switch(cast.formula, ways | {casts.SYMMETRIC: lambda: round_step(x / down, cast)})
+
+    def back_otherwise() -> Value:
+        ways = {
+            casts.AFFINE: lambda: round_step(kept / up, cast) + offset,
+            casts.TORCHAO: lambda: kept / up,
+            casts.SYMMETRIC: lambda: kept * down,
+        }
+        return round_step(switch(cast.formula, ways), cast)
+
+    scaled = branch(only_multiplies(cast), lambda: x * up, scaled_otherwise)
+    element = round_to_grid(scaled, cast, positions)
+    kept = clamp(element, cast.min_value, cast.max_value)
+    return Rounded(element, branch(only_multiplies(cast), lambda: kept * down, back_otherwise))
+
+
+def round_quickly(
+    x: Value, factors: Factors, cast: CastRow, rounding: int, positions: Positions
+) -> tuple[Rounded, Value]:
+    """Round magnitudes by a cast that only multiplies, and say if any needs `round_values`."""
+    scaled = abs(x) * factors.up
+    if rounding == casts.EVEN:
+        element = round_by_adding(scaled, cast.mantissa_bits, cast.min_exponent)
+    elif rounding == casts.AWAY:
+        element = round_to_nearest_away(abs(scaled), cast)
     else:
-        for j in range(count):
-            elements[j] = x[j] * up[j]
-
-    _round_in_place(elements[:count], cast, position)
-
-    if formula == casts.AFFINE:
-        for j in range(count):
-            above_low = round_step(clamp(elements[j], low, high) / up[j], steps)
-            y[j] = round_step(above_low + offset[j], steps)
-    elif formula == casts.TORCHAO:
-        for j in range(count):
-            y[j] = clamp(elements[j], low, high) / up[j]
-    else:
-        for j in range(count):
-            y[j] = round_step(clamp(elements[j], low, high) * down[j], steps)
+        element = round_at_random(abs(scaled), cast, positions)
+    y = element * factors.down
+    is_plain = (element <= minimum(cast.max_value, MAX_ADDED)) & (y < INF)
+    return Rounded(element, y), (~is_plain).any()
 
 
-@helper
-def is_plain(cast: CastRow) -> bool:
-    """Whether the cast just multiplies, rounds to even and multiplies, as most recipes do."""
-    divides = cast.formula in (casts.DEEPSEEK, casts.SYMMETRIC, casts.TORCHAO, casts.AFFINE)
-    return not divides and _rounds_by_adding(cast)
+class Tally:
+    """A cast's error totals, lane by lane. They are `weighted` if a value may stand for many."""
 
+    def __init__(self, cast: CastRow, weighted: bool = False) -> None:
+        counts = totals.UNDERFLOWS, totals.OVERFLOWS, totals.SUBNORMALS, totals.POISONED
+        energies = totals.UNDERFLOW_ENERGY, totals.OVERFLOW_ENERGY, totals.ROUNDING_ENERGY
+        self._cast = cast
+        self._sums = {slot: Variable(splat(0, F64 if weighted else I64)) for slot in counts}
+        self._sums |= {slot: Variable(splat(0, F64)) for slot in energies}
+        self._sums[totals.ZERO_BLOCKS] = Variable(splat(0, I32))
+        self._scales = [
+            Variable(splat(-INF, F32)) for _ in (totals.SCALE_MAX, totals.NEG_SCALE_MIN)
+        ]
 
-@helper
-def _rounds_by_adding(cast: CastRow) -> bool:
-    has_room = cast.max_value < 2.0**100
-    return cast.rounding == casts.EVEN and cast.taper1 == casts.NO_TAPER and has_room
-
-
-@helper
-def _round_in_place(elements: Array, cast: CastRow, position: int) -> None:
-    bits, bottom = cast.mantissa_bits, cast.min_exponent
-    edges = cast.taper1, cast.taper2, cast.taper3
-    if _rounds_by_adding(cast):
-        adder = adder_for(bits, bottom, cast.max_value)
-        for j in range(len(elements)):
-            elements[j] = round_by_adding(elements[j], adder)
-    elif cast.rounding == casts.EVEN:
-        for j in range(len(elements)):
-            elements[j] = round_on_bits(elements[j], bits, bottom, casts.EVEN, i32(0))
-    elif cast.rounding == casts.AWAY:
-        for j in range(len(elements)):
-            kept = tapered_bits(elements[j], bits, bottom, edges)
-            elements[j] = round_on_bits(elements[j], kept, bottom, casts.AWAY, i32(0))
-    else:
-        start, stride = u32(position), cast.noise_col
-        for j in range(len(elements)):
-            kept = tapered_bits(elements[j], bits, bottom, edges)
-            noise = noise_at(u32(start + u32(u32(j) * stride)))
-            elements[j] = round_on_bits(elements[j], kept, bottom, casts.STOCHASTIC, noise)
-
-
-@helper
-def tally_quickly(
-    x: Array, factors: tuple[Array, Array, Array], cast: CastRow, strips: Array, errors: Array
-) -> bool:
-    """Round and add up a strip in one loop, if nothing overflows; else add nothing, return False.
-
-    Each value then comes back within a factor of two, or as zero, so its error is exact in float32.
-    """
-    up, down, _ = factors
-    if is_plain(cast):
-        adder = adder_for(cast.mantissa_bits, cast.min_exponent, cast.max_value)
-        return _tally_with(round_magnitude_by_adding, adder, x, up, down, cast, strips, errors)
-    if cast.rounding == casts.AWAY and cast.formula in (casts.FIXED, casts.TE, casts.MX):
-        grid = cast.mantissa_bits, cast.min_exponent, (cast.taper1, cast.taper2, cast.taper3)
-        return _tally_with(_nearest_away, grid, x, up, down, cast, strips, errors)
-    return False
-
-
-@inlined
-def _nearest_away(magnitude: float, grid: tuple[int, int, tuple[int, int, int]]) -> float:
-    bits, bottom, edges = grid
-    kept = tapered_bits(magnitude, bits, bottom, edges)
-    return round_on_bits(magnitude, kept, bottom, casts.AWAY, i32(0))
-
-
-@expanded
-def _tally_with(
-    rounding: Any,
-    constants: Any,
-    x: Array,
-    up: Array,
-    down: Array,
-    cast: CastRow,
-    strips: Array,
-    errors: Array,
-) -> bool:
-    count, misses, losses = len(x), strips[ELEMENTS], strips[OUTPUT]
-    min_normal, zero, one = cast.min_normal, f32(0), f32(1)
-    underflows = subnormals = zero
-    largest = i32(0)
-    for j in range(count):
-        magnitude = abs(x[j])
-        element = rounding(magnitude * up[j], constants)
-        y = element * down[j]
-        largest = max(largest, i32(bits_of(element) & MAGNITUDE_BITS))
-        lost = magnitude if y == zero else zero
-        underflows = add(underflows, one if lost != zero else zero)
-        subnormals = add(subnormals, one if (y != zero) & (element < min_normal) else zero)
-        misses[j], losses[j] = magnitude - y - lost, lost
-    # A NaN or an inf anywhere shows in one of these two.
-    if largest > bits_of(cast.max_value):
-        return False
-    rounding_energy = _sum_of_squares(misses[:count])
-    if not rounding_energy < INF:
-        return False
-    errors[totals.UNDERFLOWS] += underflows
-    errors[totals.SUBNORMALS] += subnormals
-    errors[totals.ROUNDING_ENERGY] += rounding_energy
-    if underflows > 0:
-        errors[totals.UNDERFLOW_ENERGY] += _sum_of_squares(losses[:count])
-    return True
-
-
-@helper
-def _sum_of_squares(values: Array) -> float:
-    total = 0.0
-    for j in range(len(values)):
-        total = add(total, f64(values[j]) * f64(values[j]))
-    return total
-
-
-@helper
-def tally(
-    x: Array, counts: Array, weights: Array, cast: CastRow, strips: Array, errors: Array
-) -> None:
-    """Add up any strip. A value stands for `counts` values, and its squared error for `weights`."""
-    elements, y = strips[ELEMENTS], strips[OUTPUT]
-    low, high, min_normal, zero = cast.min_value, cast.max_value, cast.min_normal, f32(0)
-    underflows = overflows = subnormals = poisoned = 0.0
-    underflow_energy = overflow_energy = rounding_energy = 0.0
-    for j in range(len(x)):
-        element, count = elements[j], counts[j]
-        finite, survives = abs(x[j]) < INF, abs(y[j]) < INF
+    def add(self, x: Value, rounded: Rounded, count: Value, energy: Value | None = None) -> None:
+        """Add any values, `count` times each. `energy` replaces their squared errors."""
+        (element, y), cast = rounded, self._cast
+        finite, survives = (abs(x) < INF) & (count > 0), abs(y) < INF
         lost, kept = finite & ~survives, finite & survives
-        under = kept & (y[j] == zero) & (x[j] != zero)
-        over = kept & ~under & ((element > high) | (element < low))
-        rounded = kept & ~under & ~over
-        small = rounded & (element != zero) & (abs(element) < min_normal)
-        miss = f64(x[j]) - f64(y[j] if survives else zero)
-        energy = miss * miss * weights[j]
-        underflows = add(underflows, count if under else 0.0)
-        overflows = add(overflows, count if over else 0.0)
-        subnormals = add(subnormals, count if small else 0.0)
-        poisoned = add(poisoned, count if lost else 0.0)
-        underflow_energy = add(underflow_energy, energy if under else 0.0)
-        overflow_energy = add(overflow_energy, energy if over | lost else 0.0)
-        rounding_energy = add(rounding_energy, energy if rounded else 0.0)
-    errors[totals.UNDERFLOWS] += underflows
-    errors[totals.OVERFLOWS] += overflows
-    errors[totals.SUBNORMALS] += subnormals
-    errors[totals.POISONED] += poisoned
-    errors[totals.UNDERFLOW_ENERGY] += underflow_energy
-    errors[totals.OVERFLOW_ENERGY] += overflow_energy
-    errors[totals.ROUNDING_ENERGY] += rounding_energy
+        under = kept & (y == 0) & (x != 0)
+        over = kept & ~under & ((element > cast.max_value) | (element < cast.min_value))
+        within = kept & ~under & ~over
+        small = within & (element != 0) & (abs(element) < cast.min_normal)
+        if energy is None:
+            miss = x.to(F64) - where(survives, y, 0).to(F64)
+            energy = miss * miss * count.to(F64)
+        self._add(totals.UNDERFLOWS, under, count)
+        self._add(totals.OVERFLOWS, over, count)
+        self._add(totals.SUBNORMALS, small, count)
+        self._add(totals.POISONED, lost, count)
+        self._add(totals.UNDERFLOW_ENERGY, under, energy)
+        self._add(totals.OVERFLOW_ENERGY, over | lost, energy)
+        self._add(totals.ROUNDING_ENERGY, within, energy)
+
+    @contextlib.contextmanager
+    def quickly(self, rounding: int) -> Iterator[Callable[[Value, Rounded], None]]:
+        """Give a function that adds what `round_quickly` found, to totals that fit in registers."""
+        flushed, zeros, small = (Variable(scalar(0)) for _ in range(3))
+        lost, missed = (Variable(splat(0, F64)) for _ in range(2))
+
+        def add(x: Value, rounded: Rounded) -> None:
+            element, y = rounded
+            flushed.value += (y == 0).count()
+            zeros.value += (x == 0).count()
+            small.value += ((y == 0) | (element < self._cast.min_normal)).count()
+            # The nearest value is within a factor of two, or zero, so float32 holds the miss.
+            is_nearest = rounding != casts.STOCHASTIC
+            miss = (abs(x) - y).to(F64) if is_nearest else abs(x).to(F64) - y.to(F64)
+            lost.value = where(y == 0, miss.apply("fmuladd", miss, lost.value), lost.value)
+            missed.value = where(y > 0, miss.apply("fmuladd", miss, missed.value), missed.value)
+
+        yield add
+        first = lane_numbers() == 0
+        self._add(totals.UNDERFLOWS, first, flushed.value - zeros.value)
+        self._add(totals.SUBNORMALS, first, small.value - flushed.value)
+        self._sums[totals.UNDERFLOW_ENERGY].value += lost.value
+        self._sums[totals.ROUNDING_ENERGY].value += missed.value
+
+    def add_tiles(self, amax: Value, scale: Value, lanes: Value, is_whole: Value) -> None:
+        """Count the tiles of zeros, and note the scales of the others that hold no NaN or inf."""
+        self._add(totals.ZERO_BLOCKS, lanes & (amax == 0) & ~is_whole, 1)
+        # Zeros are rounded under a scale of 1, which is quicker, but MX gives them its smallest.
+        scale = where((amax == 0) & (self._cast.formula == casts.MX), 2.0**-127, scale)
+        counted = lanes & (scale < INF) & (((amax > 0) & (amax < INF)) | is_whole)
+        for largest, own in zip(self._scales, (scale, -scale), strict=True):
+            largest.value = where(counted, maximum(largest.value, own), largest.value)
+
+    def add_to(self, errors: Buffer) -> None:
+        for slot, total in self._sums.items():
+            errors[slot] += total.value.to(F64, signed=False).reduce()
+        for slot, largest in zip(
+            (totals.SCALE_MAX, totals.NEG_SCALE_MIN), self._scales, strict=True
+        ):
+            errors[slot] = maximum(errors[slot], largest.value.reduce(maximum).to(F64))
+
+    def _add(self, slot: int, lanes: Value, term: Value | int) -> None:
+        total = self._sums[slot]
+        total.value = where(lanes, total.value + term, total.value)

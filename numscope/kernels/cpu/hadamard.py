@@ -1,77 +1,86 @@
 """The Hadamard transform of runs of 16 values."""
 
-from numscope.kernels.casts import EVEN, HADAMARD_SIGNS
-from numscope.kernels.cpu.jit import Array, bits_of, f32, helper, i32, kernel
-from numscope.kernels.cpu.rounding import round_on_bits
-from numscope.kernels.cpu.strips import decode
+import itertools
 
-# Runs that are rotated side by side, one in each lane.
-RUNS = 64
+from numscope.kernels.casts import HADAMARD_SIGNS
+from numscope.kernels.cpu.compiler.jit import vector_kernel
+from numscope.kernels.cpu.compiler.vectors import (
+    I32,
+    LANES,
+    Buffer,
+    Value,
+    branch,
+    lane_numbers,
+    loop,
+    shuffle,
+    splat,
+    where,
+)
+from numscope.kernels.cpu.strips import Matrix, divide_up
+
+_GAPS = 1, 2, 4, 8
 
 
-@kernel
+@vector_kernel
 def rotate(
-    words: Array,
-    dtype: int,
-    rows: int,
-    cols: int,
-    along_rows: bool,
-    shard: int,
-    shards: int,
-    strips: Array,
-    panel: Array,
-    rotated: Array,
-    restored: Array,
+    words: Buffer,
+    dtype: Value,
+    rows: Value,
+    cols: Value,
+    axis: Value,
+    shard: Value,
+    shards: Value,
+    strips: Buffer,
+    rotated: Buffer,
+    restored: Buffer,
 ) -> None:
     """Rotate into `rotated` (bfloat16 words), or, given `restored`, back into that."""
-    inverse = len(restored) > 0
-    across = -(-cols // RUNS)
-    panels = -(-rows * cols // (16 * RUNS)) if along_rows else rows // 16 * across
-    for index in range(panels * shard // shards, panels * (shard + 1) // shards):
-        if along_rows:
-            start, run_stride, stride = index * 16 * RUNS, 16, 1
-            runs = min(RUNS, (rows * cols - start) // 16)
-            values = decode(words, dtype, start, 16 * runs, strips)
-            for run in range(runs):
-                for i in range(16):
-                    panel[i, run] = values[16 * run + i]
-        else:
-            left = index % across * RUNS
-            start, run_stride, stride = index // across * 16 * cols + left, 1, cols
-            runs = min(RUNS, cols - left)
-            for i in range(16):
-                values = decode(words, dtype, start + i * cols, runs, strips)
-                for run in range(runs):
-                    panel[i, run] = values[run]
-        _butterflies(panel, inverse)
-        for i in range(16):
-            line, at = panel[i], start + i * stride
-            if inverse:
-                for run in range(runs):
-                    restored[at + run * run_stride] = line[run]
-                continue
-            for run in range(RUNS):
-                line[run] = round_on_bits(line[run], i32(7), i32(-126), EVEN, i32(0))
-            for run in range(runs):
-                rotated[at + run * run_stride] = bits_of(line[run]) >> 16
+    matrix, inverse = Matrix(words, dtype, cols), restored.size > 0
+
+    def read(at: Value, place: Value, count: Value | None = None) -> Value:
+        x = matrix.vector(0, at, count) * 0.25
+        return where(_is_negated(place) & ~inverse, -x, x)
+
+    def write(at: Value, place: Value, x: Value, count: Value) -> None:
+        branch(
+            inverse,
+            lambda: restored.store(at, where(_is_negated(place), -x, x), count),
+            lambda: rotated.store(at, _bfloat_words(x), count),
+        )
+
+    def along_rows() -> None:
+        runs = rows * cols // LANES
+        for at in loop(runs * shard // shards * LANES, runs * (shard + 1) // shards * LANES, LANES):
+            x = read(at, lane_numbers())
+            for gap in _GAPS:
+                other = shuffle([lane ^ gap for lane in range(LANES)], x)
+                x = other + where((lane_numbers() & gap) == 0, x, -x)
+            write(at, lane_numbers(), x, rows * cols - at)
+
+    def down_columns() -> None:
+        across = divide_up(cols, LANES)
+        panels = rows // LANES * across
+        for panel in loop(panels * shard // shards, panels * (shard + 1) // shards):
+            left = panel % across * LANES
+            start = panel // across * LANES * cols + left
+            for row in loop(LANES):
+                strips[row * LANES] = read(start + row * cols, row, cols - left)
+            lines = [strips.vector(row * LANES) for row in range(LANES)]
+            for gap, i in itertools.product(_GAPS, range(LANES)):
+                if not i & gap:
+                    lines[i], lines[i + gap] = lines[i] + lines[i + gap], lines[i] - lines[i + gap]
+            for place, line in enumerate(lines):
+                strips[place * LANES] = line
+            for row in loop(LANES):
+                write(start + row * cols, row, strips.vector(row * LANES), cols - left)
+
+    branch(axis == 0, down_columns, along_rows)
 
 
-@helper
-def _butterflies(panel: Array, inverse: bool) -> None:
-    _multiply(panel, f32(0.25), 0 if inverse else HADAMARD_SIGNS)
-    for gap in (1, 2, 4, 8):
-        for i in range(16):
-            if not i & gap:
-                first, second = panel[i], panel[i + gap]
-                for run in range(RUNS):
-                    first[run], second[run] = first[run] + second[run], first[run] - second[run]
-    if inverse:
-        _multiply(panel, f32(1), HADAMARD_SIGNS)
+def _is_negated(place: Value) -> Value:
+    return ((splat(HADAMARD_SIGNS, I32) >> place) & 1) != 0
 
 
-@helper
-def _multiply(panel: Array, factor: float, signs: int) -> None:
-    for i in range(16):
-        line, signed = panel[i], -factor if (signs >> i) & 1 else factor
-        for run in range(RUNS):
-            line[run] *= signed
+def _bfloat_words(x: Value) -> Value:
+    bits = x.view(I32)
+    return where(x != x, bits, bits + 0x7FFF + ((bits >> 16) & 1)) >> 16

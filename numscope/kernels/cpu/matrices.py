@@ -8,10 +8,11 @@ import numpy as np
 from numscope.kernels import totals
 from numscope.kernels.casts import STOCHASTIC, WHOLE, Cast, Casts
 from numscope.kernels.cpu import block_table
-from numscope.kernels.cpu.jit import Array
+from numscope.kernels.cpu.compiler.jit import Array
+from numscope.kernels.cpu.distinct import tally_distinct
 from numscope.kernels.cpu.lowering import as_array
-from numscope.kernels.cpu.strips import DTYPE_CODES, ONES, STRIP, own_scratch
-from numscope.kernels.cpu.sweep import sweep, tally_weighted
+from numscope.kernels.cpu.strips import DTYPE_CODES, STRIP, own_scratch
+from numscope.kernels.cpu.sweep import sweep
 from numscope.kernels.cpu.tensor_stats import distinct_values
 from numscope.kernels.cpu.threads import run_shards, shard_count
 from numscope.schema.fingerprint import Encoding
@@ -39,7 +40,9 @@ def measure_errors(
         if way == BY_FINGERPRINT:
             found = measure_distinct_values(*distinct_values(entries, encoding), group, extent)
         elif way == BY_TABLE:
-            found = block_table.errors_by_table(words, _reshaped(shape, group), group, threads)
+            found = block_table.errors_by_table(
+                words, encoding, _reshaped(shape, group), group, threads
+            )
         if found is None:
             found = _sweep(words, encoding, shape, group, extent, threads, _NO_OUTPUT)
         if group == casts:
@@ -51,7 +54,7 @@ def measure_errors(
 def measure_distinct_values(values: Array, counts: Array, casts: Casts, extent: Array) -> Array:
     """Measure order-free casts from a tensor's distinct values and their counts."""
     errors = _blank(len(casts))
-    tally_weighted(values, counts, counts, as_array(casts), extent, own_scratch().strips, errors)
+    tally_distinct(values, counts, as_array(casts), extent, errors)
     return errors
 
 
@@ -71,13 +74,14 @@ def _plan(casts: Casts, encoding: Encoding, large: bool) -> list[tuple[int, Arra
     for index, cast in enumerate(casts):
         if cast.order_free and encoding is not Encoding.FP32_TOP16:
             counted.append(index)
-        elif large and encoding is Encoding.BF16 and block_table.fits(cast):
+        elif large and block_table.fits(cast):
             tabled[cast.tile_rows, cast.tile_cols].append(index)
         else:
             swept.append(index)
-    swept += [indices[0] for indices in tabled.values() if len(indices) == 1]
+    shared = [indices for indices in tabled.values() if len(indices) >= block_table.MIN_CASTS]
+    swept += [index for indices in tabled.values() if indices not in shared for index in indices]
     ways = [(BY_FINGERPRINT, counted), (BY_SWEEP, swept)]
-    ways += [(BY_TABLE, indices) for indices in tabled.values() if len(indices) > 1]
+    ways += [(BY_TABLE, indices) for indices in shared]
     return [
         (way, np.array(indices), tuple(casts[index] for index in indices))
         for way, indices in ways
@@ -102,7 +106,7 @@ def _sweep(
     def run(shard: int) -> None:
         sweep(
             words, dtype, rows, cols, lowered, extent, shard, shards,
-            own_scratch().strips, ONES, errors[shard], output,
+            own_scratch().strips, errors[shard], output,
         )  # fmt: skip
 
     run_shards(run, shards, threads)

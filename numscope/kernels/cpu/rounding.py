@@ -1,114 +1,129 @@
-"""Rounding one float32 to an element format, as if the format had no maximum."""
+"""Rounding float32 values to an element format, as if the format had no maximum."""
 
-from typing import Any
-
-import numpy as np
+import math
+from collections.abc import Callable
 
 from numscope.kernels import casts
 from numscope.kernels.casts import NOISE_MIX
-from numscope.kernels.cpu.jit import bits_of, f32, from_bits, i32, inlined, u32
-from numscope.kernels.cpu.strips import INF_BITS, MAGNITUDE_BITS
+from numscope.kernels.cpu.compiler.vectors import (
+    F32,
+    I32,
+    Operand,
+    Value,
+    branch,
+    maximum,
+    minimum,
+    scalar,
+    where,
+)
+from numscope.kernels.cpu.lowering import CastRow
 
-# One row of `lowering.as_array`: a Cast's fields, as attributes.
-CastRow = Any
-INF = f32(np.inf)
-NAN = f32(np.nan)
-FLOAT32_MAX = f32(casts.FLOAT32_MAX)
+INF, NAN = math.inf, math.nan
+MAGNITUDE_BITS, INF_BITS = 0x7FFFFFFF, 0x7F800000
+# Above this, the number that `round_by_adding` adds could overflow.
+MAX_ADDED = 2.0**100
+
+# Gives each lane's place in the stream of noise. It is called only for stochastic rounding.
+Positions = Callable[[], Value]
 
 
-@inlined
-def copy_sign(magnitude: float, value: float) -> float:
-    return from_bits(i32(bits_of(magnitude) | (bits_of(value) & ~MAGNITUDE_BITS)))
+def magnitude_bits(value: Value) -> Value:
+    return value.view(I32) & MAGNITUDE_BITS
 
 
-@inlined
-def clamp(value: float, low: float, high: float) -> float:
+def clamp(value: Value, low: Operand, high: Operand) -> Value:
     """Clamp a value, and leave NaN as it is."""
-    value = high if value > high else value
-    return low if value < low else value
+    return maximum(minimum(value, high), low)
 
 
-@inlined
-def adder_for(mantissa_bits: int, min_exponent: int, max_value: float) -> tuple[int, int, int]:
-    """The constants of `round_by_adding`."""
-    top = i32((bits_of(max_value) & INF_BITS) + (2 << 23))
-    bottom = i32((min_exponent + 127) << 23)
-    return bottom, max(top, bottom), i32((23 - mantissa_bits) << 23)
+def round_by_adding(
+    magnitude: Value, mantissa_bits: Operand, min_exponent: Operand, max_value: Value | None = None
+) -> Value:
+    """Ties to even, by the hardware: add and take away a number whose last bit is one step.
 
-
-@inlined
-def round_magnitude_by_adding(magnitude: float, adder: tuple[int, int, int]) -> float:
-    """Ties to even, by the hardware: add and take away a number whose last bit is one step."""
-    bottom, top, gap = adder
-    big = from_bits(i32(min(max(i32(bits_of(magnitude) & INF_BITS), bottom), top) + gap))
+    Without `max_value`, a magnitude over `MAX_ADDED` gives any value above that, or NaN.
+    """
+    exponent = magnitude.view(I32) & INF_BITS
+    if max_value is not None:
+        exponent = minimum(exponent, (max_value.view(I32) & INF_BITS) + (2 << 23))
+    exponent = maximum(exponent, (min_exponent + 127) << 23)
+    big = (exponent + ((23 - mantissa_bits) << 23)).view(F32)
     return (magnitude + big) - big
 
 
-@inlined
-def round_by_adding(value: float, adder: tuple[int, int, int]) -> float:
-    return copy_sign(round_magnitude_by_adding(abs(value), adder), value)
-
-
-@inlined
 def round_on_bits(
-    value: float, mantissa_bits: int, min_exponent: int, rounding: int, noise: int
-) -> float:
-    """Round in any mode and range, at about twice the cost of adding. `noise` has 24 bits."""
-    magnitude = i32(bits_of(value) & MAGNITUDE_BITS)
-    exponent = i32(max(i32(magnitude >> 23), i32(1)) - 127)
-    dropped = i32(23 - mantissa_bits + max(i32(min_exponent - exponent), i32(0)))
-    shift = u32(min(dropped, i32(23)) & 31)
-    mask = i32((u32(1) << shift) - 1)
-    step = from_bits(i32(max(i32(min_exponent - mantissa_bits + 127), i32(1)) << 23))
+    magnitude: Value,
+    mantissa_bits: Operand,
+    min_exponent: Value,
+    rounding: int,
+    noise: Operand = None,
+) -> Value:
+    """Round in any mode and range, at three times the cost of adding. `noise` has 24 bits."""
+    bits = magnitude.view(I32)
+    dropped = 23 - mantissa_bits + maximum(min_exponent + 127 - maximum(bits >> 23, 1), 0)
+    shift = minimum(dropped, 23)
+    mask = (1 << shift) - 1
+    step = (maximum(min_exponent - mantissa_bits + 127, 1) << 23).view(F32)
     if rounding == casts.EVEN:
-        significand = u32(magnitude | (i32(1 << 23) if magnitude >= 1 << 23 else i32(0)))
-        nudge = i32((mask >> 1) + (u32(significand >> shift) & 1))
-        reaches_step = abs(value) + abs(value) > step
+        significand = where(bits >= 1 << 23, bits | 1 << 23, bits)
+        nudge, reaches_step = (mask >> 1) + ((significand >> shift) & 1), 2 * magnitude > step
     elif rounding == casts.AWAY:
-        nudge = i32((mask >> 1) + 1)
-        reaches_step = abs(value) + abs(value) >= step
+        nudge, reaches_step = (mask >> 1) + 1, 2 * magnitude >= step
     else:
-        nudge = i32(u32(noise) >> u32((24 - shift) & 31))
-        reaches_step = abs(value) >= step * (f32(i32((1 << 24) - noise)) * f32(2.0**-24))
-    rounded = from_bits(i32((magnitude + nudge) & ~mask))
-    if dropped > 23:
-        rounded = step if reaches_step and magnitude > 0 else f32(0)
-    return value if magnitude >= INF_BITS else copy_sign(rounded, value)
+        nudge = noise >> (24 - shift)
+        reaches_step = magnitude >= step * (((1 << 24) - noise).to(F32) * 2.0**-24)
+    rounded = ((bits + nudge) & ~mask).view(F32)
+    rounded = where(dropped > 23, where(reaches_step & (bits > 0), step, 0), rounded)
+    return where(bits >= INF_BITS, magnitude, rounded)
 
 
-@inlined
-def tapered_bits(
-    value: float, mantissa_bits: int, min_exponent: int, edges: tuple[int, int, int]
-) -> int:
-    exponent = max(i32(((bits_of(value) >> 23) & 255) - 127), min_exponent)
-    distance = max(exponent, i32(-exponent))
-    lost = i32(distance > edges[0]) + i32(distance > edges[1]) + i32(distance > edges[2])
-    return i32(mantissa_bits - lost)
+def round_to_nearest_away(magnitude: Value, cast: CastRow) -> Value:
+    return round_on_bits(magnitude, _kept_bits(magnitude, cast), cast.min_exponent, casts.AWAY)
 
 
-@inlined
-def noise_at(position: int) -> int:
-    state = u32(position)
-    state = u32(u32(state ^ u32(state >> u32(16))) * u32(NOISE_MIX[0]))
-    state = u32(u32(state ^ u32(state >> u32(13))) * u32(NOISE_MIX[1]))
-    return i32(u32(state ^ u32(state >> u32(16))) >> u32(8))
+def round_at_random(magnitude: Value, cast: CastRow, positions: Positions) -> Value:
+    state = positions()
+    for shift, factor in zip((16, 13), NOISE_MIX, strict=True):
+        state = (state ^ state.shift_unsigned(shift)) * factor
+    noise = (state ^ state.shift_unsigned(16)).shift_unsigned(8)
+    kept = _kept_bits(magnitude, cast)
+    return round_on_bits(magnitude, kept, cast.min_exponent, casts.STOCHASTIC, noise)
 
 
-@inlined
-def step_format(cast: CastRow) -> tuple[int, int, float]:
-    return cast.step_mantissa_bits, cast.step_min_exponent, cast.step_max
+def _kept_bits(magnitude: Value, cast: CastRow) -> Value:
+    """The mantissa bits of each value's binade. A tapered format has fewer far from 1."""
+    distance = abs(maximum((magnitude.view(I32) >> 23) - 127, cast.min_exponent))
+    edges = cast.taper1, cast.taper2, cast.taper3
+    return cast.mantissa_bits - sum((distance > edge).to(I32) for edge in edges)
 
 
-@inlined
-def round_step(value: float, steps: tuple[int, int, float]) -> float:
+def round_to_grid(value: Value, cast: CastRow, positions: Positions) -> Value:
+    magnitude, grid = abs(value), (cast.mantissa_bits, cast.min_exponent)
+    rounded = branch(
+        cast.rounding == casts.EVEN,
+        lambda: branch(
+            cast.max_value < MAX_ADDED,
+            lambda: round_by_adding(magnitude, *grid, cast.max_value),
+            lambda: round_on_bits(magnitude, *grid, casts.EVEN),
+        ),
+        lambda: branch(
+            cast.rounding == casts.AWAY,
+            lambda: round_to_nearest_away(magnitude, cast),
+            lambda: round_at_random(magnitude, cast, positions),
+        ),
+    )
+    return rounded.apply("copysign", value)
+
+
+def round_step(value: Value, cast: CastRow) -> Value:
     """Round an intermediate of an integer recipe to the dtype that it computes in."""
-    mantissa_bits, min_exponent, largest = steps
-    if mantissa_bits == 23:
-        return value
-    rounded = round_on_bits(value, mantissa_bits, min_exponent, casts.EVEN, 0)
-    return copy_sign(INF, value) if abs(rounded) > largest else rounded
+
+    def rounded() -> Value:
+        own = round_on_bits(abs(value), cast.step_mantissa_bits, cast.step_min_exponent, casts.EVEN)
+        return where(own > cast.step_max, INF, own).apply("copysign", value)
+
+    return branch(cast.step_mantissa_bits != 23, rounded, lambda: value, rare=True)
 
 
-@inlined
-def round_to_e4m3(value: float) -> float:
-    return clamp(round_by_adding(value, adder_for(3, -6, f32(448))), f32(0), f32(448))
+def round_to_e4m3(magnitude: Value) -> Value:
+    return minimum(round_by_adding(abs(magnitude), 3, -6, scalar(448, F32)), 448)

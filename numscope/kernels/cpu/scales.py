@@ -1,111 +1,117 @@
 """From the extremes of tiles to their scales, in float32 and in each library's order."""
 
-import math
-
-import numpy as np
+from typing import NamedTuple
 
 from numscope.kernels import casts, totals
-from numscope.kernels.casts import DEEPSEEK_MIN_AMAX, TORCHAO_MIN_AMAX
-from numscope.kernels.cpu.jit import Array, bits_of, f32, f64, from_bits, helper, i32, inlined
-from numscope.kernels.cpu.rounding import (
-    FLOAT32_MAX,
-    INF,
-    NAN,
-    CastRow,
-    clamp,
-    round_step,
-    round_to_e4m3,
-    step_format,
+from numscope.kernels.casts import DEEPSEEK_MIN_AMAX, FLOAT32_MAX, TORCHAO_MIN_AMAX
+from numscope.kernels.cpu.compiler.vectors import (
+    F32,
+    F64,
+    I32,
+    Buffer,
+    Value,
+    branch,
+    maximum,
+    minimum,
+    splat,
+    switch,
+    where,
 )
-from numscope.kernels.cpu.strips import AMAX, HIGH, INF_BITS, LOW, TILE_DOWN, TILE_UP
+from numscope.kernels.cpu.lowering import CastRow
+from numscope.kernels.cpu.rounding import INF, INF_BITS, NAN, clamp, round_step, round_to_e4m3
+
+# What multiplies values on their way into the format, and on their way out.
+Scales = tuple[Value, Value]
 
 
-@helper
-def tensor_amax(extent: Array, cast: CastRow) -> float:
-    if extent[totals.NANS] > 0 and not cast.skips_nan:
-        return NAN
-    if extent[totals.INFS] > 0:
-        return INF
-    return f32(max(0.0, extent[totals.MAX], extent[totals.NEG_MIN]))
+class Extremes(NamedTuple):
+    amax: Value
+    # Only affine integers use these two.
+    high: Value
+    low: Value
 
 
-@helper
-def scale_whole_tensor(extent: Array, cast: CastRow, strips: Array) -> None:
-    strips[AMAX, 0] = tensor_amax(extent, cast)
-    strips[HIGH, 0], strips[LOW, 0] = extent[totals.MAX], -extent[totals.NEG_MIN]
-    scale_tiles(1, cast, strips[AMAX, 0], strips)
+def tensor_extremes(extent: Buffer, cast: CastRow) -> Extremes:
+    high, negated_low = extent[totals.MAX], extent[totals.NEG_MIN]
+    amax = where(extent[totals.INFS] > 0, INF, abs(maximum(maximum(high, negated_low), 0)))
+    amax = where((extent[totals.NANS] > 0) & ~cast.skips_nan, NAN, amax)
+    return Extremes(*(splat(value.to(F32)) for value in (amax, high, -negated_low)))
 
 
-@helper
-def scale_tiles(tiles: int, cast: CastRow, whole_amax: float, strips: Array) -> None:
-    """Fill TILE_UP (value to element) and TILE_DOWN (element to value) from AMAX, HIGH and LOW."""
-    amax, up, down = strips[AMAX], strips[TILE_UP], strips[TILE_DOWN]
-    target, pow2, steps, one = cast.target, cast.pow2, step_format(cast), f32(1)
-    if cast.formula == casts.FIXED:
-        up[0], down[0] = target, one / target
-    elif cast.formula == casts.MX:
-        target_exponent, bump_at, skips_nan = cast.target_exponent, cast.bump_at, cast.skips_nan
-        for i in range(tiles):
-            k = mx_exponent(amax[i], target_exponent, bump_at)
-            up[i] = _power_of_two(i32(-k))
-            down[i] = _power_of_two(k) if skips_nan or amax[i] < INF else NAN
-    elif cast.formula == casts.TE:
-        huge, kept_bits = cast.huge_scale, i32(INF_BITS if pow2 else -1)
-        for i in range(tiles):
-            scale = target / amax[i]
-            scale = from_bits(i32(bits_of(huge if scale == INF else scale) & kept_bits))
-            up[i] = scale if f32(0) < amax[i] < INF else one
-            down[i] = one / up[i]
-    elif cast.formula == casts.NVFP4_TE:
-        whole = min(f32(448 * 6) / whole_amax, FLOAT32_MAX) if 0 < whole_amax < INF else one
-        into_block, out_of_block = whole * f32(1 / 6), one / whole
-        for i in range(tiles):
-            down[i] = round_to_e4m3(amax[i] * into_block) * out_of_block
-            up[i] = clamp(one / down[i], f32(0), FLOAT32_MAX)
-    elif cast.formula == casts.NVFP4_TORCHAO:
-        whole = whole_amax / f32(448 * 6)
-        for i in range(tiles):
-            block = round_to_e4m3(clamp(amax[i] / f32(6) / whole, f32(2.0**-6), f32(448)))
-            up[i], down[i] = one / whole / block, whole * block
-    else:
-        for i in range(tiles):
-            if not amax[i] < INF:
-                up[i] = down[i] = NAN
-            elif cast.formula == casts.TORCHAO:
-                up[i] = _torchao_scale(amax[i], target, pow2)
-                down[i] = one / up[i]
-            elif cast.formula == casts.AFFINE:
-                span = round_step(strips[HIGH, i] - strips[LOW, i], steps)
-                up[i] = round_step(round_step(one / abs(span), steps) * target, steps)
-                down[i] = one / up[i]
-            elif cast.formula == casts.SYMMETRIC:
-                scale = round_step(amax[i] / target, steps)
-                down[i] = scale if scale > 0 else one
-            else:
-                bits = bits_of(max(amax[i], f32(DEEPSEEK_MIN_AMAX)) / target)
-                down[i] = from_bits(i32((bits + 0x7FFFFF) & INF_BITS) if pow2 else bits)
+def find_scales(tiles: Extremes, whole_amax: Value, cast: CastRow) -> Scales:
+    amax, target = tiles.amax, splat(cast.target)
+
+    def if_finite(up: Value, down: Value) -> Scales:
+        return where(amax < INF, up, NAN), where(amax < INF, down, NAN)
+
+    def te() -> Scales:
+        scale = target / amax
+        bits = where(scale == INF, cast.huge_scale, scale).view(I32) & where(
+            cast.pow2, INF_BITS, -1
+        )
+        up = where((amax > 0) & (amax < INF), bits.view(F32), 1)
+        return up, 1 / up
+
+    def nvfp4_te() -> Scales:
+        whole = minimum(448 * 6 / whole_amax, FLOAT32_MAX)
+        whole = where((whole_amax > 0) & (whole_amax < INF), whole, 1)
+        down = round_to_e4m3(amax * (whole * (1 / 6))) * (1 / whole)
+        return minimum(1 / down, FLOAT32_MAX), down
+
+    def nvfp4_torchao() -> Scales:
+        whole = whole_amax / (448 * 6)
+        block = round_to_e4m3(clamp(amax / 6 / whole, 2.0**-6, 448))
+        return 1 / whole / block, whole * block
+
+    def torchao() -> Scales:
+        scale = (target.to(F64) / maximum(amax.to(F64), TORCHAO_MIN_AMAX)).to(F32)
+        up = branch(cast.pow2, lambda: _torchao_power_of_two(scale), lambda: scale)
+        return if_finite(up, 1 / up)
+
+    def affine() -> Scales:
+        span = round_step(tiles.high - tiles.low, cast)
+        up = round_step(round_step(1 / abs(span), cast) * target, cast)
+        return if_finite(up, 1 / up)
+
+    # These last two divide by the second factor, and have no use for the first.
+    def symmetric() -> Scales:
+        scale = round_step(amax / target, cast)
+        return if_finite(target, where(scale > 0, scale, 1))
+
+    def deepseek() -> Scales:
+        bits = (maximum(amax, DEEPSEEK_MIN_AMAX) / target).view(I32)
+        return if_finite(target, where(cast.pow2, (bits + 0x7FFFFF) & INF_BITS, bits).view(F32))
+
+    formulas = {
+        casts.MX: lambda: _mx_scales(amax, cast),
+        casts.NVFP4_TE: nvfp4_te,
+        casts.TE: te,
+        casts.FIXED: lambda: (target, 1 / target),
+        casts.NVFP4_TORCHAO: nvfp4_torchao,
+        casts.TORCHAO: torchao,
+        casts.AFFINE: affine,
+        casts.SYMMETRIC: symmetric,
+        casts.DEEPSEEK: deepseek,
+    }
+    return switch(cast.formula, formulas)
 
 
-@inlined
-def mx_exponent(amax: float, target_exponent: int, bump_at: int) -> int:
+def _mx_scales(amax: Value, cast: CastRow) -> Scales:
     # A subnormal maximum is lifted first, so that its bits read like any other's.
-    tiny = amax < f32(2.0**-126)
-    bits = bits_of(amax * f32(2.0**32) if tiny else amax)
-    exponent = i32((bits >> 23) - (159 if tiny else 127) + i32(i32(bits & 0x7FFFFF) >= bump_at))
-    k = min(max(i32(exponent - target_exponent), i32(-127)), i32(127))
+    tiny = amax < 2.0**-126
+    bits = where(tiny, amax * 2.0**32, amax).view(I32) & 0x7FFFFFFF
+    exponent = (bits >> 23) - 127 - 32 * tiny.to(I32) + ((bits & 0x7FFFFF) >= cast.bump_at).to(I32)
+    k = clamp(exponent - cast.target_exponent, -127, 127)
     # Any scale keeps an all-zero block zero, and a subnormal one is slow on some processors.
-    return i32(0) if bits == 0 else i32(127) if bits >= INF_BITS else k
+    k = where(bits == 0, 0, where(bits >= INF_BITS, 127, k))
+    return _power_of_two(-k), where((amax < INF) | cast.skips_nan, _power_of_two(k), NAN)
 
 
-@inlined
-def _power_of_two(exponent: int) -> float:
-    return from_bits(max(i32((exponent + 127) << 23), i32(1 << 22)))
+def _power_of_two(exponent: Value) -> Value:
+    return maximum((exponent + 127) << 23, 1 << 22).view(F32)
 
 
-@helper
-def _torchao_scale(amax: float, target: float, pow2: bool) -> float:
-    scale = f32(f64(target) / max(f64(amax), TORCHAO_MIN_AMAX))
-    if pow2:
-        # torchao takes the logarithm in float32, which lifts a scale just under a power of two.
-        return f32(math.pow(2.0, f64(np.floor(f32(np.log2(f64(scale)))))))
-    return scale
+def _torchao_power_of_two(scale: Value) -> Value:
+    # torchao takes the logarithm in float32, which lifts a scale just under a power of two.
+    exponent = scale.to(F64).apply("log2").to(F32).apply("floor")
+    return exponent.to(F64).apply("exp2").to(F32)

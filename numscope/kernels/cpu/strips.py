@@ -1,51 +1,55 @@
-"""Strips of a row: the scratch that holds them, decoding, and the extremes of their tiles."""
+"""A matrix as kernels read it: its values, the maxima of its tiles, and scratch for a strip."""
 
+import functools
 import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from numscope.kernels.cpu.jit import (
+from numscope.kernels.cpu.compiler.vectors import (
+    F32,
+    I32,
     LANES,
-    Array,
-    bits_of,
-    f32,
-    fill_lanes,
-    from_bits,
-    helper,
-    i32,
-    inlined,
-    max_of_lanes,
-    slicer,
+    Buffer,
+    Operand,
+    Value,
+    Variable,
+    branch,
+    lane_numbers,
+    loop,
+    maximum,
+    minimum,
+    repeat_while,
+    scalar,
+    shuffle,
+    specialize,
+    splat,
+    where,
 )
+from numscope.kernels.cpu.rounding import INF_BITS, MAGNITUDE_BITS, magnitude_bits
 from numscope.schema.fingerprint import PATTERNS, Encoding
 
+# The most tiles that are scaled at once, and the most values unless a tile is wider.
 STRIP = 1024
 
 BF16, FP16, FP32 = range(3)
 DTYPE_CODES = {Encoding.BF16: BF16, Encoding.FP16: FP16, Encoding.FP32_TOP16: FP32}
 
-# Rows of the float32 scratch. The last five hold one entry a tile, the others one a value.
-INPUT, ELEMENTS, OUTPUT, UP, DOWN, OFFSET, KEYS, AMAX, HIGH, LOW, TILE_UP, TILE_DOWN = range(12)
-
-MAGNITUDE_BITS = 0x7FFFFFFF
-INF_BITS = 0x7F800000
-# What a tile's maximum is taken over. NaN beats everything, except in the second.
-MAGNITUDE, MAGNITUDE_BUT_NAN, VALUE, NEGATED = range(4)
-
-ONES = np.ones(STRIP)
+LOWEST_KEY = -MAGNITUDE_BITS - 1
+# The padding lets a vector run past a strip, and keeps rows out of each other's cache sets.
+_ROWS, _ROW = 9, STRIP + 5 * LANES
 
 
 class Scratch:
     """A thread's working memory, of about 1.1 MB."""
 
     def __init__(self) -> None:
-        # The padding lets a fill run past its tile, and keeps rows out of each other's cache sets.
-        size = 12 * (STRIP + 5 * LANES)
-        room = np.zeros(size + LANES, np.float32)
+        room = np.zeros(_ROWS * _ROW + LANES, np.float32)
         # Aligned, so that no vector straddles two cache lines.
-        self.strips = room[-room.ctypes.data % 64 // 4 :][:size].reshape(12, -1)
+        self.strips = room[-room.ctypes.data % 64 // 4 :][: _ROWS * _ROW]
         self.counts = np.zeros((2, PATTERNS + 512), np.uint32)
-        self.entries = np.zeros(PATTERNS, np.int64)
+        self.entries = np.zeros(PATTERNS + 1, np.int64)
 
 
 _scratch: dict[int, Scratch] = {}
@@ -57,118 +61,156 @@ def own_scratch() -> Scratch:
     return _scratch.get(thread) or _scratch.setdefault(thread, Scratch())
 
 
-@inlined
-def float_of_half(word: int) -> float:
-    magnitude = i32((word & 0x7FFF) << 13)
-    if magnitude >= 0x1F << 23:
-        value = from_bits(i32(magnitude | INF_BITS))
-    elif magnitude >= 1 << 23:
-        value = from_bits(i32(magnitude + (112 << 23)))
-    else:
-        value = f32(i32(word & 0x3FF)) * f32(2.0**-24)
-    return from_bits(i32(bits_of(value) | ((word & 0x8000) << 16)))
+def strip(strips: Buffer, number: Operand) -> Buffer:
+    return strips.after(number * _ROW)
 
 
-@inlined
-def float_of_bfloat(word: int) -> float:
-    return from_bits(i32(word << 16))
+def float_of_half(word: Value) -> Value:
+    word = word.to(I32, signed=False)
+    magnitude = (word & 0x7FFF) << 13
+    subnormal = ((word & 0x3FF).to(F32) * 2.0**-24).view(I32)
+    bits = where(magnitude >= 1 << 23, magnitude + (112 << 23), subnormal)
+    bits = where(magnitude >= 0x1F << 23, magnitude | INF_BITS, bits)
+    return (bits | ((word & 0x8000) << 16)).view(F32)
 
 
-@slicer
-def decode(words: Array, dtype: int, start: int, count: int, strips: Array) -> Array:
-    """Values `start` to `start + count` as float32. For float32 that is the tensor's own memory."""
-    if dtype == FP32:
-        return words[2 * start : 2 * (start + count)].view(np.float32)
-    source, values = words[start : start + count], strips[INPUT, :count]
-    if dtype == BF16:
-        for j in range(count):
-            values[j] = float_of_bfloat(source[j])
-    else:
-        for j in range(count):
-            values[j] = float_of_half(source[j])
-    return values
+def float_of_bfloat(word: Value) -> Value:
+    return (word.to(I32, signed=False) << 16).view(F32)
 
 
-@inlined
-def ordered(bits: int) -> int:
-    """Maps float bits to integers in the floats' order, and back."""
-    return i32(bits ^ ((bits >> 31) & MAGNITUDE_BITS))
+def float_of_word(word: Value, dtype: Value | int) -> Value:
+    return branch(dtype == FP16, lambda: float_of_half(word), lambda: float_of_bfloat(word))
 
 
-@inlined
-def _key(value: float, over: int) -> int:
-    bits = bits_of(value)
-    magnitude = i32(bits & MAGNITUDE_BITS)
-    if magnitude > INF_BITS:
-        return i32(0) if over == MAGNITUDE_BUT_NAN else magnitude
-    if over == VALUE:
-        return ordered(bits)
-    return i32(~ordered(bits)) if over == NEGATED else magnitude
+def divide_up(size: Operand, part: Operand) -> Value:
+    return (size + part - 1) // part
 
 
-@helper
-def tile_maxima(
-    words: Array,
-    dtype: int,
-    cols: int,
-    band: tuple[int, int, int, int],
-    width: int,
-    over: int,
-    strips: Array,
-    result: Array,
+def first_lanes(count: Value) -> Value:
+    return lane_numbers() < minimum(count, LANES)
+
+
+class Matrix(NamedTuple):
+    """All three dtypes arrive as one array of 16-bit words."""
+
+    words: Buffer
+    dtype: Value | int
+    cols: Value
+
+    def vector(self, row: Operand, col: Value, count: Value | None = None) -> Value:
+        at = row * self.cols + col
+        return branch(
+            self.dtype == FP32,
+            lambda: self.words.view(F32).vector(at, count),
+            lambda: float_of_word(self.words.vector(at, count), self.dtype),
+        )
+
+
+class Band(NamedTuple):
+    """Tiles side by side: a strip's worth of them, or one that is wider."""
+
+    top: Value
+    bottom: Value
+    left: Value
+    right: Value
+    width: Value
+    tiles: Value
+
+
+def bands(
+    rows: tuple[Value, Value], cols: tuple[Value, Value], height: Value, width: Value
+) -> Iterator[Band]:
+    span = maximum(STRIP // width, 1) * width
+    for left in loop(*cols, span):
+        right = minimum(left + span, cols[1])
+        tiles = divide_up(right - left, width)
+        for top in loop(*rows, height):
+            yield Band(top, minimum(top + height, rows[1]), left, right, width, tiles)
+
+
+def find_maxima(
+    matrix: Matrix, band: Band, maxima: Buffer, key: Callable[[Value], Value] | None = None
 ) -> None:
-    """The maximum of each tile in a band: one tile high, and one strip or one tile wide."""
-    top, bottom, left, right = band
-    keys, maxima = strips[KEYS].view(np.int32), result.view(np.int32)
-    for start in range(left, right, STRIP):
-        count = min(STRIP, right - start)
-        columns = maxima if width == 1 else keys
-        for row in range(top, bottom):
-            values = decode(words, dtype, row * cols + start, count, strips)
-            if over != MAGNITUDE:
-                for j in range(count):
-                    key = _key(values[j], over)
-                    columns[j] = key if row == top else max(key, columns[j])
-            elif row == top:
-                for j in range(count):
-                    columns[j] = bits_of(values[j]) & MAGNITUDE_BITS
-            else:
-                for j in range(count):
-                    columns[j] = max(i32(bits_of(values[j]) & MAGNITUDE_BITS), columns[j])
-        if width > 1:
-            earlier = maxima[0]
-            _max_of_runs(keys, count, min(width, count), maxima)
-            if start > left:
-                maxima[0] = max(earlier, maxima[0])
-    if over in (VALUE, NEGATED):
-        for tile in range(-((left - right) // width)):
-            maxima[tile] = ordered(maxima[tile])
+    """Find each tile's largest key, an int32. Without `key`, that is the bits of a magnitude."""
+    keys, width, earlier = maxima.view(I32), band.width, Variable(scalar(LOWEST_KEY, I32))
+    for left in loop(band.left, band.right, STRIP):
+        count = minimum(band.right - left, STRIP)
+        _find_column_maxima(matrix, band._replace(left=left, right=left + count), keys, key)
+
+        def of_each_tile(count: Value = count) -> None:
+            for tile in loop(band.tiles):
+                best, end = Variable(splat(earlier.value)), minimum((tile + 1) * width, count)
+                for at in loop(tile * width, end, LANES):
+                    own = where(first_lanes(end - at), keys.vector(at), LOWEST_KEY)
+                    best.value = maximum(best.value, own)
+                keys[tile] = best.value.reduce(maximum)
+            earlier.value = keys[0]
+
+        halves = is_power_of_two(width) & (width <= STRIP)
+        branch(halves, functools.partial(_halve, keys, count, width), of_each_tile)
 
 
-@helper
-def _max_of_runs(keys: Array, count: int, width: int, maxima: Array) -> None:
-    for tile in range(-(-count // width)):
-        at = tile * width
-        end = min(at + width, count)
-        best = keys[at]
-        while at + LANES <= end:
-            best = max(best, max_of_lanes(keys, at))
-            at += LANES
-        while at < end:
-            best = max(best, keys[at])
-            at += 1
-        maxima[tile] = best
+def _find_column_maxima(
+    matrix: Matrix, band: Band, keys: Buffer, key: Callable[[Value], Value] | None
+) -> None:
+    count = band.right - band.left
+    whole = scalar(0) if key else count & -LANES
+
+    def keep(row: Value, at: Value, own: Value) -> None:
+        keys[at] = where(row == band.top, own, maximum(own, keys.vector(at)))
+
+    def of_whole_vectors(dtype: int) -> None:
+        for row in loop(band.top, band.bottom):
+            for at in loop(0, whole, LANES):
+                keep(
+                    row,
+                    at,
+                    magnitude_bits(matrix._replace(dtype=dtype).vector(row, band.left + at)),
+                )
+
+    if not key:
+        specialize(matrix.dtype, DTYPE_CODES.values(), of_whole_vectors)
+    for at in loop(whole, count, LANES):
+        for row in loop(band.top, band.bottom):
+            x = matrix.vector(row, band.left + at, count - at)
+            keep(row, at, where(first_lanes(count - at), (key or magnitude_bits)(x), LOWEST_KEY))
 
 
-@slicer
-def spread(tiles: Array, width: int, count: int, values: Array) -> Array:
-    """Give each of `count` values the entry of its tile."""
-    if width == 1:
-        return tiles
-    for tile in range(-(-count // width)):
-        entry, at = tiles[tile], tile * width
-        end = min(at + width, count)
-        while at < end:
-            fill_lanes(values, at, entry)
-            at += LANES
-    return values
+def _halve(keys: Buffer, count: Value, width: Value) -> None:
+    """Keep the larger of each two neighbours, until one is left of each `width`."""
+    length, left = Variable(divide_up(count, LANES) * LANES), Variable(width)
+    with repeat_while(lambda: left.value > 1):
+        keys[length.value] = splat(LOWEST_KEY, I32)
+        for at in loop(0, length.value, 2 * LANES):
+            pair = keys.vector(at), keys.vector(at + LANES)
+            evens, odds = (shuffle(range(first, 2 * LANES, 2), *pair) for first in (0, 1))
+            keys[at >> 1] = maximum(evens, odds)
+        length.value, left.value = divide_up(length.value, 2 * LANES) * LANES, left.value >> 1
+
+
+def is_power_of_two(number: Value) -> Value:
+    return (number & (number - 1)) == 0
+
+
+class PerTile:
+    """Gives each value of a band its tile's entries, from the last rows of the scratch in use."""
+
+    def __init__(self, band: Band, strips: Buffer, rows: range) -> None:
+        width, is_lone = band.width, band.tiles == 1
+        # Whether the lanes of a vector lie in one tile. Else each value gets an entry of its own.
+        self.is_shared = is_lone | (is_power_of_two(width) & (width >= LANES))
+        self._shift = where(is_lone, 62, (width.to(F32).view(I32) >> 23) - 127)
+        is_spread = ~self.is_shared & (width > 1)
+        self._rows = [strip(strips, row + len(rows) * is_spread.to(I32)) for row in rows]
+        for tile in loop(where(is_spread, band.tiles, 0)):
+            for at in loop(tile * width, (tile + 1) * width, LANES):
+                for row, spread in zip(rows, self._rows, strict=True):
+                    spread[at] = splat(strip(strips, row).view(F32)[tile])
+
+    def at(self, col: Value, is_shared: Value | bool | None = None) -> tuple[Value, ...]:
+        """The entries of the vector that begins `col` values into the band."""
+        return branch(
+            self.is_shared if is_shared is None else is_shared,
+            lambda: tuple(splat(row[col >> self._shift]) for row in self._rows),
+            lambda: tuple(row.vector(col) for row in self._rows),
+        )

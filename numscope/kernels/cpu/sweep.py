@@ -1,209 +1,213 @@
 """Walks a matrix once, applying every cast to each region while it is still in the cache."""
 
-import numpy as np
+from functools import partial
 
 from numscope.kernels import casts, totals
-from numscope.kernels.cpu import strips as layout
-from numscope.kernels.cpu.elements import round_strip, tally, tally_quickly
-from numscope.kernels.cpu.jit import Array, add, bits_of, f32, from_bits, helper, i32, kernel
-from numscope.kernels.cpu.rounding import INF, CastRow
-from numscope.kernels.cpu.scales import scale_tiles, scale_whole_tensor, tensor_amax
-from numscope.kernels.cpu.strips import INF_BITS, STRIP, decode, spread, tile_maxima
-
-Box = tuple[int, int, int, int]
+from numscope.kernels.cpu.compiler.jit import vector_kernel
+from numscope.kernels.cpu.compiler.vectors import (
+    BOOL,
+    F32,
+    I32,
+    I64,
+    LANES,
+    Buffer,
+    Value,
+    Variable,
+    branch,
+    lane_numbers,
+    loop,
+    minimum,
+    repeat_while,
+    scalar,
+    specialize,
+    when,
+    where,
+)
+from numscope.kernels.cpu.elements import (
+    Factors,
+    Tally,
+    only_multiplies,
+    round_quickly,
+    round_values,
+)
+from numscope.kernels.cpu.lowering import CastRow, read_cast
+from numscope.kernels.cpu.rounding import INF_BITS, MAGNITUDE_BITS, magnitude_bits
+from numscope.kernels.cpu.scales import Extremes, find_scales, tensor_extremes
+from numscope.kernels.cpu.strips import (
+    DTYPE_CODES,
+    STRIP,
+    Band,
+    Matrix,
+    PerTile,
+    bands,
+    divide_up,
+    find_maxima,
+    first_lanes,
+    strip,
+)
 
 # 128 × 1,024 float32 values fill an L2 cache.
 REGION_ROWS = 128
 
+# Rows of the scratch. AMAX is NaN for a tile that holds one, and AMAX_BUT_NAN is not.
+AMAX, AMAX_BUT_NAN, HIGH, LOW, UP, DOWN = range(6)
 
-@kernel
+
+@vector_kernel
 def sweep(
-    words: Array,
-    dtype: int,
-    rows: int,
-    cols: int,
-    all_casts: Array,
-    extent: Array,
-    shard: int,
-    shards: int,
-    strips: Array,
-    ones: Array,
-    errors: Array,
-    outputs: Array,
+    words: Buffer,
+    dtype: Value,
+    rows: Value,
+    cols: Value,
+    all_casts: Buffer,
+    extent: Buffer,
+    shard: Value,
+    shards: Value,
+    strips: Buffer,
+    errors: Buffer,
+    outputs: Buffer,
 ) -> None:
     """Add one shard's totals to `errors`, or, given `outputs`, write each cast's rounded values."""
-    size = len(outputs) // len(all_casts)
-    height = region_rows(rows, cols, shards)
-    across = -(-cols // STRIP)
-    regions = -(-rows // height) * across
-    for region in range(regions * shard // shards, regions * (shard + 1) // shards):
+    matrix, across = Matrix(words, dtype, cols), divide_up(cols, STRIP)
+    # A small matrix has lower regions, so that every shard gets some.
+    enough = (divide_up(rows, REGION_ROWS) * across >= 4 * shards) | (shards == 1)
+    height = where(enough, REGION_ROWS, REGION_ROWS // 4)
+    regions = divide_up(rows, height) * across
+    for region in loop(regions * shard // shards, regions * (shard + 1) // shards):
         top, left = region // across * height, region % across * STRIP
-        for index in range(len(all_casts)):
-            cast, output = all_casts[index], outputs[index * size : (index + 1) * size]
-            if cast.tile_rows == casts.WHOLE and cast.tile_cols == casts.WHOLE:
-                band = top, min(top + height, rows), left, min(left + STRIP, cols)
-                scale_whole_tensor(extent, cast, strips)
-                _note_whole_scale(cast, strips, errors[index])
-                _round_band(
-                    words, dtype, cols, band, cols, cast, strips, ones, errors[index], output
-                )
-                continue
-            tile_rows, tile_cols = cast.tile_rows or rows, cast.tile_cols or cols
-            first_row, last_row = owned(top, top + height, tile_rows, rows)
-            first_col, last_col = owned(left, left + STRIP, tile_cols, cols)
-            span = max(1, STRIP // tile_cols) * tile_cols
-            whole_amax = tensor_amax(extent, cast)
-            for row in range(first_row, last_row, tile_rows):
-                for col in range(first_col, last_col, span):
-                    band = row, min(row + tile_rows, rows), col, min(col + span, last_col)
-                    sweep_band(
-                        words, dtype, cols, band, tile_cols, cast, whole_amax,
-                        strips, ones, errors[index], output,
-                    )  # fmt: skip
+        for index in loop(all_casts.size):
+            cast = read_cast(all_casts, index)
+            tally, whole = Tally(cast), tensor_extremes(extent, cast)
+            is_whole = (cast.tile_rows == casts.WHOLE) & (cast.tile_cols == casts.WHOLE)
+            tile_rows = where(is_whole, height, where(cast.tile_rows > 0, cast.tile_rows, rows))
+            tile_cols = where(is_whole, STRIP, where(cast.tile_cols > 0, cast.tile_cols, cols))
+            row_span, col_span = (
+                _owned(top, height, tile_rows, rows),
+                _owned(left, STRIP, tile_cols, cols),
+            )
+            for band in bands(row_span, col_span, tile_rows, tile_cols):
+                _scale_band(matrix, band, cast, whole, is_whole, strips, tally)
+                output = outputs.after(index * rows * cols)
+                _round_band(matrix, band, cast, strips, tally, output, outputs.size > 0)
+            tally.add_to(errors.after(index * totals.ERROR_SLOTS))
 
 
-@helper
-def region_rows(rows: int, cols: int, shards: int) -> int:
-    """The height of a region: less for a small matrix, so that every shard gets some."""
-    enough = -(-rows // REGION_ROWS) * -(-cols // STRIP) >= 4 * shards
-    return REGION_ROWS if enough or shards == 1 else REGION_ROWS // 4
-
-
-@helper
-def owned(start: int, stop: int, tile: int, size: int) -> tuple[int, int]:
+def _owned(start: Value, length: Value | int, tile: Value, size: Value) -> tuple[Value, Value]:
     """The span of the tiles that begin in a region. So any tile size fits any region."""
-    return min(-(-start // tile) * tile, size), min(-(-stop // tile) * tile, size)
+    first, last = (minimum(divide_up(end, tile) * tile, size) for end in (start, start + length))
+    return first, last
 
 
-@helper
-def sweep_band(
-    words: Array,
-    dtype: int,
-    cols: int,
-    band: Box,
-    width: int,
+def _scale_band(
+    matrix: Matrix,
+    band: Band,
     cast: CastRow,
-    whole_amax: float,
-    strips: Array,
-    ones: Array,
-    errors: Array,
-    output: Array,
+    whole: Extremes,
+    is_whole: Value,
+    strips: Buffer,
+    tally: Tally,
 ) -> None:
-    tiles = -((band[2] - band[3]) // width)
-    amax, low = strips[layout.AMAX], strips[layout.LOW]
-    tile_maxima(words, dtype, cols, band, width, layout.MAGNITUDE, strips, amax)
-    zero_tiles = nan_tiles = f32(0)
-    for i in range(tiles):
-        zero_tiles = add(zero_tiles, f32(amax[i] == 0))
-        nan_tiles = add(nan_tiles, f32(amax[i] != amax[i]))
-    # Tiles that hold a NaN are no part of the scale's range, whatever scale they get.
-    seen = amax
-    if nan_tiles > 0 and cast.skips_nan:
-        seen = low
-        for i in range(tiles):
-            seen[i] = amax[i]
-        tile_maxima(words, dtype, cols, band, width, layout.MAGNITUDE_BUT_NAN, strips, amax)
-    if cast.formula == casts.AFFINE:
-        tile_maxima(words, dtype, cols, band, width, layout.VALUE, strips, strips[layout.HIGH])
-        tile_maxima(words, dtype, cols, band, width, layout.NEGATED, strips, low)
-        for i in range(tiles):
-            low[i] = -low[i]
-    scale_tiles(tiles, cast, whole_amax, strips)
-    if len(output) == 0:
-        errors[totals.ZERO_BLOCKS] += zero_tiles
-        _note_scales(seen[:tiles], strips[layout.TILE_DOWN], errors)
-    _round_band(words, dtype, cols, band, width, cast, strips, ones, errors, output)
+    """Fill UP and DOWN for each tile, and LOW for affine integers."""
+    amax, amax_but_nan, high, low, up, down = (strip(strips, row) for row in range(6))
+    skipped_nan = Variable(scalar(0, BOOL))
+
+    def of_tensor() -> None:
+        amax[0], high[0], low[0] = whole
+
+    def of_tiles() -> None:
+        find_maxima(matrix, band, amax)
+        for at in loop(0, where(cast.skips_nan, band.tiles, 0), LANES):
+            is_nan = amax.view(I32).vector(at) > INF_BITS
+            skipped_nan.value |= (is_nan & first_lanes(band.tiles - at)).any()
+        first = where(skipped_nan.value, AMAX_BUT_NAN, HIGH)
+        for row in loop(first, where(cast.formula == casts.AFFINE, LOW + 1, HIGH)):
+            find_maxima(matrix, band, found := strip(strips, row), partial(_key, row))
+            for at in loop(0, where(row == AMAX_BUT_NAN, 0, band.tiles), LANES):
+                largest = _ordered(found.view(I32).vector(at)).view(F32)
+                found[at] = where(row == LOW, -largest, largest)
+
+    branch(is_whole, of_tensor, of_tiles)
+    for at in loop(0, band.tiles, LANES):
+        seen = amax.vector(at)
+        own = where(skipped_nan.value, amax_but_nan.vector(at), seen)
+        up[at], down[at] = find_scales(
+            Extremes(own, high.vector(at), low.vector(at)), whole.amax, cast
+        )
+        tally.add_tiles(seen, down.vector(at), first_lanes(band.tiles - at), is_whole)
 
 
-@helper
+def _ordered(bits: Value) -> Value:
+    """Map float bits to integers in the floats' order, and back."""
+    return bits ^ ((bits >> 31) & MAGNITUDE_BITS)
+
+
+def _key(row: Value, x: Value) -> Value:
+    magnitude = magnitude_bits(x)
+    signed = _ordered(where(row == LOW, -x, x).view(I32))
+    return where(row == AMAX_BUT_NAN, where(magnitude > INF_BITS, 0, magnitude), signed)
+
+
 def _round_band(
-    words: Array,
-    dtype: int,
-    cols: int,
-    band: Box,
-    width: int,
+    matrix: Matrix,
+    band: Band,
     cast: CastRow,
-    strips: Array,
-    ones: Array,
-    errors: Array,
-    output: Array,
+    strips: Buffer,
+    tally: Tally,
+    output: Buffer,
+    writes: Value,
 ) -> None:
-    top, bottom, left, right = band
-    factors = spread_factors(width, min(STRIP, right - left), cast, strips)
+    per_tile = PerTile(band, strips, range(LOW, DOWN + 1))
     # Adding -0 changes nothing; adding +0 turns -0 into +0.
-    zero = f32(-0.0) if cast.signed_zero else f32(0.0)
-    for row in range(top, bottom):
-        for col in range(left, right, STRIP):
-            start, count = row * cols + col, min(STRIP, right - col)
-            x = decode(words, dtype, start, count, strips)
-            if not len(output) and tally_quickly(x, factors, cast, strips, errors):
-                continue
-            position = cast.noise_start + row * cast.noise_row + col * cast.noise_col
-            round_strip(x, factors, cast, position, strips)
-            if len(output):
-                rounded, target = strips[layout.OUTPUT], output[start : start + count]
-                for j in range(count):
-                    target[j] = rounded[j] + zero
+    zero = where(cast.signed_zero, scalar(-0.0, F32), 0)
+    row, col = Variable(band.top), Variable(band.left)
+
+    def positions() -> Value:
+        start = cast.noise_start + row.value * cast.noise_row + col.value * cast.noise_col
+        return lane_numbers() * cast.noise_col + start
+
+    def quickly(rounding: int, dtype: Value | int, is_shared: bool | None, writes: bool) -> None:
+        with (
+            tally.quickly(rounding) as add,
+            repeat_while(lambda: col.value + LANES <= band.right) as leave_if,
+        ):
+            x = matrix._replace(dtype=dtype).vector(row.value, col.value)
+            factors = Factors(*per_tile.at(col.value - band.left, is_shared))
+            rounded, fails = round_quickly(x, factors, cast, rounding, positions)
+            leave_if(fails)
+            if writes:
+                y = rounded.value.apply("copysign", x)
+                output[row.value * matrix.cols + col.value] = y + zero
             else:
-                tally(x, ones, ones, cast, strips, errors)
+                add(x, rounded)
+            col.value += LANES
 
+    def quickly_by(rounding: int) -> None:
+        def loop_for(dtype: Value | int, is_shared: bool | None = None) -> None:
+            specialize(writes, (True, False), partial(quickly, rounding, dtype, is_shared))
 
-@helper
-def spread_factors(
-    width: int, count: int, cast: CastRow, strips: Array
-) -> tuple[Array, Array, Array]:
-    up = spread(strips[layout.TILE_UP], width, count, strips[layout.UP])
-    down = spread(strips[layout.TILE_DOWN], width, count, strips[layout.DOWN])
-    offset = strips[layout.OFFSET]
-    if cast.formula == casts.AFFINE:
-        offset = spread(strips[layout.LOW], width, count, offset)
-    return up, down, offset
+        def loops_for(dtype: int) -> None:
+            specialize(per_tile.is_shared, (True, False), partial(loop_for, dtype))
 
+        # The other roundings take so long that a few branches do not matter.
+        if rounding == casts.EVEN:
+            specialize(matrix.dtype, DTYPE_CODES.values(), loops_for)
+        else:
+            loop_for(matrix.dtype)
 
-@helper
-def _note_scales(amax: Array, scales: Array, errors: Array) -> None:
-    largest, smallest = i32(-1), i32(INF_BITS)
-    for i in range(len(amax)):
-        counted = (amax[i] > 0) & (amax[i] < INF) & (scales[i] < INF)
-        bits = bits_of(scales[i])
-        largest = max(largest, bits if counted else i32(-1))
-        smallest = min(smallest, bits if counted else i32(INF_BITS))
-    if largest >= 0:
-        _note_scale(from_bits(largest), errors)
-        _note_scale(from_bits(smallest), errors)
+    def in_any_case(count: Value) -> None:
+        x = matrix.vector(row.value, col.value, count)
+        rounded = round_values(x, Factors(*per_tile.at(col.value - band.left)), cast, positions)
+        branch(
+            writes,
+            lambda: output.store(row.value * matrix.cols + col.value, rounded.value + zero, count),
+            lambda: tally.add(x, rounded, first_lanes(count).to(I64)),
+        )
 
-
-@helper
-def _note_whole_scale(cast: CastRow, strips: Array, errors: Array) -> None:
-    # Zeros are rounded under a scale of 1, which is quicker, but MX gives them its smallest.
-    zeros = cast.formula == casts.MX and strips[layout.AMAX, 0] == 0
-    _note_scale(f32(2.0**-127) if zeros else strips[layout.TILE_DOWN, 0], errors)
-
-
-@helper
-def _note_scale(scale: float, errors: Array) -> None:
-    if scale < INF:
-        errors[totals.SCALE_MAX] = max(errors[totals.SCALE_MAX], np.float64(scale))
-        errors[totals.NEG_SCALE_MIN] = max(errors[totals.NEG_SCALE_MIN], -np.float64(scale))
-
-
-@kernel
-def tally_weighted(
-    values: Array,
-    counts: Array,
-    weights: Array,
-    all_casts: Array,
-    extent: Array,
-    strips: Array,
-    errors: Array,
-) -> None:
-    """Add the errors of distinct values under one scale, that of `extent`."""
-    for index in range(len(all_casts)):
-        cast = all_casts[index]
-        scale_whole_tensor(extent, cast, strips)
-        _note_whole_scale(cast, strips, errors[index])
-        factors = spread_factors(STRIP, min(STRIP, len(values)), cast, strips)
-        for start in range(0, len(values), STRIP):
-            x = values[start : start + STRIP]
-            round_strip(x, factors, cast, 0, strips)
-            tally(x, counts[start:], weights[start:], cast, strips, errors[index])
+    with repeat_while(lambda: row.value < band.bottom):
+        with when(only_multiplies(cast)):
+            specialize(cast.rounding, (casts.EVEN, casts.AWAY, casts.STOCHASTIC), quickly_by)
+        with when(col.value < band.right):
+            in_any_case(band.right - col.value)
+            col.value += LANES
+        with when(col.value >= band.right):
+            row.value, col.value = row.value + 1, band.left

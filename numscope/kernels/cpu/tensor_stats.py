@@ -5,19 +5,26 @@ import functools
 import numpy as np
 
 from numscope.kernels import totals
-from numscope.kernels.cpu.jit import Array, bits_of, helper, i32, kernel
-from numscope.kernels.cpu.moments import add_strip, add_weighted, merge_into_first
-from numscope.kernels.cpu.strips import (
-    DTYPE_CODES,
-    FP16,
-    FP32,
-    KEYS,
-    ONES,
-    STRIP,
-    float_of_bfloat,
-    float_of_half,
-    own_scratch,
+from numscope.kernels.cpu.compiler.jit import Array, vector_kernel
+from numscope.kernels.cpu.compiler.vectors import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    Buffer,
+    Value,
+    Variable,
+    branch,
+    loop,
+    minimum,
+    repeat_while,
+    scalar,
+    splat,
+    when,
+    where,
 )
+from numscope.kernels.cpu.moments import add_moments, add_weighted, merge_into_first
+from numscope.kernels.cpu.strips import DTYPE_CODES, FP32, STRIP, float_of_word, own_scratch
 from numscope.kernels.cpu.threads import run_shards, shard_count
 from numscope.schema.fingerprint import PATTERNS, Encoding
 
@@ -39,7 +46,7 @@ def read_stats(words: Array, encoding: Encoding, threads: int) -> tuple[Array, A
         scratch = own_scratch()
         distinct = _count_shard(
             words, dtype, size * shard // shards, size * (shard + 1) // shards,
-            scratch.counts, scratch.entries, scratch.strips, ONES, moments[shard],
+            scratch.counts, scratch.entries, scratch.strips, moments[shard],
         )  # fmt: skip
         found[shard] = scratch.entries[:distinct].copy()
 
@@ -70,85 +77,83 @@ def _merged_entries(left: Array, right: Array) -> Array:
     return merged[: _merge_entries(left, right, merged)]
 
 
-@kernel
-def _merge_entries(left: Array, right: Array, merged: Array) -> int:
-    i = j = length = 0
-    while i < len(left) or j < len(right):
-        first = left[i] & 0xFFFF if i < len(left) else PATTERNS
-        second = right[j] & 0xFFFF if j < len(right) else PATTERNS
-        pattern, count = min(first, second), 0
-        if first == pattern:
-            count, i = left[i] >> 16, i + 1
-        if second == pattern:
-            count, j = count + (right[j] >> 16), j + 1
-        merged[length] = (count << 16) + pattern
-        length += 1
-    return length
+@vector_kernel
+def _merge_entries(left: Buffer, right: Buffer, merged: Buffer) -> Value:
+    i, j, length = (Variable(scalar(0)) for _ in range(3))
+
+    def next_of(side: Buffer, at: Value) -> Value:
+        return branch(at < side.size, lambda: side[at], lambda: scalar(0xFFFF))
+
+    with repeat_while(lambda: (i.value < left.size) | (j.value < right.size)):
+        entries = next_of(left, i.value), next_of(right, j.value)
+        pattern = entry = minimum(entries[0] & 0xFFFF, entries[1] & 0xFFFF)
+        for at, own in zip((i, j), entries, strict=True):
+            taken = (own & 0xFFFF) == pattern
+            entry, at.value = entry + where(taken, own - pattern, 0), at.value + taken
+        merged[length.value] = entry
+        length.value += 1
+    return length.value
 
 
-@kernel
+@vector_kernel
 def _count_shard(
-    words: Array,
-    dtype: int,
-    start: int,
-    stop: int,
-    tables: Array,
-    entries: Array,
-    strips: Array,
-    ones: Array,
-    moments: Array,
-) -> int:
+    words: Buffer,
+    dtype: Value,
+    start: Value,
+    stop: Value,
+    counts: Buffer,
+    entries: Buffer,
+    strips: Buffer,
+    moments: Buffer,
+) -> Value:
     # Alternating between two tables halves the time on ReLU outputs, where every other
     # increment would wait for the last one of the same counter.
-    first = tables[0]
-    second = tables[1] if stop - start >= TWO_TABLES_FROM else first
-    if dtype == FP32:
-        values, patterns = words.view(np.float32), strips[KEYS].view(np.uint16)
-        for at in range(start, stop, STRIP):
-            x = values[at : min(at + STRIP, stop)]
-            for j in range(len(x)):
-                bits = bits_of(x[j])
-                patterns[j] = (bits >> 16) | i32((bits & 0xFFFF) != 0)
-            _count(patterns[: len(x)], first, second)
-            add_strip(x, ones, moments)
-    else:
-        _count(words[start:stop], first, second)
-    return _drain(first, second, entries)
+    has_two = stop - start >= TWO_TABLES_FROM
+    tables = counts, counts.after(where(has_two, counts.size // 2, 0))
+
+    def count_vector(patterns: Buffer) -> None:
+        for lane in range(LANES):
+            tables[lane % 2][patterns[lane].to(I64, signed=False)] += 1
+
+    def count_floats(x: Value) -> None:
+        bits, patterns = x.view(I32), strips.view(I32)
+        patterns[0] = bits.shift_unsigned(16) | ((bits & 0xFFFF) != 0).to(I32)
+        count_vector(patterns)
+
+    def of_floats() -> None:
+        for at in loop(start, stop, 2 * STRIP):
+            size = minimum(stop - at, 2 * STRIP)
+            add_moments(words.view(F32).after(at), size, None, moments, count_floats)
+        # The last vector was filled with zeros.
+        counts[0] -= (start - stop) & (LANES - 1)
+
+    def of_words() -> None:
+        last = stop - (stop - start) % LANES
+        for at in loop(start, last, LANES):
+            count_vector(words.after(at))
+        for at in loop(last, stop):
+            counts[words[at].to(I64, signed=False)] += 1
+
+    branch(dtype == FP32, of_floats, of_words)
+    return _drain(tables, has_two, entries)
 
 
-@helper
-def _count(patterns: Array, first: Array, second: Array) -> None:
-    for i in range(len(patterns) // 4):
-        first[patterns[4 * i]] += 1
-        second[patterns[4 * i + 1]] += 1
-        first[patterns[4 * i + 2]] += 1
-        second[patterns[4 * i + 3]] += 1
-    for i in range(len(patterns) // 4 * 4, len(patterns)):
-        first[patterns[i]] += 1
-
-
-@helper
-def _drain(first: Array, second: Array, entries: Array) -> int:
+def _drain(tables: tuple[Buffer, Buffer], has_two: Value, entries: Buffer) -> Value:
     """Pack the patterns that occurred, and leave the tables zero for the next tensor."""
-    distinct = 0
-    for start in range(0, PATTERNS, 128):
-        left, right, occupied = first[start : start + 128], second[start : start + 128], i32(0)
-        for j in range(len(left)):
-            occupied = i32(occupied | i32(left[j]) | i32(right[j]))
-        if occupied:
-            for j in range(128):
-                count = np.int64(left[j])
-                left[j] = 0
-                count += right[j]
-                right[j] = 0
-                entries[min(distinct, PATTERNS - 1)] = (count << 16) + start + j
-                distinct += count > 0
-    return distinct
+    (first, second), distinct = tables, Variable(scalar(0))
+    for start in loop(0, PATTERNS, LANES):
+        seconds = second.vector(start)
+        with when(((first.vector(start) | seconds) != 0).any(), rare=True):
+            first[start] = first.vector(start) + where(has_two, seconds, 0)
+            for pattern in loop(start, start + LANES):
+                count = first[pattern].to(I64, signed=False)
+                entries[distinct.value] = (count << 16) + pattern
+                distinct.value += count > 0
+            first[start] = second[start] = splat(0, I32)
+    return distinct.value
 
 
-@kernel
-def _unpack(entries: Array, dtype: int, values: Array, counts: Array) -> None:
-    for j in range(len(entries)):
-        word = entries[j] & 0xFFFF
-        values[j] = float_of_half(word) if dtype == FP16 else float_of_bfloat(word)
-        counts[j] = entries[j] >> 16
+@vector_kernel
+def _unpack(entries: Buffer, dtype: Value, values: Buffer, counts: Buffer) -> None:
+    for at in loop(entries.size):
+        values[at], counts[at] = float_of_word(entries[at] & 0xFFFF, dtype), entries[at] >> 16
