@@ -342,3 +342,19 @@ def scaled_masked_softmax_forward(scores, mask, scale):
 def scaled_masked_softmax_backward(grad, probs, scale):
     weighted = grad.float() * probs
     return (scale * (weighted - probs * weighted.sum(-1, keepdim=True))).to(grad.dtype)
+
+
+# Packed sequences
+
+
+@_kernel
+def convert_thd_to_bshd(packed, edges, count, length):
+    padded = packed.new_zeros(count, length, *packed.shape[1:])
+    for row, sequence in zip(padded, packed.split(edges.diff().tolist()), strict=True):
+        row[: len(sequence)] = sequence
+    return padded
+
+
+@_kernel
+def convert_bshd_to_thd(padded, edges, tokens):
+    return torch.cat([row[:size] for row, size in zip(padded, edges.diff(), strict=True)])

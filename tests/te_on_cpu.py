@@ -115,10 +115,19 @@ def _use_the_cpus_generator(module):
     module._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
 
 
-def start_megatron(tensor=1, pipeline=1, virtual=None, expert=1, expert_tensor=None):
-    """Make the process groups, for these sizes of each kind of parallelism."""
+@functools.cache
+def _load_megatron():
     load()
-    if torch.distributed.is_initialized():
+    from megatron.core import tensor_parallel
+
+    backend = "nccl" if IS_REAL else "gloo"
+    if "RANK" not in os.environ and not torch.distributed.is_initialized():
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    elif not torch.distributed.is_initialized():
+        torch.distributed.init_process_group(backend)
+    if IS_REAL:
+        torch.cuda.set_device(torch.distributed.get_rank())
         return
 
     def on_cpu(make):
@@ -128,38 +137,38 @@ def start_megatron(tensor=1, pipeline=1, virtual=None, expert=1, expert_tensor=N
 
         return made
 
-    for name in () if IS_REAL else ("arange", "empty", "full", "ones", "tensor", "zeros"):
+    for name in ("arange", "empty", "full", "ones", "tensor", "zeros"):
         setattr(torch, name, on_cpu(getattr(torch, name)))
-
-    from megatron.core import parallel_state, tensor_parallel
-
-    backend = "nccl" if IS_REAL else "gloo"
-    if "RANK" in os.environ:
-        if IS_REAL:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        torch.distributed.init_process_group(backend)
-    else:
-        store = torch.distributed.HashStore()
-        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
-    parallel_state.initialize_model_parallel(
-        tensor,
-        pipeline,
-        virtual,
-        expert_model_parallel_size=expert,
-        expert_tensor_parallel_size=expert_tensor,
-    )
-    if IS_REAL:
-        tensor_parallel.model_parallel_cuda_manual_seed(0)
-        return
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
     _use_the_cpus_generator(tensor_parallel.random)
 
 
-def megatron_gpt(pre_process=None, post_process=None, vp_stage=None, gpt=None, **config):
+@functools.lru_cache(maxsize=1)
+def _make_groups(tensor, pipeline, virtual, expert, expert_tensor):
+    from megatron.core import parallel_state, tensor_parallel
+
+    if parallel_state.model_parallel_is_initialized():
+        parallel_state.destroy_model_parallel()
+    experts = {"expert_model_parallel_size": expert, "expert_tensor_parallel_size": expert_tensor}
+    parallel_state.initialize_model_parallel(tensor, pipeline, virtual, **experts)
+    if IS_REAL:
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def start_megatron(tensor=1, pipeline=1, virtual=None, expert=1, expert_tensor=None):
+    """Make the process groups for these sizes of each kind of parallelism, unless they exist."""
+    _load_megatron()
+    _make_groups(tensor, pipeline, virtual, expert, expert_tensor)
+
+
+def megatron_gpt(
+    pre_process=None, post_process=None, vp_stage=None, gpt=None, fused=True, **config
+):
     """Megatron's GPT of TransformerEngine layers, for 64 token ids and up to 32 positions.
 
     `config` goes to `TransformerConfig`, and `gpt` to `GPTModel`. Under pipelining it gives this
     rank's stage, or its chunk `vp_stage`. Call it as `model(tokens, positions, None, labels=...)`.
+    Unless it is `fused`, it is made of Megatron's own layers.
     """
     start_megatron(
         config.get("tensor_model_parallel_size", 1),
@@ -189,6 +198,9 @@ def megatron_gpt(pre_process=None, post_process=None, vp_stage=None, gpt=None, *
     layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
         num_experts=settings.num_moe_experts, moe_grouped_gemm=settings.moe_grouped_gemm
     )
+    if not fused:
+        options = {"num_experts": settings.num_moe_experts, "normalization": settings.normalization}
+        layer = gpt_layer_specs.get_gpt_layer_local_spec(**options)
     stage = {"ignore_virtual": vp_stage is None, "vp_stage": vp_stage}
     if pre_process is None:
         pre_process = parallel_state.is_pipeline_first_stage(**stage)

@@ -57,6 +57,8 @@ class Frame:
     multiplied: bool = False
     # Of a layer with an adapter, whose Function hides this.
     input_needs_grad: bool = False
+    # Of attention to packed sequences, whose back end may pad them.
+    is_packed: bool = False
     # Set by `te.gemms.follow`.
     te_call: Any = None
     # Each is called with the module's output.

@@ -35,8 +35,8 @@ def tap_boundary(
     elif isinstance(adapter, AttentionAdapter):
         # Megatron gives the format of packed sequences in an object of its own.
         given = kwargs.get("qkv_format") or frame.layer.module.qkv_format
-        layout = "thd" if arguments[0].dim() == 3 else str(given)
-        found = AttentionKernel(arguments[:3], layout)
+        frame.is_packed = arguments[0].dim() == 3
+        found = AttentionKernel(arguments[:3], "thd" if frame.is_packed else str(given))
 
         def leave(output: Any) -> None:
             # Its unfused back end has been recorded already, with the probabilities.

@@ -200,6 +200,8 @@ def tap_attention(recorder: Recorder, frame: Frame) -> Tap | None:
     if layer.is_attention_backend and layer.parent:
         # Whichever back end runs, the records have the name of the module that chose it.
         layer = layer.parent
+        if frame.parent and frame.parent.is_packed:
+            return None
         if frame.parent:
             frame.parent.multiplied = True
     call = frame.new_call(layer, "attention")
