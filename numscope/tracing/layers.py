@@ -74,6 +74,10 @@ class Layer:
         return isinstance(self.adapter, LinearAdapter) and not self.adapter.visible
 
     @property
+    def is_te_op(self) -> bool:
+        return isinstance(self.adapter, LinearAdapter) and self.adapter.op
+
+    @property
     def is_attention_backend(self) -> bool:
         return self.parent is not None and isinstance(self.parent.adapter, AttentionAdapter)
 

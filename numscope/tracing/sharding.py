@@ -50,32 +50,24 @@ def find_placement(
         return placement or "replicate", shard or 0
     if hasattr(tensor, "device_mesh"):
         return _on_mesh(tensor, role, transposed)
-    split, module = find_split(parameter), _owner(parameter)
+    split = find_split(parameter)
     if role == "grad_weight" and not _sees_all_tokens(parameter, split):
         # Each data-parallel rank's product covers its own tokens only.
         return "partial", rank
     if role in (*_WEIGHTS, "grad_weight"):
-        if _is_expert(parameter) and hasattr(module, "num_local_experts"):
+        if _is_expert(parameter) and hasattr(_owner(parameter), "num_local_experts"):
             # One parameter holds all of this rank's experts. Others have theirs under its name.
             return "local", rank
         if split:
             return f"shard({split.dim})", split.ranks.index(rank)
         flat = None if role.endswith("weight") else _flat_slice(parameter, rank)
         return ("shard(0)", flat[0]) if flat else ("replicate", 0)
-    placement = known or (_parallel_placement(role, split.dim, module) if split else "local")
-    return placement, min(split.ranks) if split and placement == "replicate" else rank
-
-
-def _parallel_placement(role: str, dim: int, module: Any) -> str:
-    """Return the placement of an activation of a layer that is cut by columns (0) or rows (1)."""
-    if role == ("input", "grad_output")[dim]:
-        return "replicate"
-    if role != ("grad_input", "output")[dim]:
-        return "local"
-    if dim == 1 or getattr(module, "explicit_expert_comm", False):
-        return "partial"
-    # Megatron's backward has reduced it, and under sequence parallelism scattered it.
-    return "local" if getattr(module, "sequence_parallel", False) else "replicate"
+    if split is None:
+        return known or "local", rank
+    # A layer that is cut by columns has its whole input, and one cut by rows a term of its output.
+    usual = ({"input": "replicate"}, {"grad_output": "replicate", "output": "partial"})[split.dim]
+    placement = known or usual.get(role, "local")
+    return placement, min(split.ranks) if placement == "replicate" else rank
 
 
 def _sees_all_tokens(parameter: Any, split: Split | None) -> bool:

@@ -13,8 +13,8 @@ import torch
 import numscope
 from numscope import analysis, capture
 from tests import te_on_cpu
-from tests.capture.loops import LINEAR_ROLES, bits, captured, find, value, values_of
-from tests.stacks.megatron_loop import Loop
+from tests.capture.loops import LINEAR_ROLES, bits, captured, value, values_of
+from tests.stacks.megatron_loop import Loop, _prepare_megatron
 from tests.stacks.processes import on_stack
 from tests.te_on_cpu import DEVICE
 
@@ -166,21 +166,47 @@ def attend_to_packed_sequences():
     }
 
 
+SEQUENCE = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
+# On its first step delayed scaling has the same scales on every rank.
+FP8 = {"fp8": "e4m3"}
 MODES = {
     "tensor": {"tensor_model_parallel_size": 2},
-    "sequence": {"tensor_model_parallel_size": 2, "sequence_parallel": True},
-    "sequence, experts": {"tensor_model_parallel_size": 2, "sequence_parallel": True, **EXPERTS},
+    "sequence": SEQUENCE,
+    "sequence, experts": SEQUENCE | EXPERTS,
     "expert": {"expert_model_parallel_size": 2, **EXPERTS},
-    "sequence, FP8": {"tensor_model_parallel_size": 2, "sequence_parallel": True},
+    "sequence, FP8": SEQUENCE | FP8,
 }
-FP8 = {"fp8": "e4m3", "fp8_recipe": "tensorwise"}
-MODES["sequence, FP8"] |= FP8
 
 
 def capture_step(store, run, config, sequences=slice(None)):
-    model = seeded_gpt(**config)
+    _prepare_megatron()
+    tied = {"share_embeddings_and_output_weights": True}
+    model = seeded_gpt(gpt=tied, gradient_accumulation_fusion=True, **config)
+    for parameter in model.parameters():
+        parameter.main_grad = torch.zeros_like(parameter)
     with capture.attach(model, store=store, run=run, **SETTINGS):
         one_step(model, sequences)
+
+
+def capture_without_megatron(store, run, group):
+    """An MLP of TransformerEngine's modules, and one of its ops, under its own parallelism."""
+    te, rank, size = te_on_cpu.load(), *((group.rank(), 2) if group else (0, 1))
+    own = {"tp_group": group, "set_parallel_mode": True, "sequence_parallel": True} if group else {}
+    ops = [
+        te.ops.Linear(32, 32, bias=False, tensor_parallel_group=group, **options)
+        for mode in ("column", "row")
+        for options in [{"tensor_parallel_mode": mode, "sequence_parallel": True} if group else {}]
+    ]
+    model = torch.nn.Sequential(te.LayerNormMLP(32, 64, **own), te.ops.Sequential(*ops))
+    torch.manual_seed(0)
+    for weight, dim in zip(
+        (p for p in model.parameters() if p.dim() > 1), (0, 1, 0, 1), strict=True
+    ):
+        shape = [n * (size if axis == dim else 1) for axis, n in enumerate(weight.shape)]
+        weight.data.copy_(torch.randn(shape).chunk(size, dim)[rank])
+    x = torch.randn(32, 2, 32).chunk(size)[rank].to(DEVICE).requires_grad_()
+    with capture.attach(model, store=store, run=run, **SETTINGS):
+        model(x).square().sum().backward()
 
 
 @on_stack
@@ -194,6 +220,7 @@ def run_alone(store):
     found["router"] = route_through_transformer_engine()
     for run, config in {"dense": {}, "experts": EXPERTS, "FP8": FP8}.items():
         capture_step(store, run, config)
+    capture_without_megatron(store, "library", None)
     return found
 
 
@@ -203,6 +230,7 @@ def run_on_ranks(store):
         half = 2 * int(os.environ["RANK"])
         sequences = slice(half, half + 2) if mode == "expert" else slice(None)
         capture_step(store, f"mode{index}", config, sequences)
+    capture_without_megatron(store, "library-on-ranks", torch.distributed.group.WORLD)
 
 
 @pytest.fixture(scope="module")
@@ -261,49 +289,42 @@ def test_attention_to_packed_sequences_is_recorded_heads_first(alone):
 
 
 def merged(store, run):
-    query = """
-        SELECT module, role, expert, rank, numel, amax, rms, l2
-        FROM merged_tensors WHERE run = ? AND direction IS NOT NULL
-    """.replace(" AND direction IS NOT NULL", " AND role NOT LIKE 'param%'")
+    query = "SELECT * FROM merged_tensors WHERE run = ?"
     found = collections.defaultdict(list)
     for row in store.sql(query, [run]).to_pylist():
-        found[row["module"], row["role"], row["expert"]].append(row)
+        found[row["module"], row["role"], row["name"], row["expert"]].append(row)
     return found
 
 
-def partial_sums(mode):
-    """The tensors that are one rank's term of a sum, which have no counterpart in one process."""
-    experts = r"experts.linear_fc(1 grad_input|2 output)"
-    return {
-        "sequence, experts": rf"router grad_weight|{experts}",
-        "expert": r"(qkv|proj|router|output_layer) grad_weight",
-    }.get(mode, "^$")
+RUNS = {mode: f"mode{index}" for index, mode in enumerate(MODES)} | {"library": "library-on-ranks"}
+ALONE = {"sequence, FP8": "FP8", "sequence, experts": "experts", "expert": "experts"}
+ALONE |= {"tensor": "dense", "sequence": "dense", "library": "library"}
+# The tensors that are one rank's term of a sum, which have no counterpart in one process.
+PARTIAL_SUMS = {
+    "sequence, experts": r"router grad_weight|experts.linear_fc(1 grad_input|2 output)",
+    "expert": r"(qkv|proj|router|output_layer) grad_weight",
+    "library": r"1.0 grad_input|1.1 output",
+}
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", RUNS)
 def test_merged_statistics_equal_those_of_one_process(store, mode):
-    whole = "FP8" if "FP8" in mode else "experts" if "expert" in mode else "dense"
-    found, expected = merged(store, f"mode{list(MODES).index(mode)}"), merged(store, whole)
+    found, expected = merged(store, RUNS[mode]), merged(store, ALONE[mode])
     assert found.keys() == expected.keys()
-    for (module, role, expert), rows in found.items():
-        where = f"{module} {role}"
-        if re.search(partial_sums(mode), where):
-            assert {row["rank"] for row in rows} == {0, 1}, where
+    for key, rows in found.items():
+        if re.search(PARTIAL_SUMS.get(mode, "^$"), " ".join(key[:2])):
+            assert {row["rank"] for row in rows} == {0, 1}, key
             continue
-        assert len(rows) == 1, where
-        [row], [wanted] = rows, expected[module, role, expert]
-        assert row["numel"] == wanted["numel"], where
-        # In FP8, ranks take a weight's scale from their own part of it.
-        tolerance = 0.2 if "FP8" in mode else 1e-4
-        for name in ("amax", "rms"):
-            assert row[name] == pytest.approx(wanted[name], rel=tolerance), (where, name)
+        [row], [wanted] = rows, expected[key]
+        assert row["numel"] == wanted["numel"], key
+        for name in ("amax", "rms", "std"):
+            assert row[name] == pytest.approx(wanted[name], rel=1e-4), (key, name)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", RUNS)
 def test_odd_rank_stays_quiet(store, mode):
-    result = analysis.odd_rank(store, run=f"mode{list(MODES).index(mode)}")
-    assert result.first is None
-    assert [row.odd for row in result.rows] == [0, 0]
+    result = analysis.odd_rank(store, run=RUNS[mode])
+    assert result.summary == "No rank stands out."
     assert all(row.compared for row in result.rows)
 
 
@@ -314,7 +335,7 @@ def test_sequence_shards_are_each_ranks_own(store):
     """
 
     def placements(mode, layer):
-        rows = store.sql(query, [f"mode{list(MODES).index(mode)}", layer]).to_pylist()
+        rows = store.sql(query, [RUNS[mode], layer]).to_pylist()
         return {role: tuple(rest) for role, *rest in map(dict.values, rows)}
 
     assert placements("sequence", "1")["input"] == ("replicate", 32)
@@ -330,10 +351,9 @@ def test_scores_on_ranks_add_up_to_those_of_one_process(store, mode):
         SELECT module, sum(score) AS score FROM sensitivity
         WHERE run = ? AND gemm = 'wgrad' GROUP BY module
     """
-    whole = "FP8" if "FP8" in mode else "experts" if "expert" in mode else "dense"
     found, expected = (
         dict(map(dict.values, store.sql(query, [run]).to_pylist()))
-        for run in (f"mode{list(MODES).index(mode)}", whole)
+        for run in (RUNS[mode], ALONE[mode])
     )
     # Each rank has scales of its own, and so other rounding errors of the same size.
     assert found == pytest.approx(expected, rel=0.35)

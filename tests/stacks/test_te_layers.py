@@ -522,7 +522,12 @@ def an_input_that_arrives_rounded_is_missed(te):
 def capture_does_not_change_a_simulation(te):
     model, _ = build(te.LayerNormMLP, WIDTH, WIDTH, activation="swiglu", **FUSED)
     with numscope.simulate(model, "te_current"):
-        capture_identically(model)
+        expected = two_passes(model, model)
+        with capture.attach(model, sink := capture.MemorySink(), strict=True, **SETTINGS):
+            found = two_passes(model, model)
+    assert all(map(torch.equal, found, expected))
+    terms = map(values_of, find(sink, "", "grad_weight", name="fc1_weight"))
+    assert_close(sum(terms), model.fc1_weight.main_grad.cpu(), 1e-6, "the rounded wgrad")
 
 
 def attention_inputs(dtype, shape=(32, 2, 4, 16)):

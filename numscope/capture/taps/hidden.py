@@ -13,6 +13,7 @@ from numscope.tracing import torch_private
 from numscope.tracing.adapters import MEGATRON, LinearAdapter
 from numscope.tracing.autograd import Edge, find_source, gradient_edge, nodes_since
 from numscope.tracing.gemms import Weight
+from numscope.tracing.sharding import find_split
 from numscope.tracing.stack import Frame
 from numscope.tracing.tensors import OperandView, local
 
@@ -70,8 +71,13 @@ def hook_function(
 
     If torch saw the product, `since` is the sequence number before it.
     """
-    module = frame.layer.module
-    fused = adapter.find_fused_wgrad(module)
+    module: Any = frame.layer.module
+    fused, placement = adapter.find_fused_wgrad(module), None
+    if adapter is MEGATRON and (split := find_split(tap.call.parameter)) and split.dim == 0:
+        # Its backward sums grad_input over the ranks, or scatters the sum, or leaves it to others.
+        others = "local" if module.sequence_parallel else "partial"
+        placement = "replicate" if module.allreduce_dgrad else others
+        placement = "partial" if module.explicit_expert_comm else placement
 
     def hook_node(output: Any) -> None:
         last = (output[0] if isinstance(output, tuple | list) else output).grad_fn
@@ -90,7 +96,7 @@ def hook_function(
             with torch_private.Isolated():
                 tap.record("grad_output", outputs[0])
                 if index is not None:
-                    tap.record("grad_input", inputs[index])
+                    tap.replace(placement=placement).record("grad_input", inputs[index])
                 if not fused:
                     _record_grad_weight(tap, inputs, weight, weight_shape)
                 elif adapter is MEGATRON and tap.call.wants("grad_weight"):

@@ -22,8 +22,9 @@ from numscope.tracing.sharding import find_split
 from numscope.tracing.stack import Frame, ModuleStack
 from numscope.tracing.te import gemms
 from numscope.tracing.te.gemms import TeGemm
-from numscope.tracing.te.notes import Notes, is_quantized
+from numscope.tracing.te.notes import Notes
 from numscope.tracing.te.weights import weight_matrix
+from numscope.tracing.tensors import dense_values
 
 _OPERANDS = {
     Gemm.FPROP: ("weight", "input"),
@@ -62,7 +63,8 @@ class _ModuleCall:
         self._recorder, self._frame, self.notes = recorder, frame, Notes()
         with torch_private.Isolated():
             # GEMMs get most tensors flattened. Sequence parallelism changes the first dimension.
-            self._middle = tuple(x.shape[1:-1]) if frame.layer.is_linear else ()
+            is_dense = frame.layer.is_linear and not getattr(frame.layer.adapter, "grouped", False)
+            self._middle = tuple(x.shape[1:-1]) if is_dense else ()
         self._products: dict[int, _Product] = {}
         # Results that are terms of a sum over ranks, which the module may yet reduce.
         self._partial: list[tuple[Tap, str, Tensor]] = []
@@ -102,35 +104,39 @@ class _ModuleCall:
                 tap.replace(placement=placement).record(role, self._shaped(total))
 
     def _see_forward(self, gemm: TeGemm, result: Any) -> None:
-        product, first = _Product(sizes=_expert_sizes(gemm)), gemm.weights[0]
-        inputs = self._unrounded(gemm.b, product)
-        tokens = product.sizes or [torch.Size(gemm.b.size()[:-1]).numel()]
-        for weight, count in zip(gemm.weights, tokens, strict=True):
-            if not (tap := tap_weight(self._recorder, self._frame, weight, count)):
-                return
-            product.taps.append(tap)
+        if not (product := self._open_taps(gemm)):
+            return
         self._products[gemm.position] = product
-        has_dgrad = self._frame.input_needs_grad or _follows_trained(self._frame, first)
-        store = getattr(first.layer.module, "wgrad_store", None)
-        has_wgrad = first.parameter.requires_grad and not (store and store.delay_wgrad_compute())
-        product.needed = set(itertools.compress((Gemm.DGRAD, Gemm.WGRAD), (has_dgrad, has_wgrad)))
-        # TransformerEngine saves neither an input that it has rounded, nor a gathered one.
-        module, piece = first.layer.module, None
-        frees = is_quantized(next(iter(_listed(gemm.b)), None)) or getattr(module, "checkpoint", 0)
-        if split := find_split(first.parameter):
-            piece = split.ranks.index(self._recorder.identity.rank), len(split.ranks)
-            frees = frees or (split.dim == 0 and getattr(module, "sequence_parallel", False))
-        changes = {"has_dgrad": has_dgrad, "frees_input": bool(frees), "piece": piece}
-        product.taps = [tap.replace(**changes) for tap in product.taps]
-        matrices = [
-            a if type(a) in (Tensor, torch.nn.Parameter) else weight_matrix(weight)
-            for weight, a in itertools.zip_longest(gemm.weights, _listed(gemm.a))
-        ]
+        inputs, matrices = self._unrounded(gemm.b, product), []
+        for weight, given in itertools.zip_longest(gemm.weights, _listed(gemm.a)):
+            # A weight that was rounded on an earlier call is read from the module.
+            matrix = self.notes.unrounded(given)
+            matrices.append(weight_matrix(weight) if matrix is None else matrix)
         for tap, x, matrix in zip(product.taps, inputs, matrices, strict=True):
             self._record_operand(tap, "input", x)
             tap.record("weight", _as_tensor(matrix))
         self._see_scales(gemm, product, matrices, inputs)
         self._record_result(gemm, product, result)
+
+    def _open_taps(self, gemm: TeGemm) -> _Product | None:
+        product, first = _Product(sizes=_expert_sizes(gemm)), gemm.weights[0]
+        module, piece = first.layer.module, None
+        has_dgrad = self._frame.input_needs_grad or _follows_trained(self._frame, first)
+        store = getattr(module, "wgrad_store", None)
+        has_wgrad = first.parameter.requires_grad and not (store and store.delay_wgrad_compute())
+        product.needed = set(itertools.compress((Gemm.DGRAD, Gemm.WGRAD), (has_dgrad, has_wgrad)))
+        # TransformerEngine saves neither an input that it has rounded, nor a gathered one.
+        x = next(iter(_listed(gemm.b)), gemm.b)
+        frees = getattr(module, "checkpoint", False) or self.notes.unrounded(x) is not x
+        if split := find_split(first.parameter):
+            piece = split.ranks.index(self._recorder.identity.rank), len(split.ranks)
+            frees = frees or (split.dim == 0 and getattr(module, "sequence_parallel", False))
+        tokens = product.sizes or [torch.Size(gemm.b.size()[:-1]).numel()]
+        for weight, count in zip(gemm.weights, tokens, strict=True):
+            if not (tap := tap_weight(self._recorder, self._frame, weight, count)):
+                return None
+            product.taps.append(tap.replace(has_dgrad=has_dgrad, frees_input=frees, piece=piece))
+        return product
 
     def _see_backward(self, gemm: TeGemm, result: Any) -> None:
         product = self._products[gemm.position]
@@ -169,34 +175,24 @@ class _ModuleCall:
         tap.record(role, self._shaped(x))
 
     def _record_result(self, gemm: TeGemm, product: _Product, result: Any) -> None:
-        role, options, weight = _RESULTS[gemm.kind], gemm.options, gemm.weights[0]
+        role, options = _RESULTS[gemm.kind], gemm.options
         if not product.taps[0].call.wants(role):
             return
-        found, changes = gemms.results(gemm, result), dict[str, Any]()
-        is_op = hasattr(weight.layer.module, "is_fused_op")
-        bias = weight.layer.parameters.get("bias" if is_op else "fc1_bias")
-        has_bias = bias is not None and (is_op or weight.name == "fc1_weight") and not product.sizes
-        if options.get("gelu") and gemm.kind is Gemm.FPROP:
-            found = [result[2]]
-        elif options.get("gelu") or options.get("accumulate") or options.get("alpha", 1) != 1:
-            found, changes = gemms.run_alone(gemm), {"recomputed": True}
-        elif role == "output" and has_bias and options.get("bias") is None:
-            # The next kernel adds it.
-            found, changes = [found[0] + bias.to(found[0].dtype)], {"recomputed": True}
-        split = find_split(weight.parameter)
-        if split and split.dim == (gemm.kind is Gemm.FPROP):
-            changes["placement"] = "partial"
+        (found, recomputed), placement = _as_unfused(gemm, result), None
+        split, layer = find_split(gemm.weights[0].parameter), self._frame.layer
+        if split and split.dim == (1 if gemm.kind is Gemm.FPROP else 0):
+            placement = "partial"
             if (overlap := options.get("ub")) is not None and not options.get("bulk_overlap"):
                 # The GEMM has scattered the sum itself.
                 in_place = hasattr(overlap, "with_cublasmp") and overlap.with_cublasmp()
-                found, changes = [result[0 if in_place else 3]], {"placement": "local"}
-            elif options.get("out") is None and not is_op:
+                found, placement = [result[0 if in_place else 3]], "local"
+            elif options.get("out") is None and layer.is_linear and not layer.is_te_op:
                 self._partial.append((product.taps[0], role, found[0]))
                 return
-        if product.sizes is not None and len(found) < len(product.sizes):
+        if product.sizes is not None:
             found = _cut(found[0], product.sizes)
         for tap, y in zip(product.taps, found, strict=True):
-            tap.replace(**changes).record(role, self._shaped(y))
+            tap.replace(recomputed=recomputed, placement=placement).record(role, self._shaped(y))
 
     def _see_scales(self, gemm: TeGemm, product: _Product, *originals: list[Any]) -> None:
         roles = _OPERANDS[gemm.kind]
@@ -206,10 +202,26 @@ class _ModuleCall:
 
     def _shaped(self, tensor: Any) -> Tensor:
         """Return an alias with the dimensions of the module's input."""
-        x = _as_tensor(tensor).detach()
+        x = dense_values(_as_tensor(tensor))
         each = torch.Size(self._middle).numel()
         fits = x.numel() and each and x.shape[:-1].numel() % each == 0
         return x.reshape(-1, *self._middle, x.shape[-1]) if fits else x
+
+
+def _as_unfused(gemm: TeGemm, result: Any) -> tuple[list[Any], bool]:
+    """Return fprop's or dgrad's result as a plain layer has it, and whether it was recomputed."""
+    options, (layer, name, _, expert) = gemm.options, gemm.weights[0][:4]
+    if options.get("gelu") and gemm.kind is Gemm.FPROP:
+        return [result[2]], False
+    if options.get("gelu") or options.get("accumulate") or options.get("alpha", 1) != 1:
+        return gemms.run_alone(gemm), True
+    found = gemms.results(gemm, result)
+    if gemm.kind is Gemm.FPROP and expert is None and options.get("bias") is None:
+        # These layers may leave the bias to their next kernel.
+        bias_name = "bias" if layer.is_te_op else "fc1_bias" if name == "fc1_weight" else ""
+        if (bias := layer.parameters.get(bias_name)) is not None:
+            return [found[0] + bias.to(found[0].dtype)], True
+    return found, False
 
 
 def _follows_trained(frame: Frame, weight: Weight) -> bool:
@@ -243,4 +255,5 @@ def _cut(whole: Any, sizes: list[int]) -> list[Any]:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    return value.dequantize() if is_quantized(value) else value
+    """Expand a bare storage. The recorder expands a quantized tensor when it needs to."""
+    return value if isinstance(value, Tensor) else value.dequantize()

@@ -150,7 +150,7 @@ def results(gemm: TeGemm, returned: Any) -> list[Any]:
 
 
 def run_alone(gemm: TeGemm) -> list[Any]:
-    """Run the product again into new memory, with nothing added to it and no communication."""
+    """Run a GEMM again into new memory, with no earlier result added and no communication."""
     kept = ("layout", "grad", "out_dtype", "m_splits", "use_split_accumulator", "workspace")
     options = {name: value for name, value in gemm.options.items() if name in kept}
     a, b = (
@@ -160,6 +160,8 @@ def run_alone(gemm: TeGemm) -> list[Any]:
     if gemm.function == "general_gemm":
         if (out := gemm.options.get("out")) is not None:
             options["out_dtype"] = out.dtype
+        if gemm.kind is Gemm.FPROP:
+            options["bias"] = gemm.options.get("bias")
         return [gemm.compute(gemm._replace(a=a, b=b, options=options))[0]]
     outs = [torch.zeros_like(out) for out in results(gemm, None)]
     if gemm.function == "general_grouped_gemm":
@@ -186,12 +188,8 @@ def _running_notes() -> list[Notes]:
 
 def _running_call(stack: ModuleStack) -> tuple[FollowedCall | None, bool]:
     """Return the call that this thread is in, and whether it is in its backward pass."""
-    if frame := stack.thread.frame:
-        if frame.te_call and not frame.te_call.weights:
-            # FSDP swaps the weights in only after the module was entered.
-            frame.te_call.weights = dict(enumerate(gemm_weights(frame.layer)))
-        if frame.te_call:
-            return frame.te_call, False
+    if (frame := stack.thread.frame) and frame.te_call:
+        return frame.te_call, False
     node = torch_private.running_node()
     return (_marks(node).get(stack) if node else None), True
 
@@ -231,6 +229,9 @@ def _identify(
         (call, position), in_backward = _delayed.calls.get(stack, (None, None)), True
     else:
         call, in_backward = _running_call(stack)
+        if call and not call.weights and stack.thread.frame:
+            # FSDP swaps the weights in only after the module was entered.
+            call.weights = dict(enumerate(gemm_weights(stack.thread.frame.layer)))
         position = call.take(kind, _weight_shape(kind, a, b)) if call else None
     if call is None or position is None:
         return None
@@ -250,8 +251,7 @@ def _weight_shape(kind: Gemm, a: Any, b: Any) -> tuple[int, ...] | None:
 
 def _fits(weight: Weight, shape: tuple[int, ...] | None) -> bool:
     # Only a sequence of ops has fusions that keep some of its GEMMs from these functions.
-    is_op = getattr(weight.layer.adapter, "op", False)
-    return not is_op or shape is None or tuple(weight.parameter.shape[-2:]) == shape
+    return not (weight.layer.is_te_op and shape) or tuple(weight.parameter.shape[-2:]) == shape
 
 
 def _wrap_gemm(name: str, function: Any, names: list[str]) -> Any:
