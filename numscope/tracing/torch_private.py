@@ -202,6 +202,9 @@ def unwrapped(wrapper: Any) -> torch.Tensor:
     if hasattr(wrapper, "get_original_weight"):
         # torchao's NF4Tensor, whose `dequantize` does something else.
         return wrapper.get_original_weight()
+    if parts := getattr(wrapper, "quantized_tensors", None):
+        # TransformerEngine's GroupedTensor, with a part for each expert.
+        return torch.stack([unwrapped(part) if can_dequantize(part) else part for part in parts])
     if can_dequantize(wrapper):
         return wrapper.dequantize()
     # torchao's training wrappers hold one tensor, the weight in its own dtype.

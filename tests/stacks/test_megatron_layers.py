@@ -324,7 +324,9 @@ def test_merged_statistics_equal_those_of_one_process(store, mode):
 @pytest.mark.parametrize("mode", RUNS)
 def test_odd_rank_stays_quiet(store, mode):
     result = analysis.odd_rank(store, run=RUNS[mode])
-    assert result.summary == "No rank stands out."
+    assert result.first is None
+    # No other rank has the same experts to compare with, and the answer says so.
+    assert result.outcome == ("unknown" if mode == "expert" else "equal")
     assert all(row.compared for row in result.rows)
 
 

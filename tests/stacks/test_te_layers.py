@@ -355,13 +355,31 @@ def lone_op(te):
     assert_like_twin(model, twin, ONE)
 
 
-@case()
-def grouped_op(te):
-    model = randomized(te.ops.GroupedLinear(3, WIDTH, HIDDEN, bias=False))
-    places = {f"e{i}": ("", f"weight{i}", i) for i in range(3)}
+@case({}, {"single_grouped_weight": True}, {"single_grouped_weight": True, "on_device": True})
+def grouped_op(te, on_device=False, **options):
+    os.environ["NVTE_GROUPED_LINEAR_SINGLE_PARAM"] = "1"
+    dtype = torch.bfloat16 if on_device else torch.float32
+    model = te.ops.GroupedLinear(3, WIDTH, HIDDEN, bias=False, dtype=dtype, **options)
+    places = {f"e{i}": ("", "weight" if options else f"weight{i}", i) for i in range(3)}
     splits = torch.tensor(SPLITS, device=DEVICE)
-    twin = experts_twin(list(model.parameters()))
-    assert_like_twin(model, twin, places, lambda x: model(x.flatten(0, -2), splits))
+    weights = model.weight.quantized_tensors if options else model.parameters()
+    twin = experts_twin([weight.detach().requires_grad_() for weight in weights])
+    with sizes_on_the_device() if on_device else contextlib.nullcontext():
+        assert_like_twin(
+            model, twin, places, lambda x: model(x.flatten(0, -2), splits), dtype=dtype
+        )
+
+
+@case()
+def one_weight_for_all_experts_is_one_parameter(te):
+    os.environ["NVTE_GROUPED_LINEAR_SINGLE_PARAM"] = "1"
+    model = te.GroupedLinear(3, WIDTH, HIDDEN, bias=False, single_grouped_weight=True)
+    expected = torch.stack(model.weight.quantized_tensors).cpu()
+    with captured(model, watch=True, **SETTINGS) as sink:
+        model(batch(0).flatten(0, -2), torch.tensor(SPLITS)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0).step()
+    assert torch.equal(value(sink, "", "param"), expected)
+    assert sink.missed == [], sink.missed
 
 
 def transformer_layer(te, **options):
@@ -486,13 +504,17 @@ def other_modules_are_recorded_before_rounding(te, kind):
 def quantized_parameters(te, recipe):
     if not is_supported(te, recipe):
         return
-    settings = recipe_named(recipe)
-    with te.quantized_model_init(recipe=settings):
-        model = te.LayerNormMLP(WIDTH, HIDDEN, activation="swiglu")
-    with captured(model, **SETTINGS) as sink:
-        with te.autocast(recipe=settings):
-            y = model(batch(0))
-        y.square().sum().backward()
+    settings, gradients = recipe_named(recipe), []
+    for attached in (False, True):
+        torch.manual_seed(0)
+        with te.quantized_model_init(recipe=settings):
+            model = te.LayerNormMLP(WIDTH, HIDDEN, activation="swiglu")
+        with captured(model, **SETTINGS) if attached else contextlib.nullcontext() as sink:
+            with te.autocast(recipe=settings):
+                y = model(x := batch(0))
+            y.square().sum().backward()
+        gradients.append(x.grad)
+    assert torch.equal(*gradients), "capture changed a result"
     assert sink.missed == [], sink.missed
     for name in ("fc1_weight", "fc2_weight"):
         weight = getattr(model, name)
@@ -500,6 +522,50 @@ def quantized_parameters(te, recipe):
         assert torch.equal(value(sink, "", "grad_weight", name=name), weight.grad.cpu())
         assert all(find(sink, "", role, name=name) for role in LINEAR_ROLES)
         assert len([row for row in sink.sensitivity if row.name == name]) == 3
+
+
+@case()
+def a_recipe_of_ones_own_in_nvfp4(te):
+    from transformer_engine.common.recipe import CustomRecipe
+    from transformer_engine.pytorch.custom_recipes import quantization_ref_nvfp4 as reference
+
+    settings = CustomRecipe(qfactory=reference.nvfp4_ref_rht_2d_quantizer_factory)
+    model, _ = build(te.LayerNormLinear, WIDTH, HIDDEN, bias=False, params_dtype=torch.bfloat16)
+    with captured(model, **SETTINGS) as sink:
+        with te.autocast(recipe=settings):
+            y = model(x := batch(0, torch.bfloat16))
+        y.backward(gradient := batch(1, y.dtype, y.shape).detach())
+    assert_close(value(sink, "", "input"), norm_of(model)(x).cpu(), 0.01, "input")
+    assert torch.equal(value(sink, "", "weight"), model.weight.cpu())
+    assert torch.equal(value(sink, "", "grad_output"), gradient.cpu())
+    assert len(sink.sensitivity) == 3
+
+
+@case()
+def under_the_librarys_debug_tools(te):
+    from nvdlfw_inspect import api
+    from transformer_engine.debug import features
+    from transformer_engine.debug.pytorch.debug_state import TEDebugState
+
+    feature = {"DisableQuantizationGEMM": {"enabled": True, "gemms": ["dgrad"]}}
+    section = {"enabled": True, "layers": {"layer_types": ["all"]}, "transformer_engine": feature}
+    TEDebugState._reset()
+    api.initialize({"off": section}, feature_dirs=list(features.__path__))
+    try:
+        model, _ = build(te.LayerNormLinear, WIDTH, HIDDEN, **FUSED)
+
+        def call(x):
+            with te.autocast(recipe=recipe_named("Float8CurrentScaling")):
+                return model(x)
+
+        sink = capture_identically(model, call)
+    finally:
+        api.end_debug()
+        TEDebugState._reset()
+    x = value(sink, "", "input", micro_batch=0)
+    assert_close(x, norm_of(model)(batch(0)).cpu(), 1e-5, "input")
+    terms = map(values_of, find(sink, "", "grad_weight"))
+    assert_close(sum(terms), model.weight.main_grad.cpu(), 1e-6, "grad_weight")
 
 
 @case()

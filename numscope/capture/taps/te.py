@@ -123,7 +123,11 @@ class _ModuleCall:
         module, piece = first.layer.module, None
         has_dgrad = self._frame.input_needs_grad or _follows_trained(self._frame, first)
         store = getattr(module, "wgrad_store", None)
-        has_wgrad = first.parameter.requires_grad and not (store and store.delay_wgrad_compute())
+        # A module with one weight for all its experts multiplies by views, which may not train.
+        held = (
+            first.parameter if first.layer.is_te_op or not product.sizes else weight_matrix(first)
+        )
+        has_wgrad = held.requires_grad and not (store and store.delay_wgrad_compute())
         product.needed = set(itertools.compress((Gemm.DGRAD, Gemm.WGRAD), (has_dgrad, has_wgrad)))
         # TransformerEngine saves neither an input that it has rounded, nor a gathered one.
         x = next(iter(_listed(gemm.b)), gemm.b)

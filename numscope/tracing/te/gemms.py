@@ -29,6 +29,11 @@ _TE, _EXTENSION = "transformer_engine.pytorch", "transformer_engine_torch"
 _CALLERS = (f"{_TE}.module.", f"{_TE}.ops.", "megatron.core.extensions.transformer_engine")
 _FUNCTIONS = ("general_gemm", "general_grouped_gemm", "general_grouped_gemm_for_grouped_tensor")
 _KINDS = {"TN": Gemm.FPROP, "NN": Gemm.DGRAD, "NT": Gemm.WGRAD}
+# The options that say what to multiply. Older releases are given their workspace.
+_OF_THE_PRODUCT = (
+    *("layout", "grad", "out_dtype", "m_splits", "use_split_accumulator"),
+    *("workspace", "workspaces"),
+)
 TE_NODES = (
     *("_LinearBackward", "_LayerNormLinearBackward", "_LayerNormMLPBackward"),
     *("_GroupedLinearBackward", "_OperationFuserAutogradFunctionBackward"),
@@ -151,8 +156,7 @@ def results(gemm: TeGemm, returned: Any) -> list[Any]:
 
 def run_alone(gemm: TeGemm) -> list[Any]:
     """Run a GEMM again into new memory, with no earlier result added and no communication."""
-    kept = ("layout", "grad", "out_dtype", "m_splits", "use_split_accumulator", "workspace")
-    options = {name: value for name, value in gemm.options.items() if name in kept}
+    options = {name: value for name, value in gemm.options.items() if name in _OF_THE_PRODUCT}
     a, b = (
         _as_multiplied(gemm.a, gemm.kind is not Gemm.FPROP),
         _as_multiplied(gemm.b, gemm.kind is Gemm.WGRAD),
@@ -164,7 +168,7 @@ def run_alone(gemm: TeGemm) -> list[Any]:
             options["bias"] = gemm.options.get("bias")
         return [gemm.compute(gemm._replace(a=a, b=b, options=options))[0]]
     outs = [torch.zeros_like(out) for out in results(gemm, None)]
-    if gemm.function == "general_grouped_gemm":
+    if "quantization_params" in gemm.options:
         options["quantization_params"] = [None] * len(outs)
     gemm.compute(gemm._replace(a=a, b=b, options=options | {"out": outs}))
     return outs
