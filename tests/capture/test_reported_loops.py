@@ -25,7 +25,6 @@ from tests.capture.loops import (
     values_of,
 )
 from tests.health.watching import alerts, of_kind, series, watched
-from tests.processes import warm_python
 
 
 @pytest.mark.parametrize("keyword", [False, True])
@@ -268,39 +267,6 @@ def test_a_frozen_int8_layer_gives_its_dequantized_weight():
     weight = model[0].weight.dequantize()
     assert 0 < (weight - original).abs().max() < original.abs().max() / 127
     check_operands(model, weight, trained=False)
-
-
-QUANTIZED_PARAMETERS = """
-import torch
-from tests import te_on_cpu
-te = te_on_cpu.load()
-from transformer_engine.common import recipe
-from tests.capture.loops import captured, value
-
-for scheme in (recipe.MXFP8BlockScaling(), recipe.Float8CurrentScaling()):
-    def build():
-        torch.manual_seed(0)
-        with te.quantized_model_init(recipe=scheme):
-            return te.Linear(32, 32, bias=False)
-
-    def gradient(model):
-        x = torch.randn(32, 32, requires_grad=True)
-        with te.autocast(recipe=scheme):
-            model(x).square().sum().backward()
-        return model.weight.grad
-
-    plain, model = gradient(build()), build()
-    with captured(model, raw=True, watch=True) as sink:
-        assert torch.equal(gradient(model), plain)
-        sink.capture.step()
-    assert torch.equal(value(sink, "", "weight"), model.weight.dequantize())
-    assert torch.equal(value(sink, "", "grad_weight"), plain)
-    assert [weight.captured for weight in sink.capture.coverage()] == [True]
-"""
-
-
-def test_transformer_engines_quantized_parameters_train_and_are_recorded(tmp_path):
-    warm_python("-c", QUANTIZED_PARAMETERS, cwd=tmp_path)
 
 
 def test_a_sparse_gradient_has_the_dense_ones_statistics():

@@ -509,10 +509,13 @@ def quantized_parameters(te, recipe):
         torch.manual_seed(0)
         with te.quantized_model_init(recipe=settings):
             model = te.LayerNormMLP(WIDTH, HIDDEN, activation="swiglu")
-        with captured(model, **SETTINGS) if attached else contextlib.nullcontext() as sink:
+        capturing = captured(model, watch=True, **SETTINGS)
+        with capturing if attached else contextlib.nullcontext() as sink:
             with te.autocast(recipe=settings):
                 y = model(x := batch(0))
             y.square().sum().backward()
+            if attached:
+                sink.capture.step()
         gradients.append(x.grad)
     assert torch.equal(*gradients), "capture changed a result"
     assert sink.missed == [], sink.missed
@@ -522,6 +525,7 @@ def quantized_parameters(te, recipe):
         assert torch.equal(value(sink, "", "grad_weight", name=name), weight.grad.cpu())
         assert all(find(sink, "", role, name=name) for role in LINEAR_ROLES)
         assert len([row for row in sink.sensitivity if row.name == name]) == 3
+    assert [weight.captured for weight in sink.capture.coverage()] == [True, True]
 
 
 @case()
