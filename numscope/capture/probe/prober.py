@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from numscope.capture.probe import loss
+from numscope.capture.probe import libraries, loss
 from numscope.capture.probe.rerun import ProbedPass, Rerun
 from numscope.capture.probe.state import CannotProbeError, Snapshot
 from numscope.capture.schedule import Schedule
@@ -21,11 +21,13 @@ from numscope.tracing.autograd import Edge
 from numscope.tracing.calls import MicroBatch
 from numscope.tracing.clock import StepListener
 from numscope.tracing.error_log import ErrorLog
-from numscope.tracing.layers import Layer
+from numscope.tracing.layers import Layer, Layers
 from numscope.tracing.parameters import has_gradient_buffer
-from numscope.tracing.runtime import SharedPatch, patched
+from numscope.tracing.runtime import SharedPatch
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack
 from numscope.tracing.tensors import is_wrapper
+from numscope.tracing.trainers.backward import before_backward
+from numscope.tracing.te.weights import runs_te_gemms, split_names
 
 _COMPILED = "the model is compiled. Probe a few steps without torch.compile"
 
@@ -60,11 +62,12 @@ class Prober(ModuleListener, StepListener):
 
     def module_entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         batch, self._admitted = self._admitted, None
-        if batch is None:
-            return
-        with self._giving_up(), torch_private.Isolated():
-            batch.probe = ProbedPass(Snapshot(frame.layer.module, args, kwargs), frame.since)
-            frame.at_exit.append(functools.partial(self._note_output, batch))
+        if batch is not None:
+            with self._giving_up(), torch_private.Isolated():
+                batch.probe = ProbedPass(Snapshot(frame.layer.module, args, kwargs), frame.since)
+                frame.at_exit.append(functools.partial(self._note_output, batch))
+        if frame.layer.adapter and (batch := self._stack.thread.batch) and batch.probe:
+            batch.probe.is_quantized |= libraries.is_quantizing()
 
     def step_finished(self) -> None:
         self.close()
@@ -118,11 +121,21 @@ class Prober(ModuleListener, StepListener):
                 _BACKWARD.leave(self)
 
     def _probe(self, losses: list[Tensor], used: dict[Edge, ProbedPass]) -> None:
-        passes, step = list(dict.fromkeys(used.values())), self._stack.clock.step.number
-        first_node, rerun = torch_private.next_sequence_number(), Rerun(self._stack.layers, step)
-        [model] = self._stack.layers.chunks
-        real, parameters = list(model.parameters()), _moved_parameters(model, passes, step)
+        passes = list(dict.fromkeys(used.values()))
+        if any(probed.is_quantized for probed in passes):
+            twins = [probed.snapshot.twin() for probed in passes]
+            self._run_again(losses, used, move=0)
+            for probed, twin in zip(passes, twins, strict=True):
+                probed.snapshot, probed.unmoved, probed.moved = twin, probed.moved, {}
+        self._run_again(losses, used, move=EPSILON)
+
+    def _run_again(self, losses: list[Tensor], used: dict[Edge, ProbedPass], move: float) -> None:
+        layers, step = self._stack.layers, self._stack.clock.step.number
+        passes, real = list(dict.fromkeys(used.values())), list(layers.chunks[0].parameters())
+        first_node, rerun = torch_private.next_sequence_number(), Rerun(layers, step)
+        parameters = _moved_parameters(layers, passes, step, move)
         with contextlib.ExitStack() as undo:
+            undo.enter_context(libraries.without_quantization())
             undo.enter_context(torch.enable_grad())
             # A compiled function would compile again for the copies, and capture would replay it.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -172,14 +185,17 @@ def _check_model(stack: ModuleStack) -> None:
         raise CannotProbeError(_COMPILED)
     if any(other.layers.by_module.keys() & layers.by_module for other in ModuleStack.replacing):
         raise CannotProbeError("the model is simulated")
-    if hidden := next((layer for layer in layers if layer.hides_product), None):
-        raise CannotProbeError(f"{hidden.name} runs its library's kernels, which keep state")
+    for layer in layers:
+        if obstacle := libraries.find_obstacle(layer.module):
+            raise CannotProbeError(obstacle)
+        if layer.hides_product and not runs_te_gemms(layer):
+            raise CannotProbeError(f"{layer.name} runs its library's kernels, which keep state")
     for p in layers.chunks[0].parameters():
         is_sharded = torch_private.is_flattened(p) or hasattr(p, "ds_tensor")
-        if is_sharded or is_wrapper(p) or has_gradient_buffer(p):
+        if is_sharded or is_wrapper(p) or hasattr(p, "__fsdp_param__"):
             raise CannotProbeError(
-                "the model's weights are sharded or wrapped. Probe a few steps on one device, or "
-                "under DDP"
+                "the model's weights are sharded or wrapped. Probe a few steps with plain weights, "
+                "on one device or under DDP"
             )
 
 
@@ -215,28 +231,40 @@ def _check_apart(outputs: list[Tensor], first_node: int, own: set[int]) -> None:
 
 
 def _moved_parameters(
-    model: nn.Module, passes: list[ProbedPass], step: int
+    layers: Layers, passes: list[ProbedPass], step: int, move: float
 ) -> dict[int, nn.Parameter]:
     """Copy the parameters, and move each trained matrix by random signs times its rows' RMS.
 
     The signs are the same on every rank and micro-batch of a step, so that their tangents add up.
     """
+    [model] = layers.chunks
+    # TransformerEngine takes a GEMM's experts, or the parts of its weight, as one.
+    together = {
+        id(p): list(layer.parameters.values())
+        for layer in layers
+        if split_names(layer) or getattr(layer.adapter, "grouped", False)
+        for p in layer.parameters.values()
+    }
     holders = collections.Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     copies = {}
     for index, parameter in enumerate(model.parameters()):
         values, needs_gradient = parameter.detach(), parameter.requires_grad
-        uses = [p.weights[id(parameter)] for p in passes if id(parameter) in p.weights]
+        keys = list(map(id, together.get(id(parameter), [parameter])))
+        uses = [p.weights[key] for p in passes for key in keys if key in p.weights]
         if uses and parameter.dim() > 1:
             generator = torch.Generator(values.device).manual_seed(1_000_003 * step + index)
             axis = uses[0][0]
-            size = values.float().square().mean(axis, keepdim=True).sqrt_().mul_(EPSILON)
+            size = values.float().square().mean(axis, keepdim=True).sqrt_().mul_(move)
             bits = torch.empty_like(values, dtype=torch.int8).random_(2, generator=generator)
             values = torch.addcmul(values - size, bits, 2 * size).to(values.dtype)
             # Leaving wgrad out saves a third of the pass.
             needs_gradient = holders[id(parameter)] > 1 or not all(use[1] for use in uses)
         else:
             values = values.clone()
-        copies[id(parameter)] = nn.Parameter(values, needs_gradient)
+        own = copies[id(parameter)] = nn.Parameter(values, needs_gradient)
+        if needs_gradient and has_gradient_buffer(parameter):
+            # A fused wgrad adds to it.
+            vars(own)["main_grad"] = torch.zeros_like(values)
     return copies
 
 
@@ -253,17 +281,9 @@ def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
             parameter.requires_grad_(True)
 
 
-def _patch_backward() -> contextlib.AbstractContextManager[None]:
-    original = torch.autograd.backward
-
-    @functools.wraps(original)
-    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-        if not torch_private.in_backward() and ModuleStack.only is None:
-            for prober in _BACKWARD.members:
-                prober.before_backward(tensors, grad_tensors)
-        original(tensors, grad_tensors, *args, **kwargs)
-
-    return patched(torch.autograd, "backward", backward)
+def _tell_probers(roots: Any, gradients: Any) -> None:
+    for prober in _BACKWARD.members if ModuleStack.only is None else ():
+        prober.before_backward(roots, gradients)
 
 
-_BACKWARD = SharedPatch[Prober](_patch_backward)
+_BACKWARD = SharedPatch[Prober](lambda: before_backward(_tell_probers))

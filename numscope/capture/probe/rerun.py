@@ -38,6 +38,10 @@ class ProbedPass:
         # for a gradient to reach its layer.
         self.weights: dict[int, tuple[tuple[int, ...], bool]] = {}
         self.moved: dict[Hashable, dict[str, Tensor]] = {}
+        # If TransformerEngine quantized the real pass, its rounding would drown the weights' move.
+        # Then the probe compares two passes of its own, and keeps the first one's tensors here.
+        self.is_quantized = False
+        self.unmoved: dict[Hashable, dict[str, Tensor]] = {}
         # The largest share by which the input of any layer that is scored so far has changed.
         self.change: Tensor | None = None
 
@@ -58,7 +62,11 @@ class ProbedPass:
         del self.snapshot, self.outputs, self.choices
 
     def take(self, call: LayerCall) -> dict[str, Tensor]:
+        """Return the call's tensors as they are with the moved weights."""
         return self.moved.pop(_key(call), {})
+
+    def take_unmoved(self, call: LayerCall) -> dict[str, Tensor]:
+        return self.unmoved.pop(_key(call), {})
 
 
 def _key(call: LayerCall) -> Hashable:
@@ -95,9 +103,15 @@ class _SameChoicesMode(TapMode):
 
 class _NoCollectives(torch_private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
+        if "c10d" in func.namespace and not _has_one_rank(args):
             raise CannotProbeError("the model talks to other ranks, which a probe must not do")
         return func(*args, **kwargs or {})
+
+
+def _has_one_rank(args: Any) -> bool:
+    """Megatron calls its collectives even on a group of this rank alone."""
+    group = next((x for x in args if isinstance(x, torch.ScriptObject)), None)
+    return group is not None and torch.distributed.ProcessGroup.unbox(group).size() == 1
 
 
 class Rerun(ModuleListener):

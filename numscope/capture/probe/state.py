@@ -7,6 +7,7 @@ import copy
 import enum
 import functools
 import io
+import queue
 import random
 import sys
 import sysconfig
@@ -18,7 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from numscope.capture.probe.libraries import PACKAGES, global_state
 from numscope.tracing import torch_private
+from numscope.tracing.runtime import patched
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
@@ -56,8 +59,11 @@ class Snapshot:
         }
         # Copies by the id of their original. Parameters are replaced later, and only once.
         self._copies: dict[int, Any] = {id(own): own for own in (*modules, *parameters)}
-        # The modules, and the script's own objects that they hold. The list grows as it is read.
+        # Each place in the copied containers that holds a parameter, with that parameter.
+        self._places: list[tuple[Any, Any, nn.Parameter]] = []
+        # The modules, and the objects with state that they hold. The list grows as it is read.
         self._owners: list[Any] = modules
+        self._globals = [(*where, self._copy(getattr(*where))) for where in global_state()]
         self._attributes = [self._copy(vars(owner)) for owner in self._owners]
         for leaf in torch_private.tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor):
@@ -66,6 +72,11 @@ class Snapshot:
             self._arguments = copy.deepcopy((args, kwargs), self._copies)
         except (TypeError, RuntimeError) as error:
             raise CannotProbeError(f"an argument of the model cannot be copied ({error})") from None
+
+    def twin(self) -> "Snapshot":
+        """Return a snapshot of the same call, as one is used up by its pass."""
+        with self.installed({}), self._casting():
+            return Snapshot(self._model, *self._arguments)
 
     def leaves(self) -> list[Tensor]:
         """The copied tensors that may get a gradient."""
@@ -82,29 +93,43 @@ class Snapshot:
         try:
             for owner, attributes in zip(self._owners, self._attributes, strict=True):
                 _set_attributes(owner, attributes)
-                own = torch_private.own_parameters(owner) if isinstance(owner, nn.Module) else {}
-                own.update({name: parameters.get(id(p), p) for name, p in own.items()})
+            for container, key, parameter in self._places:
+                container[key] = parameters.get(id(parameter), parameter)
             self._random.restore()
-            yield
+            with contextlib.ExitStack() as undo:
+                for where in self._globals:
+                    undo.enter_context(patched(*where))
+                yield
         finally:
             for owner, attributes in zip(self._owners, present, strict=True):
                 _set_attributes(owner, attributes)
             random_state.restore()
 
     def call(self) -> Any:
+        with self._casting():
+            return self._model(*self._arguments[0], **self._arguments[1])
+
+    @contextlib.contextmanager
+    def _casting(self) -> Iterator[None]:
         with contextlib.ExitStack() as modes:
             for kind, (dtype, enabled) in self._autocast.items():
                 modes.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            return self._model(*self._arguments[0], **self._arguments[1])
+            yield
 
     def _copy(self, value: Any) -> Any:
-        """Copy tensors, generators and what holds them. Libraries' objects stay shared."""
+        """Copy tensors, generators and what holds them. Most libraries' objects stay shared."""
         if type(value) in (int, float, bool, str, type(None)):
             return value
         if id(value) in self._copies:
             return self._copies[id(value)]
+        if type(value).__module__.startswith("transformer_engine.pytorch.tensor"):
+            # A quantized weight that is cached, or a quantizer. The probe uses neither.
+            return value
         if isinstance(value, Tensor):
             found: Any = value.detach().clone().requires_grad_(value.requires_grad)
+        elif isinstance(value, queue.Queue):
+            # TransformerEngine's delayed wgrads.
+            found = queue.Queue()
         elif isinstance(value, torch.Generator):
             found = value.clone_state()
         elif isinstance(value, random.Random | np.random.Generator | np.ndarray):
@@ -114,11 +139,13 @@ class Snapshot:
             if value and not isinstance(value, set):
                 for key in list(value) if isinstance(value, dict) else range(len(value)):
                     found[key] = self._copy(value[key])
+                    if isinstance(found[key], nn.Parameter):
+                        self._places.append((found, key, found[key]))
         elif type(value) is tuple:
             found = tuple(map(self._copy, value))
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             raise CannotProbeError("the model holds an iterator, which a second pass would advance")
-        elif isinstance(value, _NAMESPACES) or _is_scripts_own(value.__class__):
+        elif isinstance(value, _NAMESPACES) or _may_hold_state(value.__class__):
             found = value if hasattr(value, "__dict__") else copy.copy(value)
             self._owners += [value] * (found is value)
         else:
@@ -136,11 +163,11 @@ def _set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_scripts_own(kind: type) -> bool:
-    """Return whether a class comes from the user's code, and its objects may hold state."""
+def _may_hold_state(kind: type) -> bool:
+    """Return whether a class comes from the user's code, or from a trainer that keeps state."""
     if issubclass(kind, type | enum.Enum):
         return False
-    if kind.__module__.partition(".")[0] == "numscope":
-        return False
+    if (package := kind.__module__.partition(".")[0]) in ("numscope", *PACKAGES):
+        return package != "numscope"
     path = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind.__module__ == "__main__" or (path is not None and not path.startswith(_LIBRARIES))
