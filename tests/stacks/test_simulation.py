@@ -211,9 +211,10 @@ def test_megatron_is_unchanged_on_steps_that_round_nothing():
 @on_stack
 def test_recomputation_and_capture_change_nothing():
     plan = {"default": {"fprop": "te_delayed", "dgrad": "te_nvfp4", "wgrad": "te_nvfp4"}}
-    expected = train(Loop(fused_wgrad=True, **EXPERTS), plan, 2)
-    assert_equal(train(Loop(fused_wgrad=True, **EXPERTS, **RECOMPUTE), plan, 2), expected)
-    loop, sink = Loop(fused_wgrad=True, **EXPERTS), capture.MemorySink()
+    build = functools.partial(Loop, fused_wgrad=True, optimizer={"clip_grad": 0}, **EXPERTS)
+    expected = train(build(), plan, 2)
+    assert_equal(train(build(**RECOMPUTE), plan, 2), expected)
+    loop, sink = build(), capture.MemorySink()
     options = {"strict": True, "recipes": [], "raw": True, "every": 1}
     with capture.attach(loop.model, sink, include=["*0*proj"], **options):
         assert_equal(train(loop, plan, 2), expected)
