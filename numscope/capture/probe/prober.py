@@ -127,6 +127,7 @@ class Prober(ModuleListener, StepListener):
             self._run_again(losses, used, move=0)
             for probed, twin in zip(passes, twins, strict=True):
                 probed.snapshot, probed.unmoved, probed.moved = twin, probed.moved, {}
+                probed.is_quantized = True
         self._run_again(losses, used, move=EPSILON)
 
     def _run_again(self, losses: list[Tensor], used: dict[Edge, ProbedPass], move: float) -> None:

@@ -39,7 +39,7 @@ class ProbedPass:
         self.weights: dict[int, tuple[tuple[int, ...], bool]] = {}
         self.moved: dict[Hashable, dict[str, Tensor]] = {}
         # If TransformerEngine quantized the real pass, its rounding would drown the weights' move.
-        # Then the probe compares two passes of its own, and keeps the first one's tensors here.
+        # Then the probe runs two passes of its own, and `moved` holds their differences.
         self.is_quantized = False
         self.unmoved: dict[Hashable, dict[str, Tensor]] = {}
         # The largest share by which the input of any layer that is scored so far has changed.
@@ -59,14 +59,10 @@ class ProbedPass:
 
     def release(self) -> None:
         """Let go of all but what was found, as that alone outlives the probe."""
-        del self.snapshot, self.outputs, self.choices
+        del self.snapshot, self.outputs, self.choices, self.unmoved
 
     def take(self, call: LayerCall) -> dict[str, Tensor]:
-        """Return the call's tensors as they are with the moved weights."""
         return self.moved.pop(_key(call), {})
-
-    def take_unmoved(self, call: LayerCall) -> dict[str, Tensor]:
-        return self.unmoved.pop(_key(call), {})
 
 
 def _key(call: LayerCall) -> Hashable:
@@ -82,11 +78,14 @@ class _Keeper(Recorder):
 
     def record(self, call: LayerCall, role: str, tensor: Any, view: OperandView) -> None:
         if call.kind == "linear" and role in ("input", "grad_output"):
+            probed = self.passes[call.batch]
             with torch_private.Isolated():
                 matrix = as_matrix_operand(tensor, view)
+                if probed.unmoved:
+                    matrix = matrix - probed.unmoved[_key(call)][role].to(matrix, non_blocking=True)
                 # A later op may change the tensor in place.
                 kept = matrix.clone() if matrix.is_cpu else parked(matrix)
-            self.passes[call.batch].moved.setdefault(_key(call), {})[role] = kept
+            probed.moved.setdefault(_key(call), {})[role] = kept
 
 
 class _SameChoicesMode(TapMode):
