@@ -148,7 +148,7 @@ def _is_part(layers: Layers) -> bool:
     """Return whether Megatron has put some of the model's layers or experts on other ranks."""
     configs = [getattr(root.module, "config", None) for root in layers.roots]
     sizes = ("pipeline_model_parallel_size", "expert_model_parallel_size")
-    return any(getattr(config, size, 1) > 1 for config in configs for size in sizes)
+    return any((getattr(config, size, 1) or 1) > 1 for config in configs for size in sizes)
 
 
 def _check_not_simulated(layers: Layers) -> None:

@@ -44,8 +44,16 @@ def _find_global_state(_module_count: int) -> list[tuple[Any, str]]:
                 found.append((module, key))
             elif isinstance(value, type) and value.__module__ == name:
                 # The second tells each recomputation whether it is to update the FP8 scales.
-                found += [(value, x) for x in ("tracker", "_is_first_fp8_module") if x in vars(value)]
+                found += [
+                    (value, x) for x in ("tracker", "_is_first_fp8_module") if x in vars(value)
+                ]
     return found
+
+
+def overrides(owner: object) -> dict[str, Any]:
+    """Return the attributes that an object must have in a probe's pass."""
+    # A wgrad that is delayed would join the real ones in their queue.
+    return {"enabled": False} if type(owner).__name__ == "WeightGradStore" else {}
 
 
 def _fp8_manager() -> Any:

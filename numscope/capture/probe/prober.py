@@ -25,9 +25,9 @@ from numscope.tracing.layers import Layer, Layers
 from numscope.tracing.parameters import has_gradient_buffer
 from numscope.tracing.runtime import SharedPatch
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack
+from numscope.tracing.te.weights import runs_te_gemms, split_names
 from numscope.tracing.tensors import is_wrapper
 from numscope.tracing.trainers.backward import before_backward
-from numscope.tracing.te.weights import runs_te_gemms, split_names
 
 _COMPILED = "the model is compiled. Probe a few steps without torch.compile"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -64,6 +65,11 @@ class ProbedPass:
     def take(self, call: LayerCall) -> dict[str, Tensor]:
         return self.moved.pop(_key(call), {})
 
+    def difference(self, moved: Tensor, real: Tensor) -> Tensor:
+        """Return, in new memory, how much the weights' move has changed an operand."""
+        moved = moved.to(real.device, non_blocking=True).float()
+        return moved.clone() if self.is_quantized else moved - real
+
 
 def _key(call: LayerCall) -> Hashable:
     return call.key, call.number, call.expert
@@ -74,6 +80,8 @@ class _Keeper(Recorder):
 
     def __init__(self) -> None:
         self.errors, self.open, self.scorer, self.uses = ErrorLog(strict=True), False, None, None
+        # No scale is recorded, as the probe quantizes nothing.
+        self.real_scales: Any = types.SimpleNamespace(see_te=lambda *_: None)
         self.passes: dict[MicroBatch, ProbedPass] = {}
 
     def record(self, call: LayerCall, role: str, tensor: Any, view: OperandView) -> None:
@@ -150,7 +158,7 @@ class Rerun(ModuleListener):
         elif frame.parent is None:
             frame.identify = functools.partial(self._numbers.first_call, self._batch)
         if frame.layer.adapter:
-            boundaries.tap_boundary(self._keeper, frame, args, kwargs)
+            boundaries.tap_boundary(self._keeper, self._stack, frame, args, kwargs)
         frame.pushed_mode = self._stack.push_mode()
 
 

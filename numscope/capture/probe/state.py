@@ -7,7 +7,6 @@ import copy
 import enum
 import functools
 import io
-import queue
 import random
 import sys
 import sysconfig
@@ -19,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from numscope.capture.probe.libraries import PACKAGES, global_state
+from numscope.capture.probe.libraries import PACKAGES, global_state, overrides
 from numscope.tracing import torch_private
 from numscope.tracing.runtime import patched
 
@@ -65,6 +64,8 @@ class Snapshot:
         self._owners: list[Any] = modules
         self._globals = [(*where, self._copy(getattr(*where))) for where in global_state()]
         self._attributes = [self._copy(vars(owner)) for owner in self._owners]
+        for owner, attributes in zip(self._owners, self._attributes, strict=True):
+            attributes |= overrides(owner)
         for leaf in torch_private.tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor):
                 self._copy(leaf)
@@ -90,11 +91,11 @@ class Snapshot:
             [dict(vars(owner)) for owner in self._owners],
             RandomState(self._gpus),
         )
+        for container, key, parameter in self._places:
+            container[key] = parameters.get(id(parameter), parameter)
         try:
             for owner, attributes in zip(self._owners, self._attributes, strict=True):
                 _set_attributes(owner, attributes)
-            for container, key, parameter in self._places:
-                container[key] = parameters.get(id(parameter), parameter)
             self._random.restore()
             with contextlib.ExitStack() as undo:
                 for where in self._globals:
@@ -127,9 +128,6 @@ class Snapshot:
             return value
         if isinstance(value, Tensor):
             found: Any = value.detach().clone().requires_grad_(value.requires_grad)
-        elif isinstance(value, queue.Queue):
-            # TransformerEngine's delayed wgrads.
-            found = queue.Queue()
         elif isinstance(value, torch.Generator):
             found = value.clone_state()
         elif isinstance(value, random.Random | np.random.Generator | np.ndarray):

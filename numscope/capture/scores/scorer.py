@@ -308,10 +308,8 @@ def _tangents(
     x = operands["input"]
     tangents = Tangents(
         *(
-            torch.sub(moved[role].to(x.device, non_blocking=True).float(), operands[role]).div_(
-                EPSILON
-            )
-            for role in Tangents._fields
+            call.batch.probe.difference(moved[r], operands[r]).div_(EPSILON)
+            for r in Tangents._fields
         )
     )
     change, probe = (

@@ -1,10 +1,13 @@
 """Follows a script's training in one run: its loss, its first weights and each step's inputs."""
 
+import contextlib
 import dataclasses
 import functools
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +24,10 @@ from numscope.tracing.clock import StepClock, StepListener
 from numscope.tracing.error_log import ErrorLog
 from numscope.tracing.layers import Layer, Layers
 from numscope.tracing.optimizers import optimized_parameters
+from numscope.tracing.runtime import patched
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack, ObservingMode
 from numscope.tracing.tensors import dense_values, is_wrapper, local
+from numscope.tracing.trainers.backward import SCHEDULES, before_backward
 
 # A noise run multiplies each first weight, and each step's gradients, by 1 plus a uniform number
 # of at most this size. Those are the largest errors of rounding to bfloat16, and to E4M3.
@@ -50,8 +55,12 @@ class Observer(StepListener, ModuleListener):
         # Of the current step.
         self._losses: list[Tensor] = []
         self._inputs: int | None = None
+        self._tokens: list[Tensor] = []
         self._has_trained, self._awaits_batch = False, True
-        self._follow_backward()
+        self._has_schedule, self._updated = False, WeakSet[Optimizer]()
+        # It is never undone, as the process ends with the run.
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(before_backward(self._note_backward))
 
     def start(self, chunks: list[nn.Module]) -> None:
         self._model, errors = nn.ModuleList(chunks), ErrorLog(strict=True)
@@ -66,6 +75,9 @@ class Observer(StepListener, ModuleListener):
         self._clock.listeners.append(self)
         self._stack.listeners.append(self)
         self._stack.open(ObservingMode())
+        if schedules := sys.modules.get(SCHEDULES):
+            follow = functools.partial(self._forward_step, schedules.forward_step)
+            self._patches.enter_context(patched(schedules, "forward_step", follow))
 
     def join_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self._simulator and self._simulator.stack.is_following:
@@ -87,9 +99,8 @@ class Observer(StepListener, ModuleListener):
         if self._clock.step.ended or (self._losses and not self._clock.optimizers.any_is_ours()):
             self.step_finished()
         with torch_private.Isolated():
-            gradients = [
-                dense_values(p.grad) for p in self._model.parameters() if p.grad is not None
-            ]
+            held = (getattr(p, "main_grad", p.grad) for p in self._model.parameters())
+            gradients = [dense_values(each) for each in held if each is not None]
             flags = [*(~loss.isfinite() for loss in self._losses), self._gave_nan]
             # A scaler's overflows are no divergence.
             if self._loss_scale is None:
@@ -120,11 +131,20 @@ class Observer(StepListener, ModuleListener):
         self._loss_scale = scale.clone()
 
     def before_update(self, optimizer: Optimizer | None, owns: bool) -> None:
-        if optimizer and self._run.perturbation:
-            with torch_private.Isolated():
-                for index, parameter in enumerate(optimized_parameters(optimizer)):
-                    if parameter.grad is not None:
-                        self._jitter(parameter.grad, GRADIENT_JITTER, index)
+        if not (optimizer and self._model and self._run.perturbation):
+            return
+        is_first = optimizer not in self._updated
+        self._updated.add(optimizer)
+        with torch_private.Isolated():
+            own = {_memory(p) for p in self._model.parameters()} if is_first else ()
+            for index, parameter in enumerate(optimized_parameters(optimizer)):
+                # The second is that of Megatron's precision-aware optimizer.
+                for gradient in (parameter.grad, getattr(parameter, "decoupled_grad", None)):
+                    if gradient is not None:
+                        self._jitter(gradient, GRADIENT_JITTER, index)
+                # A trainer's master copy would overwrite the model's perturbed weights.
+                if is_first and self._clock.optimizers.trainer and _memory(parameter) not in own:
+                    self._jitter(parameter, WEIGHT_JITTER, ~index)
 
     def step_ended(self) -> None:
         # At once, so that the script never gets to save or publish its final model.
@@ -136,7 +156,9 @@ class Observer(StepListener, ModuleListener):
             return
         record = self._record
         with torch_private.Isolated():
-            record.losses.append(sum(map(float, self._losses)) if self._losses else None)
+            # Megatron may divide by the step's tokens only after its last backward pass.
+            tokens = max(1, sum(map(int, self._tokens)))
+            record.losses.append(sum(map(float, self._losses)) / tokens if self._losses else None)
         record.inputs.append("" if self._inputs is None else f"{self._inputs:08x}")
         if self._simulator and not record.has_rounded:
             products = self._simulator.coverage.listing()
@@ -146,6 +168,7 @@ class Observer(StepListener, ModuleListener):
         if self._simulator and self._simulator.clock.step.number < len(record.losses):
             self._simulator.clock.go_to(len(record.losses))
         self._losses, self._inputs, self._has_trained, self._awaits_batch = [], None, False, True
+        self._tokens = []
         self._count_step()
         if len(record.losses) == self._run.steps:
             self._end(Ending.FINISHED, "")
@@ -154,20 +177,23 @@ class Observer(StepListener, ModuleListener):
         self._record.stopped_on_nan = self._gave_nan is not None and bool(self._gave_nan)
         self._end(Ending.FAILED, f"The weights were not updated in {passes:,} forward passes.")
 
-    def _follow_backward(self) -> None:
-        backward = torch.autograd.backward
+    def _forward_step(self, forward_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Take the loss from Megatron's schedule, whose stages all call backward on one number."""
+        self._has_schedule = True
+        output, tokens = result = forward_step(*args, **kwargs)
+        if torch.is_grad_enabled():
+            self._note_loss(output, None)
+            config: Any = self._stack.layers.roots[0].module.config
+            if config.calculate_per_token_loss:
+                self._tokens.append(tokens)
+        return result
 
-        @functools.wraps(backward)
-        def note_and_go_back(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            # A reentrant checkpoint calls it again, inside.
-            if self._has_trained and not torch_private.in_backward():
-                self._note_loss(tensors)
-            backward(tensors, *args, **kwargs)
+    def _note_backward(self, tensors: Any, gradients: Any) -> None:
+        if self._has_trained and not self._has_schedule:
+            self._note_loss(tensors, self._loss_scale)
 
-        torch.autograd.backward = note_and_go_back
-
-    def _note_loss(self, tensors: Any) -> None:
-        scale, self._awaits_batch = self._loss_scale, True
+    def _note_loss(self, tensors: Any, scale: Tensor | None) -> None:
+        self._awaits_batch = True
         with torch_private.Isolated():
             for tensor in _tensors_in(tensors):
                 if (loss := dense_values(tensor)).numel() == 1:
@@ -219,6 +245,10 @@ def _tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
     if depth and isinstance(value, list | tuple):
         for item in value:
             yield from _tensors_in(item, depth - 1)
+
+
+def _memory(tensor: Tensor) -> int:
+    return 0 if is_wrapper(x := local(tensor)) else x.untyped_storage().data_ptr()
 
 
 def _digest(tensor: Tensor, before: int) -> int:

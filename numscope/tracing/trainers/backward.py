@@ -30,7 +30,7 @@ def before_backward(tell: Callable[[Any, Any], None]) -> Iterator[None]:
 
     with contextlib.ExitStack() as undo:
         undo.enter_context(patched(torch.autograd, "backward", wrap(torch.autograd.backward)))
-        # With `deallocate_pipeline_outputs`, as in pretrain_gpt.py, Megatron calls the engine itself.
+        # With pretrain_gpt.py's `deallocate_pipeline_outputs`, Megatron calls the engine itself.
         if own := getattr(sys.modules.get(SCHEDULES), "custom_backward", None):
             undo.enter_context(patched(sys.modules[SCHEDULES], "custom_backward", wrap(own)))
         yield
