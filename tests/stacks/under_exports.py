@@ -109,7 +109,7 @@ def _weights(models):
     return torch.cat([p.detach().flatten() for model in models for p in model.parameters()])
 
 
-def _chunks(**config):
+def chunks_of_gpt(**config):
     if count := config.get("virtual_pipeline_model_parallel_size"):
         return [te_on_cpu.megatron_gpt(vp_stage=stage, **config) for stage in range(count)]
     return te_on_cpu.megatron_gpt(**config)
@@ -125,7 +125,7 @@ def megatron(export=None, plan=None, *, flags=True, skip=(), precision="fp32", *
         config = (export.config() if flags else {}) | config
 
     def build(**config):
-        names["model"] = _chunks(**config)
+        names["model"] = chunks_of_gpt(**config)
         if export and "After" not in skip:
             exec(export.lines("After you build"), names)
         return names["model"]

@@ -69,16 +69,33 @@ coherences AS (
     GROUP BY ALL
 ),
 -- Data-parallel ranks average their gradients. Beyond them, tensor parallelism runs copies of the
--- layers that it does not split.
+-- layers that it does not split, unless it gives its ranks other heads or other tokens there.
 replicas AS (
-    SELECT step, coalesce(max(ranks) FILTER (expert IS NULL AND shard > 0), max(ranks)) AS replicas
-    FROM sums GROUP BY step
+    SELECT
+        step,
+        coalesce(max(ranks) FILTER (split), max(ranks)) AS replicas,
+        max(tokens) FILTER (split) AS all_tokens,
+        bool_or(split AND regexp_matches(module, 'attn|attention')) AS splits_heads,
+        list_contains(list(tokens) FILTER (expert IS NULL AND ranks > most_ranks), all_tokens)
+            AS splits_sequences
+    FROM (
+        SELECT
+            *,
+            expert IS NULL AND shard > 0 AS split,
+            max(ranks) FILTER (expert IS NULL AND shard > 0) OVER (PARTITION BY step) AS most_ranks
+        FROM sums WHERE product = 'linear'
+    )
+    GROUP BY step
 ),
 matrices AS (
     SELECT
         sums.* EXCLUDE (energy, noise),
         replicas,
-        greatest(1, ranks / replicas) AS copies,
+        CASE
+            WHEN product != 'linear' AND splits_heads THEN 1
+            WHEN splits_sequences AND (expert IS NOT NULL OR tokens = all_tokens) THEN 1
+            ELSE greatest(1, ranks / replicas)
+        END AS copies,
         (replicas * copies) ** -2 AS averaged,
         coalesce(found.coherence, 1) AS together,
         averaged * together * sums.energy AS whole,
@@ -189,7 +206,8 @@ SELECT
     max(in_features) AS in_features,
     max(out_features) AS out_features,
     sum(share * calls / ranks / parts) AS calls,
-    sum(share * tokens / ranks / parts) AS tokens,
+    -- Under expert parallelism, an expert has the tokens of several replicas.
+    sum(share * tokens / replicas / copies / parts) AS tokens,
     sum(CASE WHEN gemm = 'fprop' THEN share * averaged * copies * score * loss_terms / 2 ELSE 0 END) AS loss_gap,
     sum(share * (averaging + staying + bias)) AS damage,
     sum(share * (averaging / noise_share + staying)) AS noise,

@@ -30,11 +30,21 @@ on_rank AS (
         max(in_features) AS in_features, max(out_features) AS out_features
     FROM calls GROUP BY step, rank, module, name, expert
 ),
+-- Under expert parallelism, an expert has the tokens of several replicas.
+replicas AS (
+    SELECT step, min(ranks) AS replicas
+    FROM (
+        SELECT step, count(DISTINCT rank) AS ranks FROM sensitivity
+        WHERE list_contains($1, step) AND expert IS NULL GROUP BY step, module, shard
+    )
+    GROUP BY step
+),
 on_step AS (
     SELECT
-        step, module, name, expert, shard, avg(calls) AS calls, avg(tokens) AS tokens,
+        step, module, name, expert, shard, avg(calls) AS calls,
+        sum(tokens) / greatest(count(*), max(replicas)) AS tokens,
         max(in_features) AS in_features, max(out_features) AS out_features
-    FROM on_rank GROUP BY ALL
+    FROM on_rank LEFT JOIN replicas USING (step) GROUP BY ALL
 )
 SELECT
     module, name, expert, shard, sum(calls) / len($1) AS calls, sum(tokens) / len($1) AS tokens,
