@@ -77,8 +77,9 @@ class _BlockBuilder:
         sources, source = dict[str, str](), ""
         for row in rows:
             if row["role"] == "input":
-                # Equal statistics tell that two matrices multiply the same tensor.
-                source = repr([row[key] for key in ("numel", "min", "max", "l1")])
+                # Equal statistics tell that two matrices multiply the same tensor. An expert
+                # that happens to get every token has a copy all the same.
+                source = repr([row[key] for key in ("expert", "numel", "min", "max", "l1")])
             elif row["role"] == "weight":
                 if row["call"] and row["expert"] is None:
                     problem = f"{row['name']} is used several times in one pass"

@@ -124,11 +124,15 @@ def _join_weights(run: RunReader, weights: list[Row], parameters: dict[str, Row]
     for row in weights:
         sizes[row["name"]][row["shard"]] = list(row["shape"])
     for row in weights:
-        row["part"] = Fraction(1)
+        row["part"], stored = Fraction(1), parameters.get(row["name"], row)["shape"]
+        is_stack = "expert" in row["module"] or sorted(stored[1:]) == sorted(row["shape"])
+        if len(stored) > 2 and not is_stack:
+            problem = f"{row['module']} is a convolution, or has another weight that is no matrix"
+            raise refusal(run, problem, "Capture a model without one")
         if set((row["placement"] or "replicate").split(",")) == {"replicate"}:
             continue
         cut = _CUT.fullmatch(row["placement"])
-        if not cut or len(parameters.get(row["name"], row)["shape"]) > 2:
+        if not cut or len(stored) > 2:
             problem = f"its records do not tell which part of {row['name']} each rank has"
             raise refusal(run, problem, "Capture one step with DDP, FSDP or one process")
         dim = int(cut[1])
