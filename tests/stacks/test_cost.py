@@ -110,8 +110,8 @@ def test_megatrons_ranks_give_the_answers_of_one_process(in_one_process, model, 
     on_two_ranks(captured, tmp_path, **MODELS[model], **layout)
     assert_same_answers(tmp_path, in_one_process(model))
     if PP.keys() <= layout.keys():
+        plan = {"layers": {"*.linear_qkv": "te_block"}}
         with pytest.raises(InputError, match=r"pipelined.*Export to a \.py file"):
-            plan = {"layers": {"*.linear_qkv": "te_block"}}
             analysis.export_plan(numscope.open(tmp_path), plan=plan, target="megatron")
 
 
