@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from numscope.cli.doctor import doctor
-from numscope.cli.trainers import find_trainers
+from numscope.cli.doctor.trainers import find_trainers
 
 
 @pytest.fixture

@@ -38,21 +38,21 @@ class Export(NamedTuple):
                 found.append(line.strip())
         return "\n".join(found)
 
-    def config(self):
-        """The fields of `TransformerConfig` that Megatron's parser would set from the flags."""
-        from megatron.core.quantization.utils import load_quantization_recipe
-        from megatron.core.transformer import TransformerConfig
 
-        names = {"--te-precision-config-file": "quant_recipe"}
-        for field in dataclasses.fields(TransformerConfig):
-            own = field.metadata.get("argparse_meta", {}).get("arg_names")
-            names |= dict.fromkeys(own or [f"--{field.name.replace('_', '-')}"], field.name)
-        words = shlex.split(self.lines("Give Megatron"))
-        pairs = zip(words[::2], words[1::2], strict=True)
-        config = {names[flag]: int(value) if value.isdigit() else value for flag, value in pairs}
-        if "quant_recipe" in config:
-            config["quant_recipe"] = load_quantization_recipe(config["quant_recipe"])
-        return config
+def config_from_flags(words):
+    """The fields of `TransformerConfig` that Megatron's parser sets from flags with values."""
+    from megatron.core.quantization.utils import load_quantization_recipe
+    from megatron.core.transformer import TransformerConfig
+
+    names = {"--te-precision-config-file": "quant_recipe"}
+    for field in dataclasses.fields(TransformerConfig):
+        own = field.metadata.get("argparse_meta", {}).get("arg_names")
+        names |= dict.fromkeys(own or [f"--{field.name.replace('_', '-')}"], field.name)
+    pairs = zip(words[::2], words[1::2], strict=True)
+    config = {names[flag]: int(value) if value.isdigit() else value for flag, value in pairs}
+    if "quant_recipe" in config:
+        config["quant_recipe"] = load_quantization_recipe(config["quant_recipe"])
+    return config
 
 
 class Trained(NamedTuple):
@@ -122,7 +122,8 @@ def megatron(export=None, plan=None, *, flags=True, skip=(), precision="fp32", *
     if export:
         export.save()
         exec(export.lines(("In pretrain_gpt.py", "Before you build")), names)
-        config = (export.config() if flags else {}) | config
+        words = shlex.split(export.lines("Give Megatron")) if flags else []
+        config = config_from_flags(words) | config
 
     def build(**config):
         names["model"] = chunks_of_gpt(**config)

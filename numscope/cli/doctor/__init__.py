@@ -5,9 +5,9 @@ import platform
 import typer
 
 import numscope
+from numscope.cli.doctor.trainers import find_trainers, installed_version
 from numscope.cli.options import JsonOption, StoreOption
 from numscope.cli.printing import print_json, print_table, print_text
-from numscope.cli.trainers import find_trainers, installed_version
 from numscope.errors import NumscopeError
 
 
