@@ -104,7 +104,7 @@ def held_values(x, columnwise):
     [
         ("DelayedScaling", MEGATRON_DEFAULTS, 32, False, "algo=most_recent.*history=1$"),
         ("DelayedScaling", {"margin": 1}, 32, True, "fp8_delayed.*:margin=1$"),
-        ("Float8CurrentScaling", {}, 32, False, "fp8(_e5m2)?$"),
+        pytest.param("Float8CurrentScaling", {}, 32, False, "fp8(_e5m2)?$", marks=THOROUGH),
         ("MXFP8BlockScaling", {}, 32, False, "mxfp8:variant=te$"),
         pytest.param("Float8BlockScaling", {}, 128, False, "fp8_block(2d)?$", marks=THOROUGH),
     ],

@@ -239,7 +239,7 @@ def _in_gemm_order(gemms: set[str]) -> tuple[str, ...]:
 
 def _formats(groups: Sequence[dict[str, Any]]) -> tuple[RealFormat, ...]:
     """Group layers by format, the most common first."""
-    by_layer = collections.defaultdict(set)
+    by_layer: dict[tuple[str, str], set[Any]] = collections.defaultdict(set)
     for group in groups:
         casts = ((gemm, group["role"], recipe) for gemm, recipe in group["casts"])
         by_layer[group["library"], group["module"]].update(casts)

@@ -155,7 +155,8 @@ def _operand(call: LayerCall, role: str, tensor: Any, view: OperandView) -> torc
 def _measure(x: torch.Tensor, rounding: Rounding, axis: int) -> Reduction | None:
     """Queue the errors of the library's rounding, and under a given scale those of a fresh one."""
     if rounding.multiplier is None:
-        return rounding.recipe and Reduction(x, (OperandCast("real", rounding.recipe, axis),))
+        recipe = rounding.recipe
+        return Reduction(x, (OperandCast("real", recipe, axis),)) if recipe else None
     given = OperandCast("real", parse_recipe(f"fp8_delayed:element={rounding.element}"))
     fresh = OperandCast("fresh", parse_recipe(f"fp8:element={rounding.element}"))
     return Reduction(x, (given, fresh), {given: GivenScale(rounding.multiplier)})
