@@ -97,7 +97,7 @@ def misses_around(layer, **settings):
 
 UNSEEN = {
     "einsum": lambda: Custom(lambda x, w: torch.einsum("ti,oi,to->to", x, w, x)),
-    "einsum of a cast": lambda: Custom(lambda x, w: torch.einsum("ti,ii->ti", x, w.half().float())),
+    "einsum of a cast": lambda: Custom(lambda x, w: torch.einsum("ti,oj->to", x, w.half().float())),
     "frozen einsum": lambda: Custom(lambda x, w: torch.einsum("ti,oj->to", x, w), trained=False),
     "kernel": lambda: Custom(Kernel.apply),
     "frozen kernel": lambda: Custom(Kernel.apply, trained=False),
@@ -132,6 +132,8 @@ def test_what_the_user_left_out_is_not_missed(left_out):
     "use",
     [
         lambda x, w: x + w[:5],
+        lambda x, w: torch.einsum("ti,ti->ti", x, w[:5]),
+        lambda x, w: F.conv1d(x.T, w[:, None, :1], groups=8).T,
         lambda x, w: x * w.float().exp().sum(0),
         lambda x, w: x + F.embedding(torch.arange(5), w),
         lambda x, w: torch.cat([w, x])[8:],

@@ -32,7 +32,7 @@ class Dequantizing(nn.Module):
 def fp8_checkpoint():
     def multiply(own, x):
         scales = own.weight_scale_inv.repeat_interleave(32, 0).repeat_interleave(32, 1)
-        return functional.linear(x, own.weight.to(x) * scales)
+        return functional.linear(x, own.weight.to(x).mul_(scales))
 
     codes = (100 * random(1, SIZE, SIZE)).to(torch.float8_e4m3fn)
     return Dequantizing(multiply, weight=codes, weight_scale_inv=random(2, 2, 2).abs() / 100)
@@ -148,6 +148,17 @@ def test_quantized_experts_are_told_apart():
     for expert in (0, 2):
         weight = value(sink, "", "weight", expert=expert, name="codes")
         assert torch.equal(weight, codes[expert] * scales[expert])
+
+
+def test_codes_that_are_copied_for_each_token_are_missed():
+    def multiply(own, x):
+        return torch.bmm(x, own.codes[torch.tensor([1, 1])].float())
+
+    layer = Dequantizing(multiply, codes=integers(2, SIZE, SIZE, dtype=torch.int8))
+    with numscope.capture.attach(layer, sink := numscope.capture.MemorySink(), recipes=[]):
+        run(layer)
+    assert [record for record in sink.tensors if record.site.role == "weight"] == []
+    assert [miss.module for miss in sink.missed] == [""]
 
 
 def test_scores_let_a_checkpoint_free_the_dequantized_weight():

@@ -74,14 +74,18 @@ class TapMode(ObservingMode):
         find = gemms.finder_for(op)
         found = find(frame, *args, **kwargs) if find else None
         if not isinstance(found, gemms.Linear | gemms.Grouped | gemms.Gathered | gemms.Rearranged):
-            self._note_other(
-                frame, torch.add if isinstance(found, gemms.NoGemm) else op, args, kwargs, result
-            )
+            gemms.note_constant(frame, op, args, kwargs, result)
+            if uses := self._recorder.uses:
+                given = (*args, *kwargs.values()) if kwargs else args
+                uses.note_op(frame, _for_coverage(found, op), given, result)
         if found:
             _tap(self._recorder, frame, found, result, since)
             self._count(found, result)
 
-    def _note_other(self, frame: Frame, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        gemms.note_constant(frame, op, args, kwargs, result)
-        if uses := self._recorder.uses:
-            uses.note_op(frame, op, (*args, *kwargs.values()) if kwargs else args, result)
+
+def _for_coverage(found: gemms.Found | None, op: Any) -> Any:
+    """Return an op whose name tells coverage whether a product with a weight is hidden."""
+    if isinstance(found, gemms.Gather) and found.weight.is_quantized:
+        # Once the copies are dequantized, their experts are no longer known.
+        return torch.bmm
+    return torch.add if isinstance(found, gemms.NoGemm) else op

@@ -78,8 +78,8 @@ def find_gradients(
     """Find the op's edges now, as a later op may change the output in place."""
     base, place = torch_private.view_base(output), (output.shape, output.stride())
     # If a view is changed in place, its own node drops out of the graph.
-    is_view = base is not output and base.is_contiguous() and base.numel() == output.numel()
-    producer, shape = find_producer(base if is_view else output, since), output.shape
+    is_view = base is not output and base.numel() == output.numel()
+    producer, strides = find_producer(base if is_view else output, since), base.stride()
     edges = [gradient_edge(operand) for operand in operands]
     slots = [_feeders(output, since, edge) for edge in edges]
     if edges[0] == edges[1]:
@@ -90,8 +90,11 @@ def find_gradients(
         def of_result(gradients: Sequence[Gradient]) -> None:
             if producer and (gradient := gradients[producer[1]]) is not None:
                 with torch_private.Isolated():
-                    seen = gradient.contiguous().as_strided(*place) if is_view else gradient
-                    callback(0, seen.reshape(shape))
+                    if is_view and gradient.stride() != strides:
+                        gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(
+                            gradient
+                        )
+                    callback(0, gradient.as_strided(*place) if is_view else gradient)
 
         if producer:
             producer[0].register_prehook(tap.guarded(of_result))

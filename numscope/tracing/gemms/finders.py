@@ -77,7 +77,7 @@ class Rearranged(NamedTuple):
 
 
 class NoGemm:
-    """It makes a weight, as LoRA's B @ A does, or filters each channel alone."""
+    """It makes a weight, as LoRA's B @ A does, or filters each channel alone, or sums nothing."""
 
 
 class Activations(NamedTuple):
@@ -193,6 +193,8 @@ def _contraction(
         return found and Activations(
             operands[found[0]], operands[1 - found[0]], found[1], bool(found[0])
         )
+    if {*labels[0], *labels[1]} <= {*result}:
+        return NoGemm()
     side = int(weights[1] is not None)
     weight, matrix, x = weights[side], operands[side], operands[1 - side]
     # Spectral normalization multiplies its weight by a vector, in a hook or a parametrization.

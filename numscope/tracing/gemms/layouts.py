@@ -113,7 +113,8 @@ def einsum_layout(
     def weight_view(t: Tensor, chosen: slice, is_gradient: bool = False) -> Tensor:
         if shared:
             t = t.sum(shared, keepdim=True) if is_gradient else t[first]
-        return matrix(t, chosen).reshape(-1, width, depth)
+        seen = matrix(t, chosen)
+        return seen.reshape(len(seen), width, depth)
 
     def restore(stack: Tensor) -> Tensor:
         return stack.reshape([sizes[k] for k in made]).permute([made.index(k) for k in result])

@@ -12,6 +12,7 @@ from numscope.tracing.stack import Frame
 
 # Their later arguments lend a dtype or a shape, and no values.
 _LIKE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+_LOOK_UPS = {"getitem__", "index_select", "gather"}
 _JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
 
 
@@ -60,10 +61,12 @@ def find_weight(frame: Frame, operand: Tensor, may_be_derived: bool) -> Weight |
                 else Weight(layer, None, None)
             )
         return Weight(layer, "weight", base if parameter is None else parameter)
+    if torch_private.is_flattened(base) and (view := _find_view(layer, operand)):
+        return view
     if owners and base.dim() > 1:
         return Weight(*owners[0], base, _expert_index(operand, base))
-    if may_be_derived or torch_private.is_flattened(base):
-        # FSDP's views are plain attributes, and a kernel leaves no sign of what it has read.
+    if may_be_derived:
+        # A kernel leaves no sign of what it has read, nor does a cast that another module made.
         held = {**vars(layer.module), **layer.parameters}
         alike = [
             (name, value)
@@ -72,10 +75,21 @@ def find_weight(frame: Frame, operand: Tensor, may_be_derived: bool) -> Weight |
             and value.dim() == operand.dim() > 1
             and sorted(value.shape) == sorted(operand.shape)
         ]
-        same = [pair for pair in alike if pair[1] is operand or pair[1] is base]
-        same = same or [p for p in alike if p[1].untyped_storage() is base.untyped_storage()]
+        same = [pair for pair in alike if pair[1].untyped_storage() is base.untyped_storage()]
         if len(same or alike) == 1:
             return Weight(layer, *(same or alike)[0])
+    return None
+
+
+def _find_view(layer: Layer, operand: Tensor) -> Weight | None:
+    """Find the weight that an operand lies in, among FSDP1's views of its flat parameter."""
+    start = operand.storage_offset()
+    for owner in (layer, *layer.children):
+        for name, view in {**vars(owner.module), **owner.parameters}.items():
+            is_view = isinstance(view, Tensor) and view.dim() > 1
+            is_view = is_view and view.untyped_storage() is operand.untyped_storage()
+            if is_view and 0 <= start - view.storage_offset() < view.numel():
+                return Weight(owner, name, view, _expert_index(operand, view))
     return None
 
 
@@ -111,6 +125,9 @@ def note_constant(frame: Frame, op: Any, args: Any, kwargs: Any, result: Any) ->
             return
         foreign |= not is_constant
     source = _main_source(sources, result, name in _JOINS)
+    if source and name in _LOOK_UPS and sources[0][1] is args[0]:
+        # Rows or experts that are copied out for each token are not the weight.
+        source = source if torch_private.view_base(result) is not result else None
     # A table that decodes a quantized weight may be held anywhere.
     if not foreign or (source and is_codes(source.parameter)):
         frame.constants[id(result)] = weakref.ref(result), source
@@ -126,7 +143,8 @@ def _as_constant(frame: Frame, x: Tensor) -> tuple[bool, Weight | None]:
     for name, buffer in layer.buffers.items():
         if buffer is x:
             return True, Weight(layer, _codes_name(layer, name), x) if is_codes(x) else None
-    if isinstance(frame.originals.get(id(x), x), nn.Parameter):
+    is_flat = torch_private.is_flattened(torch_private.view_base(x))
+    if is_flat or isinstance(frame.originals.get(id(x), x), nn.Parameter):
         # A class token has a matrix's dimensions and a vector's size.
         counts = is_codes(x) or (is_matrix(x) and sum(size > 1 for size in x.shape) > 1)
         return True, find_weight(frame, x, may_be_derived=False) if counts else None
@@ -157,7 +175,7 @@ def _main_source(
     if torch_private.view_base(result) is base:
         is_slice = main.expert is None and base.shape == main.parameter.shape
         return main._replace(expert=_expert_index(result, base)) if is_slice else main
-    # Unpacking makes more values. Of any other weight, a sum or a look-up is no longer the weight.
+    # Unpacking makes more values. Of any other weight, a sum or a repetition is no longer the weight.
     is_whole = result.numel() == x.numel() or (
         is_codes(main.parameter) and result.numel() > x.numel()
     )
