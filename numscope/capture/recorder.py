@@ -106,8 +106,6 @@ class Recorder:
             reduction, device = reduce_pieces(tensor, casts, histories), tensor.device
         else:
             x = as_gemm_operand(tensor, view)
-            if x.is_cuda and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("tensors inside a CUDA graph cannot be captured")
             reduce = reduce_heads if call.kind == "attention" else Reduction
             device = x.device
             if role == "input" and not (delayed or view.arrange or tensor.is_inference()):

@@ -118,6 +118,29 @@ compare(
 )
 
 
+class Unusual(nn.Module):
+    """Square weights, which FSDP1 makes views of one flat parameter."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.right, self.left = (nn.Parameter(torch.randn(8, 8)) for _ in range(2))
+        self.conv, self.lender = nn.Conv1d(8, 8, 3, padding=1), nn.Linear(8, 8, bias=False)
+
+    def forward(self, x):
+        x = torch.einsum("ti,io->to", x, self.right) + self.left.double().float() @ x
+        return self.lender.weight @ self.conv(x)
+
+
+for kind, wrap in (
+    ("ddp", nn.parallel.DistributedDataParallel),
+    ("fsdp1", functools.partial(FullyShardedDataParallel, device_id=torch.device("cpu"))),
+    ("fsdp2", functools.partial(fully_shard, mesh=mesh)),
+):
+    run = functools.partial(train, loss_of=lambda model, seed: model(inputs(seed, (8, 8))).std())
+    compare(f"unusual-{kind}", Unusual, wrap, run, sensitivity=True)
+
+
 def compiled_fsdp2(model):
     for block in blocks_of(model):
         block.compile(backend="aot_eager")

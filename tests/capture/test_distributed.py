@@ -94,3 +94,12 @@ def test_ranks_agree_on_a_name_and_need_not_record_the_same(store):
         ("experts.1", 1, 24, 1, 4.899),
         ("sharded", None, 8, 4.5, 14.283),
     ]
+
+
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
+def test_sharded_weights_in_einsum_and_convolutions_have_the_scores_of_whole_ones(store, kind):
+    query = """select name, gemm, sum(score) from sensitivity where run = ? and step = 0
+               group by all order by all"""
+    wanted = rows(store, query, "unusual-ddp")
+    assert {row[0] for row in wanted} == {"right", "left", "conv.weight", "lender.weight"}
+    assert rows(store, query, f"unusual-{kind}") == [pytest.approx(row) for row in wanted]

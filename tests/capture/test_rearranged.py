@@ -1,6 +1,7 @@
 """An einsum, a convolution or a weight on the left is recorded as the linear layers that it is."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import numscope
+from benchmarks.capture import peak_allocated
 from numscope import capture
 from numscope.analysis.precision.scores.gemms import read_scores
 from numscope.capture.taps import rearranged
@@ -136,6 +138,21 @@ def test_a_large_convolution_is_unfolded_in_pieces_whose_figures_add_up(monkeypa
     for own, other in zip(added_up, scores, strict=True):
         assert (own.flops, own.exact) == (other.flops, True)
         assert own.damage["mxfp4"] == pytest.approx(other.damage["mxfp4"], rel=0.3)
+
+
+def test_overlapping_patches_do_not_raise_the_peak_of_memory(monkeypatch):
+    monkeypatch.setattr(rearranged, "MIN_PIECE", 1)
+    blocks = [(nn.Conv2d(32, 32, 3, padding=1), nn.GELU()) for _ in range(2)]
+    model, x = nn.Sequential(*itertools.chain(*blocks)), random(0, 8, 32, 64, 64)
+
+    def peak(context):
+        with context, torch.profiler.profile(profile_memory=True) as profile:
+            model(x).square().mean().backward()
+        model.zero_grad()
+        return peak_allocated(profile)
+
+    # All of one layer's patches would take nine times the input.
+    assert peak(captured(model, recipes=["mxfp4"])) < peak(contextlib.nullcontext()) + 2 * x.nbytes
 
 
 def by_matmul(query, key, value):

@@ -50,9 +50,6 @@ def tap_te(recorder: Recorder, stack: ModuleStack, frame: Frame, x: Tensor) -> N
     """Tap a module that is being entered with the input `x`."""
     if not any(layer.selected for layer in (frame.layer, *frame.layer.children)):
         return
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        # Nothing may be added to a CUDA graph. Coverage reports the weights as missed.
-        return
     call = _ModuleCall(recorder, frame, x)
     gemms.follow(stack, frame, call.handle, call.hook_node, call.notes)
     frame.at_exit.append(lambda _: call.record_sums())

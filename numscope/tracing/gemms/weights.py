@@ -175,7 +175,7 @@ def _main_source(
     if torch_private.view_base(result) is base:
         is_slice = main.expert is None and base.shape == main.parameter.shape
         return main._replace(expert=_expert_index(result, base)) if is_slice else main
-    # Unpacking makes more values. Of any other weight, a sum or a repetition is no longer the weight.
+    # Unpacking makes more values. Otherwise, a sum or a repetition is no longer the weight.
     is_whole = result.numel() == x.numel() or (
         is_codes(main.parameter) and result.numel() > x.numel()
     )
