@@ -32,7 +32,8 @@ def find_reader(call: LayerCall) -> Reader | None:
             case "Float8Linear":
                 return functools.partial(_float8, module.config)
             case "Float8TrainingWeightWrapperTensor" if call.expert is None:
-                return functools.partial(_float8, vars(weight.config)["_float8_linear_config"])
+                config = weight.config._float8_linear_config  # noqa: SLF001
+                return functools.partial(_float8, config)
             case "MXFP8Linear":
                 return functools.partial(_mxfp8, module)
             case "MXFP8TrainingWeightWrapperTensor":
