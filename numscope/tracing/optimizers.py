@@ -198,8 +198,13 @@ class OptimizerHooks:
         return functools.update_wrapper(followed, closure)
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        if self._is_ours(optimizer):
-            self._tell(lambda each: each.before_update(optimizer, optimizer in self._owners))
+        if not self._is_ours(optimizer):
+            return
+        if not (self.in_trainer or optimizer in self._owners or optimizer in self._outside):
+            # It may be that of a trainer that was built after the first pass.
+            self._outside.add(optimizer)
+            self.find_trainer(anew=True)
+        self._tell(lambda each: each.before_update(optimizer, optimizer in self._owners))
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not self._is_ours(optimizer):
@@ -208,10 +213,6 @@ class OptimizerHooks:
             self._stepped = True
             if self.in_trainer:
                 self._inside.add(optimizer)
-            elif optimizer not in self._owners and optimizer not in self._outside:
-                # It may be that of a trainer that was built after the first pass.
-                self._outside.add(optimizer)
-                self.find_trainer(anew=True)
             self._tell(lambda each: each.after_update(optimizer, optimizer in self._owners))
 
     def _before_trainer(self, trainer: Trainer) -> None:

@@ -45,9 +45,12 @@ def find_placement(
     `parameter` is the layer's weight, or for `param` and `param_grad` the parameter itself.
     `known` is the placement of an activation, if the tap could tell it.
     """
-    if role in ("param_grad", "param_state") and find_slice(parameter):
-        placement, shard, _ = find_gradient_sharding(parameter, rank, 0)
-        return placement or "replicate", shard or 0
+    if role in ("param_grad", "param_state") and (own := find_slice(parameter)) and own.parts > 1:
+        placement, shard = find_placement(parameter, "param", parameter, False, rank)
+        if placement == "replicate" or hasattr(parameter, "ds_tensor"):
+            return "shard(0)", own.part
+        if placement != "local":
+            return f"{placement},shard(0)", shard * own.parts + own.part
     if hasattr(tensor, "device_mesh"):
         return _on_mesh(tensor, role, transposed)
     split = find_split(parameter)
@@ -104,10 +107,8 @@ def find_gradient_sharding(parameter: Any, rank: int, world_size: int) -> Shardi
     own, whole = find_slice(parameter), find_sharding(parameter, rank, world_size)
     if own is None or own.parts == 1 or whole.shards is None:
         return whole
-    if whole.placement == "replicate" or hasattr(parameter, "ds_tensor"):
-        return Sharding("shard(0)", own.part, own.parts)
-    shard = (whole.shard or 0) * own.parts + own.part
-    return Sharding(f"{whole.placement},shard(0)", shard, whole.shards * own.parts)
+    shards = own.parts * (1 if hasattr(parameter, "ds_tensor") else whole.shards)
+    return Sharding(*find_placement(parameter, "param_grad", parameter, False, rank), shards)
 
 
 def first_row_index(parameter: Any, rank: int) -> int:

@@ -7,6 +7,7 @@
 import functools
 import itertools
 import os
+import sys
 import types
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ class Loop:
     `precision` is fp32, bf16 or fp16. `optimizer` goes to `OptimizerConfig`, `ddp` to
     `DistributedDataParallelConfig`, and `config` to `build`, which returns a GPT or its chunks.
     """
+
+    arguments = None
 
     def __init__(
         self,
@@ -79,8 +82,16 @@ class Loop:
         self.config.grad_scale_func = self.optimizer.scale_loss
         self.config.finalize_model_grads_func = parallel.finalize_model_grads
 
+    def resume_at(self, iteration):
+        """Count in global arguments from here on, as `megatron.training` does after `--load`."""
+        self.iteration, self.arguments = iteration, types.SimpleNamespace(iteration=iteration)
+        module = types.SimpleNamespace(get_args=lambda: self.arguments)
+        sys.modules["megatron.training.global_vars"] = module
+
     def step(self, loss_factor=1.0):
         """Train one iteration. A huge `loss_factor` forces an overflow."""
+        if self.arguments:
+            self.arguments.curr_iteration = self.iteration
         for chunk in self.model:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
@@ -160,3 +171,30 @@ def _prepare_megatron():
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
     torch.Tensor.type = as_on_cuda
+
+
+def stages(tensor=1, pipeline=1, virtual=None, expert=1, **config):
+    """A `build` that regroups the ranks, and gives this rank's chunks of one and the same GPT."""
+    from megatron.core import parallel_state
+
+    te_on_cpu.start_megatron()
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor, pipeline, virtual, expert_model_parallel_size=expert
+    )
+    config |= {"tensor_model_parallel_size": tensor, "expert_model_parallel_size": expert}
+    config |= {"pipeline_model_parallel_size": pipeline, "batch_p2p_comm": False}
+    config |= {"virtual_pipeline_model_parallel_size": virtual}
+    config |= {"gpt": {"share_embeddings_and_output_weights": True}}
+    numbers = range(virtual) if virtual else [None]
+    chunks = [te_on_cpu.megatron_gpt(vp_stage=number, **config) for number in numbers]
+    # Else every stage would draw the first layer's weights.
+    for chunk in chunks if tensor == expert == 1 else ():
+        seeded = [(layer.layer_number, layer) for layer in chunk.decoder.layers]
+        seeded += [(0, getattr(chunk, name, None)) for name in ("embedding", "output_layer")]
+        for seed, module in seeded:
+            torch.manual_seed(seed)
+            for parameter in module.parameters() if module else ():
+                if parameter.dim() > 1:
+                    parameter.data.normal_(std=0.05)
+    return chunks

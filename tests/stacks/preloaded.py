@@ -18,3 +18,5 @@ with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ign
     te_on_cpu.load()
     for name in MODULES:
         importlib.import_module(name)
+    # Else each child takes a second over this, as it loads its first kernel.
+    importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
