@@ -77,6 +77,8 @@ class _Finder(importlib.abc.MetaPathFinder):
 def load():
     """Returns `transformer_engine.pytorch`."""
     if IS_REAL:
+        # Else its float32 GEMMs would differ from torch's by far more than their order of sums.
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         return importlib.import_module("transformer_engine.pytorch")
     # It looks at the machine's devices and packages, so it comes before they are disguised.
     import torch._dynamo

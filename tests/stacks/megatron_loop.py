@@ -121,6 +121,7 @@ class Loop:
         for number in itertools.count(rank * self.micro_batches):
             generator = torch.Generator().manual_seed(1000 * self.iteration + number)
             tokens = torch.randint(64, (SEQUENCES, TOKENS), generator=generator)
+            tokens = tokens.to(te_on_cpu.DEVICE)
             yield tokens, (tokens + 1) % 64
 
     def _run_schedule(self, loss_factor, forward_only):
@@ -128,12 +129,12 @@ class Loop:
 
         def loss_func(losses):
             total = losses.float().sum()
-            count = torch.tensor(losses.numel(), dtype=torch.int)
+            count = torch.tensor(losses.numel(), dtype=torch.int, device=losses.device)
             return total * loss_factor, count, {"lm loss": total.detach() / count}
 
         def forward_step(batches, model):
             tokens, labels = next(batches)
-            positions = torch.arange(TOKENS).expand_as(tokens)
+            positions = torch.arange(TOKENS, device=tokens.device).expand_as(tokens)
             return model(tokens, positions, None, labels=labels), loss_func
 
         batches = [self.batches() for _ in self.model]
@@ -163,6 +164,8 @@ def _prepare_megatron():
     )
     layers._grad_accum_fusion_available = True
     os.environ["NVTE_MASKED_SOFTMAX_FUSION"] = "0"
+    if te_on_cpu.IS_REAL:
+        return
     name_type = torch.Tensor.type
 
     def as_on_cuda(tensor, *args, **options):

@@ -330,6 +330,14 @@ def test_odd_rank_stays_quiet(store, mode):
     assert all(row.compared for row in result.rows)
 
 
+def test_every_linear_layer_gets_a_verdict(store):
+    rows = analysis.verdicts(store, run="experts").rows
+    assert {row.module for row in rows} == {
+        key[0] for key in merged(store, "experts") if key[1] == "weight"
+    }
+    assert "unknown" not in {row.verdict for row in rows}
+
+
 def test_sequence_shards_are_each_ranks_own(store):
     query = """
         SELECT role, placement, shape[1] FROM tensors

@@ -23,7 +23,7 @@ from tests.te_on_cpu import DEVICE
 
 WIDTH, HIDDEN, SPLITS = 32, 64, [32, 0, 64]
 SETTINGS = {"raw": True, "recipes": ["fp8"]}
-CASES = {}
+CASES, SKIPPED = {}, "This GPU lacks the recipe."
 gelu = functools.partial(functional.gelu, approximate="tanh")
 
 
@@ -42,13 +42,13 @@ def case(*variants):
 def run_cases():
     """One process runs them all, so that kernels load once. Returns each one's failure."""
     te, failures = te_on_cpu.load(), {}
-    torch.backends.cuda.matmul.allow_tf32 = False
-    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     for name, function in CASES.items():
         torch.manual_seed(0)
         try:
             with mock.patch.dict(os.environ), warnings.catch_warnings(action="ignore"):
                 function(te)
+        except pytest.skip.Exception:
+            failures[name] = SKIPPED
         except Exception:
             failures[name] = traceback.format_exc(-6)
     return failures
@@ -433,9 +433,13 @@ def recipe_named(name):
     return getattr(recipe, name)()
 
 
-def is_supported(te, name):
-    checks = {"MXFP8BlockScaling": te.is_mxfp8_available}
-    return checks.get(name, te.is_fp8_available)()
+def require(te, recipe):
+    checks = {
+        "MXFP8BlockScaling": te.is_mxfp8_available,
+        "Float8BlockScaling": te.is_fp8_block_scaling_available,
+    }
+    if not checks.get(recipe, te.is_fp8_available)():
+        pytest.skip(SKIPPED)
 
 
 RECIPES = ("DelayedScaling", "Float8CurrentScaling", "MXFP8BlockScaling", "Float8BlockScaling")
@@ -443,8 +447,7 @@ RECIPES = ("DelayedScaling", "Float8CurrentScaling", "MXFP8BlockScaling", "Float
 
 @case(*({"recipe": name} for name in RECIPES))
 def operands_are_recorded_before_rounding(te, recipe):
-    if not is_supported(te, recipe):
-        return
+    require(te, recipe)
     bits_of = []
     for attached in (False, True):
         # Delayed scaling's state moves on with each pass, so each run has a model of its own.
@@ -502,8 +505,7 @@ def other_modules_are_recorded_before_rounding(te, kind):
 
 @case(*({"recipe": name} for name in RECIPES))
 def quantized_parameters(te, recipe):
-    if not is_supported(te, recipe):
-        return
+    require(te, recipe)
     settings, gradients = recipe_named(recipe), []
     for attached in (False, True):
         torch.manual_seed(0)
@@ -634,4 +636,6 @@ def failures():
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(failures, name):
+    if te_on_cpu.IS_REAL and failures.get(name) == SKIPPED:
+        pytest.skip(SKIPPED)
     assert name not in failures, failures[name]

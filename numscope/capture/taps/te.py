@@ -132,6 +132,8 @@ class _ModuleCall:
         if split := find_split(first.parameter):
             piece = split.ranks.index(self._recorder.identity.rank), len(split.ranks)
             frees = frees or (split.dim == 0 and getattr(module, "sequence_parallel", False))
+        # No gradient comes for a checkpoint's first pass, so its input need not be kept.
+        frees = frees and self._frame.grad_enabled
         tokens = product.sizes or [torch.Size(gemm.b.size()[:-1]).numel()]
         for weight, count in zip(gemm.weights, tokens, strict=True):
             if not (tap := tap_weight(self._recorder, self._frame, weight, count)):
