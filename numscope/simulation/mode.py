@@ -163,7 +163,7 @@ class SwapMode(TorchFunctionMode):
             output = op()
         elif found.orders:
             product = replacements.multiply(call, left, right)
-            output = product.movedim(list(range(product.dim())), found.orders[0]).contiguous()
+            output = product.movedim(list(range(product.dim())), list(found.orders[0])).contiguous()
         else:
             output = op.finish(replacements.multiply(call, left, right), op.addend)
         if not is_second:

@@ -99,8 +99,8 @@ class CudaGraphs:
             if contents is None:
                 message = "It may run inside a CUDA graph that was recorded before capture began."
             # A graph of a module's `forward` shows only the modules that it calls.
-            around = [layer.parent for layer in hidden] + [frame and frame.layer]
-            for layer in filter(multiplies_by_weight, filter(None, [*hidden, *around])):
+            around = [layer.parent for layer in hidden] + [frame.layer if frame else None]
+            for layer in filter(multiplies_by_weight, [*hidden, *filter(None, around)]):
                 # Starting a step may have rebuilt the layers.
                 if stack.layers.by_module[id(layer.module)].records_passes(clock.step.number):
                     self._miss(message, layer.name, None)
