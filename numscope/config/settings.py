@@ -113,7 +113,7 @@ class AlertRules:
         _threshold,
     )
     skipped_steps: int = setting(
-        10, "A `GradScaler` skips so many steps in a row, after a good one", _step_count
+        10, "A loss scaler skips so many steps in a row, after a good one", _step_count
     )
     underflow: float = setting(
         20.0, "A tensor's underflows rise by so many percentage points", _threshold

@@ -135,7 +135,7 @@ class Site:
         default=None,
     )
     loss_scale: float | None = column(
-        "The GradScaler's factor in a gradient; 1 once it is unscaled", default=None
+        "The loss scale in a gradient; 1 once it is unscaled", default=None
     )
     tokens: int | None = column("Rows that went through the layer or the expert", default=None)
     training: bool = column("False in an evaluation or inference pass", default=True)

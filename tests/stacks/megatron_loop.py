@@ -187,7 +187,7 @@ def stages(tensor=1, pipeline=1, virtual=None, expert=1, **config):
     )
     config |= {"tensor_model_parallel_size": tensor, "expert_model_parallel_size": expert}
     config |= {"pipeline_model_parallel_size": pipeline, "batch_p2p_comm": False}
-    config |= {"virtual_pipeline_model_parallel_size": virtual}
+    config |= {"virtual_pipeline_model_parallel_size": virtual, "deallocate_pipeline_outputs": True}
     config |= {"gpt": {"share_embeddings_and_output_weights": True}}
     numbers = range(virtual) if virtual else [None]
     chunks = [te_on_cpu.megatron_gpt(vp_stage=number, **config) for number in numbers]

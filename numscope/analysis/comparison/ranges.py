@@ -151,7 +151,7 @@ def _doubts(side: Scope, shown: Scope) -> list[str]:
     if first := first_reported(side.run, side.where):
         doubts.append(f"It met NaN or inf. {first.message}")
     if any(task.discarded for task in shown.tasks):
-        doubts.append(f"The GradScaler threw away the gradients of step {shown.steps[0]}.")
+        doubts.append(f"The loss scaler threw away the gradients of step {shown.steps[0]}.")
     return [f"Run {side.run.name}: {doubt}" for doubt in doubts]
 
 

@@ -64,7 +64,7 @@ def first_reported(run: RunReader, where: Filter) -> NonFinite | None:
 def first_captured(run: RunReader, only: str) -> dict[str, Any] | None:
     """Find the first row of `tensors` that holds a NaN or an inf, and meets the condition `only`.
 
-    Gradients that the GradScaler threw away do not count. The row gains a `message`.
+    Gradients that the loss scaler threw away do not count. The row gains a `message`.
     """
     discarded = discarded_sql(skipped_steps(run))
     if not (row := run.first_row(_CAPTURED.format(f"{only} AND NOT {discarded}"))):

@@ -106,7 +106,7 @@ class Scope:
 
     @functools.cached_property
     def discarded(self) -> str:
-        """An SQL condition: the row is a gradient that the GradScaler threw away."""
+        """An SQL condition: the row is a gradient that the loss scaler threw away."""
         return discarded_sql(self._skipped)
 
     @property

@@ -1,11 +1,11 @@
-"""The steps that a GradScaler skipped, and the one rule for which gradients it threw away."""
+"""The steps that a loss scaler skipped, and the one rule for which gradients it threw away."""
 
 from numscope.analysis.engine.versions import flagged_steps
 from numscope.store.read.run import RunReader
 
 # Pairs of an attempt and a step, in order.
 Skipped = tuple[tuple[int, int], ...]
-# An SQL condition on `tensors`: a gradient overflowed under a GradScaler, which skips that step.
+# An SQL condition on `tensors`: a gradient overflowed under a loss scaler, which skips that step.
 IS_DISCARDED_OVERFLOW = "loss_scale IS NOT NULL AND nans + infs > 0"
 
 
@@ -15,7 +15,7 @@ def skipped_steps(run: RunReader) -> Skipped:
 
 
 def discarded_sql(skipped: Skipped) -> str:
-    """An SQL condition on `tensors`: the row is a gradient that the GradScaler threw away.
+    """An SQL condition on `tensors`: the row is a gradient that the loss scaler threw away.
 
     A NaN or an inf under a loss scale shows that even before the step's scalars are stored.
     """

@@ -174,7 +174,7 @@ def gemm_error(
         if any(row["nans"] or row["infs"] for row in (left, right)):
             skipped["an operand holds NaN or inf"] += 1
         elif left["discarded"] or right["discarded"]:
-            skipped["the GradScaler skipped their step"] += 1
+            skipped["the loss scaler skipped their step"] += 1
         elif not pair.fits(left["shape"], right["shape"]):
             skipped["the shapes of their operands do not fit"] += 1
         else:

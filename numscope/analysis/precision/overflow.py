@@ -59,7 +59,7 @@ class Overflow(Group):
     tensors: int
     # Further tensors, for which the store has no answer.
     unmeasured: int
-    # Further gradients, which the GradScaler threw away.
+    # Further gradients, which the loss scaler threw away.
     discarded: int
     nonzero: int
     underflows: int
@@ -174,7 +174,7 @@ def _measure(scope: Scope, job: ErrorTotals) -> tuple[OverflowResult, list[str]]
             measured = sum(row["tensors"] for row in rows)
             refused = job.schemes and not measured
             (refusals if refused else notes).append(_missing_note(name, missing, measured, reason))
-        # Also where every gradient was of a step that the GradScaler skipped.
+        # Also where every gradient was of a step that the loss scaler skipped.
         if lacking := [row for row in rows if row["unmeasured"] or not row["tensors"]]:
             blind = _modules([row for row in lacking if not row["tensors"]])
             gaps.append(Gap(name, missing, blind, _modules(lacking), reason))
@@ -208,7 +208,7 @@ def _missing_note(recipe: str, missing: int, measured: int, reason: str) -> str:
 
 def _left_out_notes(rows: Sequence[dict[str, Any]]) -> list[str]:
     notes = {
-        "discarded": "The gradients of steps that the GradScaler skipped are left out.",
+        "discarded": "The gradients of steps that the loss scaler skipped are left out.",
         "cold": history.COLD_NOTE,
     }
     return [note for name, note in notes.items() if any(row[name] for row in rows)]

@@ -163,5 +163,5 @@ def _scales(alone: Scope, element: str) -> Scales:
         found = analysis.scaling.on(alone, element=element)
     except InputError as error:
         return Scales(element, held, None, (str(error),))
-    none = ("No scale can help: it has no finite value but zero, or a GradScaler threw it away.",)
+    none = ("No scale can help: it has no finite value but zero, or a loss scaler threw it away.",)
     return Scales(element, held, next(iter(found.rows), None), found.notes if found.rows else none)

@@ -60,7 +60,7 @@ BAD = mixed((1, 1), (99, 1e-9))
         record_of(BAD, ["e4m3"], attempt=1, step=1, training=False, direction="forward"),
         record_of(BAD / 0, ["e4m3"], attempt=1, step=1, role="grad_output", loss_scale=8.0),
     ],
-    ids=["an earlier attempt", "an evaluation", "a step that the GradScaler skips"],
+    ids=["an earlier attempt", "an evaluation", "a step that the loss scaler skips"],
 )
 def test_verdicts_pass_over(tmp_path, ignored):
     fine = record_of(torch.ones(4), ["e4m3"], attempt=1, step=1, direction="forward")
@@ -125,7 +125,7 @@ def test_a_layer_whose_every_gradient_was_thrown_away_is_unknown(tmp_path):
     verdict = only_verdict(tmp_path, record_of(torch.ones(4), ["e4m3"]), skipped)
     assert [own.verdict for own in verdict.gemms] == ["safe", "unknown", "unknown"]
     assert verdict.verdict == "unknown"
-    assert "GradScaler skipped" in verdict.reason
+    assert "loss scaler skipped" in verdict.reason
 
 
 def test_the_table_is_in_the_order_of_the_model_or_has_the_worst_first(tmp_path):

@@ -217,7 +217,7 @@ def _unmeasured(rows: Sequence[Overflow], reason: str) -> Iterator[Unseen]:
         elif row.tensors:
             continue
         elif row.discarded:
-            why = "the GradScaler skipped every step that could be judged"
+            why = "the loss scaler skipped every step that could be judged"
         else:
             why = "it was captured only on the first step of delayed scaling"
         yield Unseen(affected_gemms(row), "not measured", f"{operand_name(row)}: {why}")
