@@ -331,11 +331,10 @@ def test_odd_rank_stays_quiet(store, mode):
 
 
 def test_every_linear_layer_gets_a_verdict(store):
-    rows = analysis.verdicts(store, run="experts").rows
-    assert {row.module for row in rows} == {
-        key[0] for key in merged(store, "experts") if key[1] == "weight"
-    }
-    assert "unknown" not in {row.verdict for row in rows}
+    verdicts = analysis.verdicts(store, run=RUNS["expert"]).verdicts
+    linears = {module for module, role, *_ in merged(store, "experts") if role == "weight"}
+    assert {each.module for each in verdicts} == linears
+    assert "unknown" not in {each.verdict for each in verdicts}
 
 
 def test_sequence_shards_are_each_ranks_own(store):
