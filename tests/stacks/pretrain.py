@@ -16,6 +16,13 @@ def folder(iteration):
     return TRACKER.parent / f"iter_{iteration:07d}"
 
 
+def megatron_chunks(**config):
+    from tests.te_on_cpu import megatron_gpt
+
+    count = config.get("virtual_pipeline_model_parallel_size")
+    return [megatron_gpt(vp_stage=stage, **config) for stage in (range(count) if count else [None])]
+
+
 def pretrain(options, iterations, save_interval):
     import torch
     from megatron.core import dist_checkpointing
@@ -26,7 +33,9 @@ def pretrain(options, iterations, save_interval):
     if save_interval < iterations:
         # Megatron would spawn this process, which then takes seconds to import torch.
         filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
-    loop = Loop(fused_wgrad=True, deallocate_pipeline_outputs=True, **options)
+    loop = Loop(
+        build=megatron_chunks, fused_wgrad=True, deallocate_pipeline_outputs=True, **options
+    )
     model = loop.chunks[0]
     if TRACKER.exists():
         loop.iteration = int(TRACKER.read_text())

@@ -153,6 +153,27 @@ def test_split_weights_ops_and_delayed_wgrads_are_probed():
     assert found[0] == pytest.approx(found[1], rel=0.5)
 
 
+@on_stack
+def test_quantized_parameters_are_probed_and_left_alone():
+    from transformer_engine.common import recipe
+
+    te, found = te_on_cpu.load(), []
+    for kind in (recipe.DelayedScaling, recipe.MXFP8BlockScaling):
+        for probe in (False, True):
+            torch.manual_seed(0)
+            with te.quantized_model_init(recipe=kind()):
+                model = te.LayerNormMLP(32, 64, activation="relu", bias=False)
+            sink = capture.MemorySink()
+            with capture.attach(model, sink, **SETTINGS | {"probe": probe}):
+                for seed in range(2):
+                    with te.autocast(recipe=kind()):
+                        loss = model(heavy(32, 32, seed=seed)).square().mean()
+                    loss.backward()
+            found.append([loss, *(p.grad for p in model.parameters())])
+        assert_all_probed(sink)
+        assert_equal(*found[-2:])
+
+
 @on_stack(ranks=2)
 def skipped(**config):
     sink = probed(Loop(**config))

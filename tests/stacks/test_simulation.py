@@ -15,6 +15,7 @@ from tests import te_on_cpu
 from tests.simulation.oracles import assert_equal, assert_same_but_for_order, heavy, results
 from tests.stacks.megatron_loop import Loop
 from tests.stacks.plain_layers import PlainExperts, linear, rms_norm, with_plain_layers
+from tests.stacks.pretrain import megatron_chunks
 from tests.stacks.processes import on_stack
 
 # Each GEMM has another recipe, so that none can stand in for another.
@@ -147,6 +148,8 @@ def test_a_transformer_layer_follows_its_own_mxfp8():
         (name, "mxfp8")
         for name in ("self_attention.layernorm_qkv", "self_attention.proj", "layernorm_mlp")
     ]
+    with pytest.raises(InputError, match="core_attention: DotProductAttention is a fused kernel"):
+        numscope.simulate(layer, "mxfp8", products="both")
     quantized = te.autocast(recipe=MXFP8BlockScaling())
     with quantized:
         assert_same_but_for_order(found, results(layer, x, parameters=trained))
@@ -200,12 +203,24 @@ def test_megatron_follows_its_own_mxfp8_to_the_bit():
     found = train(Loop(fused_wgrad=True), "mxfp8", 3, exclude=["output_layer"])
     assert_equal(found, train(Loop(fused_wgrad=True, fp8="e4m3", fp8_recipe="mxfp8"), "none", 3))
     assert found[0][-1] != train(Loop(fused_wgrad=True), "none", 3)[0][-1]
+    # A layer that TransformerEngine leaves alone may be simulated beside those that it quantizes.
+    beside = train(Loop(fp8="e4m3", fp8_recipe="mxfp8"), {"layers": {"output_layer": "mxfp8"}})
+    assert_equal(beside, train(Loop(), "mxfp8"))
 
 
 @on_stack
 def test_megatron_is_unchanged_on_steps_that_round_nothing():
     found = train(Loop(fused_wgrad=True, **EXPERTS), {"default": "mxfp4", "steps": "2-"}, 2)
     assert_equal(found, train(Loop(fused_wgrad=True, **EXPERTS), "none", 2))
+
+
+@on_stack
+def test_step_ranges_count_the_iterations_that_megatron_skips():
+    loop, found = Loop("fp16", num_layers=1), []
+    with numscope.simulate(loop.model, "mxfp4", steps="2-") as simulation:
+        for factor in (1, 1e30, 1):
+            found.append((loop.step(factor).skipped, simulation.coverage()[-1].fprop))
+    assert found == [(False, "none"), (True, "none"), (False, "mxfp4")], found
 
 
 @on_stack
@@ -248,12 +263,6 @@ def test_recomputation_without_outputs_is_rounded():
     assert_equal(*found)
 
 
-def chunks(**config):
-    count = config.get("virtual_pipeline_model_parallel_size")
-    stages = range(count) if count else [None]
-    return [te_on_cpu.megatron_gpt(vp_stage=stage, **config) for stage in stages]
-
-
 @on_stack
 def by_name(**config):
     """Return the loss and this rank's gradients. Blocks of 32 lie within a rank's shard."""
@@ -262,7 +271,7 @@ def by_name(**config):
     from numscope.tracing.parameters import list_parameters
 
     def build(**config):
-        built = chunks(**config)
+        built = megatron_chunks(**config)
         for parameter in list_parameters(Layers(built, Settings())).values():
             if (own := parameter.tensor).dim() > 1:
                 is_split = getattr(own, "tensor_model_parallel", False)

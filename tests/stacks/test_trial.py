@@ -69,8 +69,9 @@ def test_a_trial_resumes_from_megatrons_checkpoint_and_leaves_it_alone(tmp_path)
 
 
 def test_a_pipeline_has_its_last_stages_loss_and_one_plan(tmp_path):
-    (tmp_path / "plan.yaml").write_text("layers: {decoder.layers.0.mlp.*: mxfp4}")
-    result = trial_in(tmp_path, "plan.yaml", {"pipeline_model_parallel_size": 2}, nproc_per_node=2)
+    (tmp_path / "plan.yaml").write_text("layers: {decoder.layers.2.mlp.*: mxfp4}")
+    options = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
+    result = trial_in(tmp_path, "plan.yaml", options | {"num_layers": 4}, nproc_per_node=2)
     assert_is_sound(result, ranks_with_loss=[1])
 
 

@@ -17,6 +17,8 @@ NOT_TORCHS = {"_asdict", "_fields", "_replace", "_exit", "_getframe", "_nrt", "_
 NOT_TORCHS |= {"_zero_padding"}
 # The kernels lie below capture, and want only the extension's file, to find torch's OpenMP.
 EXCEPTIONS = {("numscope/kernels/cpu/backend.py", "_C")}
+# TransformerEngine has a class of the same name as torch's.
+EXCEPTIONS |= {("numscope/simulation/replays.py", "_CheckpointFrame")}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 
 

@@ -25,8 +25,9 @@ from numscope.tracing.layers import Layer, Layers
 from numscope.tracing.parameters import has_gradient_buffer
 from numscope.tracing.runtime import SharedPatch
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack
+from numscope.tracing.te.notes import is_quantized
 from numscope.tracing.te.weights import runs_te_gemms, split_names
-from numscope.tracing.tensors import is_wrapper
+from numscope.tracing.tensors import dense_values, is_wrapper
 from numscope.tracing.trainers.backward import before_backward
 
 _COMPILED = "the model is compiled. Probe a few steps without torch.compile"
@@ -193,7 +194,7 @@ def _check_model(stack: ModuleStack) -> None:
             raise CannotProbeError(f"{layer.name} runs its library's kernels, which keep state")
     for p in layers.chunks[0].parameters():
         is_sharded = torch_private.is_flattened(p) or hasattr(p, "ds_tensor")
-        if is_sharded or is_wrapper(p) or hasattr(p, "__fsdp_param__"):
+        if is_sharded or (is_wrapper(p) and not is_quantized(p)) or hasattr(p, "__fsdp_param__"):
             raise CannotProbeError(
                 "the model's weights are sharded or wrapped. Probe a few steps with plain weights, "
                 "on one device or under DDP"
@@ -249,7 +250,8 @@ def _moved_parameters(
     holders = collections.Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     copies = {}
     for index, parameter in enumerate(model.parameters()):
-        values, needs_gradient = parameter.detach(), parameter.requires_grad
+        with torch_private.Isolated():
+            values, needs_gradient = dense_values(parameter), parameter.requires_grad
         keys = list(map(id, together.get(id(parameter), [parameter])))
         uses = [p.weights[key] for p in passes for key in keys if key in p.weights]
         if uses and parameter.dim() > 1:
