@@ -20,6 +20,8 @@ EXPERTS = {"num_moe_experts": 4, "moe_grouped_gemm": True, "moe_ffn_hidden_size"
 EXPERTS |= {"moe_aux_loss_coeff": 0.01}
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 RECOMPUTE |= {"recompute_num_layers": 1}
+COUNTERS = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+DELAYED = {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 4}
 
 
 def scores(sink):
@@ -98,17 +100,19 @@ def assert_changes_nothing(**config):
 @pytest.mark.parametrize(
     "config",
     [
-        {**EXPERTS, "moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"},
-        {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 4, **RECOMPUTE},
+        {**EXPERTS, **COUNTERS, **RECOMPUTE, **DELAYED, "num_layers": 1},
+        pytest.param({**EXPERTS, **COUNTERS}, marks=pytest.mark.thorough),
+        pytest.param({**RECOMPUTE, **DELAYED}, marks=pytest.mark.thorough),
         pytest.param({"precision": "fp16", **EXPERTS, **RECOMPUTE}, marks=pytest.mark.thorough),
         pytest.param({"fp8": "e4m3", "fp8_recipe": "mxfp8", **EXPERTS}, marks=pytest.mark.thorough),
     ],
-    ids=["experts", "delayed fp8", "fp16", "mxfp8"],
+    ids=["all at once", "experts", "delayed fp8", "fp16", "mxfp8"],
 )
 def test_a_probe_changes_no_bit(config):
     assert_changes_nothing(**config)
 
 
+@pytest.mark.thorough
 @on_stack(ranks=2)
 def test_a_probe_leaves_overlapped_buckets_alone():
     ddp = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 4096}
@@ -127,6 +131,7 @@ def test_scores_equal_those_of_plain_layers():
     assert scores(sink) == pytest.approx(scores(plain), rel=1e-3, abs=0)
 
 
+@pytest.mark.thorough
 @on_stack
 def test_fp8s_own_rounding_is_not_taken_for_the_weights_move():
     expected = scores(probed(Loop(micro_batches=1)))
@@ -134,6 +139,7 @@ def test_fp8s_own_rounding_is_not_taken_for_the_weights_move():
     assert found == pytest.approx(expected, rel=0.25, abs=0)
 
 
+@pytest.mark.thorough
 @on_stack
 def test_split_weights_ops_and_delayed_wgrads_are_probed():
     te, found = te_on_cpu.load(), []
@@ -153,6 +159,7 @@ def test_split_weights_ops_and_delayed_wgrads_are_probed():
     assert found[0] == pytest.approx(found[1], rel=0.5)
 
 
+@pytest.mark.thorough
 @on_stack
 def test_quantized_parameters_are_probed_and_left_alone():
     from transformer_engine.common import recipe
@@ -162,7 +169,7 @@ def test_quantized_parameters_are_probed_and_left_alone():
         for probe in (False, True):
             torch.manual_seed(0)
             with te.quantized_model_init(recipe=kind()):
-                model = te.LayerNormMLP(32, 64, activation="relu", bias=False)
+                model = te.LayerNormMLP(32, 64, activation="swiglu", bias=False)
             sink = capture.MemorySink()
             with capture.attach(model, sink, **SETTINGS | {"probe": probe}):
                 for seed in range(2):
@@ -180,8 +187,17 @@ def skipped(**config):
     return skips(sink), set(scores(sink).values())
 
 
-@pytest.mark.parametrize("kind", ["pipeline", pytest.param("tensor", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["pipeline", "tensor"])
 def test_a_model_across_ranks_says_that_it_is_not_probed(kind):
     for [message], found in skipped(**{f"{kind}_model_parallel_size": 2}):
         assert "spread over ranks" in message
         assert found == {None}
+
+
+@on_stack
+def test_a_setting_that_rules_the_probe_out_is_named():
+    loop = Loop(num_layers=1, micro_batches=1)
+    loop.config.moe_router_fusion = True
+    [message] = skips(probed(loop, include=["output_layer"]))
+    assert "moe_router_fusion chooses experts" in message

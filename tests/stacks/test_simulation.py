@@ -96,6 +96,7 @@ def test_each_layer_equals_plain_layers():
         assert_equal(simulated(fused, {"default": "mxfp4", "steps": "5-"}, trained), unrounded)
 
 
+@pytest.mark.thorough
 @on_stack
 def test_each_op_of_a_sequence_has_its_own_rule_under_autocast():
     te = te_on_cpu.load()
@@ -111,6 +112,7 @@ def test_each_op_of_a_sequence_has_its_own_rule_under_autocast():
     torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-6)
 
 
+@pytest.mark.thorough
 @on_stack
 def test_experts_whose_sizes_are_on_the_device():
     te = te_on_cpu.load()
@@ -122,6 +124,7 @@ def test_experts_whose_sizes_are_on_the_device():
     torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-6)
 
 
+@pytest.mark.thorough
 @on_stack
 def test_a_delayed_wgrad_is_rounded():
     te, found = te_on_cpu.load(), []
@@ -208,12 +211,14 @@ def test_megatron_follows_its_own_mxfp8_to_the_bit():
     assert_equal(beside, train(Loop(), "mxfp8"))
 
 
+@pytest.mark.thorough
 @on_stack
 def test_megatron_is_unchanged_on_steps_that_round_nothing():
     found = train(Loop(fused_wgrad=True, **EXPERTS), {"default": "mxfp4", "steps": "2-"}, 2)
     assert_equal(found, train(Loop(fused_wgrad=True, **EXPERTS), "none", 2))
 
 
+@pytest.mark.thorough
 @on_stack
 def test_step_ranges_count_the_iterations_that_megatron_skips():
     loop, found = Loop("fp16", num_layers=1), []
@@ -241,6 +246,7 @@ def test_recomputation_and_capture_change_nothing():
     assert_same_but_for_order([total.view(32, 32)], [weight.main_grad])
 
 
+@pytest.mark.thorough
 @on_stack
 def test_recomputation_without_outputs_is_rounded():
     """Megatron runs such a part again in a hook, and not in its checkpoint's backward pass."""
@@ -304,7 +310,10 @@ def one_process():
     "config",
     [
         {"tensor_model_parallel_size": 2, "sequence_parallel": True},
-        {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2},
+        pytest.param(
+            {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2},
+            marks=pytest.mark.thorough,
+        ),
         pytest.param({"tensor_model_parallel_size": 2}, marks=pytest.mark.thorough),
     ],
     ids=str,

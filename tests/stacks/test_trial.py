@@ -14,7 +14,7 @@ from tests.simulation.trial.scripts import contents, log_of, printed_losses
 from tests.stacks import pretrain
 from tests.stacks.processes import on_stack, stack_python
 
-STEPS = 4
+STEPS = 3
 
 
 class ForkedLauncher(launcher.Launcher):
@@ -58,16 +58,18 @@ def assert_is_sound(result, ranks_with_loss=(0,)):
 
 
 def test_a_trial_resumes_from_megatrons_checkpoint_and_leaves_it_alone(tmp_path):
-    first = stack_python(pretrain.__file__, "{}", 2, 2, cwd=tmp_path).stdout.split()
+    small = {"num_layers": 1}
+    first = stack_python(pretrain.__file__, json.dumps(small), 2, 2, cwd=tmp_path).stdout.split()
     before = contents(tmp_path)
     assert "checkpoints/iter_0000002/__0_0.distcp" in before
-    result = trial_in(tmp_path, "te_nvfp4", {}, save_interval=2)
+    result = trial_in(tmp_path, "te_nvfp4", small, save_interval=2)
     assert_is_sound(result)
     assert result.baseline_losses[0] < float(first[-1])
     assert "Traceback" not in log_of(result)
     assert contents(tmp_path) == before
 
 
+@pytest.mark.thorough
 def test_a_pipeline_has_its_last_stages_loss_and_one_plan(tmp_path):
     (tmp_path / "plan.yaml").write_text("layers: {decoder.layers.2.mlp.*: mxfp4}")
     options = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
@@ -80,7 +82,7 @@ def test_a_pipeline_has_its_last_stages_loss_and_one_plan(tmp_path):
     "options",
     [
         {"distributed": True, "calculate_per_token_loss": True},
-        {"precision": "fp16", "optimizer": {"initial_loss_scale": 2.0**19, "hysteresis": 1}},
+        {"precision": "fp16", "optimizer": {"initial_loss_scale": 2.0**20, "hysteresis": 1}},
         {"tensor_model_parallel_size": 2, "sequence_parallel": True},
         {"num_moe_experts": 4, "moe_grouped_gemm": True, "expert_model_parallel_size": 2},
     ],

@@ -62,18 +62,22 @@ def _fp8_manager() -> Any:
     return next((module.FP8GlobalStateManager for module in modules if module), None)
 
 
-def is_quantizing() -> bool:
-    """Return whether TransformerEngine's autocast is on."""
-    return bool((manager := _fp8_manager()) and manager.is_fp8_enabled())
+def active_recipe() -> Any:
+    """Return the recipe of TransformerEngine's autocast, if that is on."""
+    manager = _fp8_manager()
+    return manager.get_fp8_recipe() if manager and manager.is_fp8_enabled() else None
 
 
 @contextlib.contextmanager
-def without_quantization() -> Iterator[None]:
+def without_quantization(recipe: Any) -> Iterator[None]:
     """Turn TransformerEngine's autocast off, so that no scale or history is read or changed."""
     with contextlib.ExitStack() as undo:
         if manager := _fp8_manager():
             for name in _FP8_METHODS:
                 undo.enter_context(patched(manager, name, lambda *_, **__: False))
+            if recipe is not None:
+                # Experts' tokens are padded by it, and must line up with the real pass's.
+                undo.enter_context(patched(manager, "get_fp8_recipe", lambda: recipe))
             # All that is left of it puts the manager's flags back at the end.
             module = sys.modules[manager.__module__]
             undo.enter_context(getattr(module, "autocast", module.fp8_autocast)(enabled=False))

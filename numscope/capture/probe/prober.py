@@ -68,7 +68,7 @@ class Prober(ModuleListener, StepListener):
                 batch.probe = ProbedPass(Snapshot(frame.layer.module, args, kwargs), frame.since)
                 frame.at_exit.append(functools.partial(self._note_output, batch))
         if frame.layer.adapter and (batch := self._stack.thread.batch) and batch.probe:
-            batch.probe.is_quantized |= libraries.is_quantizing()
+            batch.probe.te_recipe = batch.probe.te_recipe or libraries.active_recipe()
 
     def step_finished(self) -> None:
         self.close()
@@ -123,12 +123,13 @@ class Prober(ModuleListener, StepListener):
 
     def _probe(self, losses: list[Tensor], used: dict[Edge, ProbedPass]) -> None:
         passes = list(dict.fromkeys(used.values()))
-        if any(probed.is_quantized for probed in passes):
+        if recipe := next((probed.te_recipe for probed in passes if probed.te_recipe), None):
             twins = [probed.snapshot.twin() for probed in passes]
+            for probed in passes:
+                probed.te_recipe = recipe
             self._run_again(losses, used, move=0)
             for probed, twin in zip(passes, twins, strict=True):
                 probed.snapshot, probed.unmoved, probed.moved = twin, probed.moved, {}
-                probed.is_quantized = True
         self._run_again(losses, used, move=EPSILON)
 
     def _run_again(self, losses: list[Tensor], used: dict[Edge, ProbedPass], move: float) -> None:
@@ -137,7 +138,7 @@ class Prober(ModuleListener, StepListener):
         first_node, rerun = torch_private.next_sequence_number(), Rerun(layers, step)
         parameters = _moved_parameters(layers, passes, step, move)
         with contextlib.ExitStack() as undo:
-            undo.enter_context(libraries.without_quantization())
+            undo.enter_context(libraries.without_quantization(passes[0].te_recipe))
             undo.enter_context(torch.enable_grad())
             # A compiled function would compile again for the copies, and capture would replay it.
             undo.enter_context(torch.compiler.set_stance("force_eager"))

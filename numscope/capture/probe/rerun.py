@@ -41,7 +41,7 @@ class ProbedPass:
         self.moved: dict[Hashable, dict[str, Tensor]] = {}
         # If TransformerEngine quantized the real pass, its rounding would drown the weights' move.
         # Then the probe runs two passes of its own, and `moved` holds their differences.
-        self.is_quantized = False
+        self.te_recipe: Any = None
         self.unmoved: dict[Hashable, dict[str, Tensor]] = {}
         # The largest share by which the input of any layer that is scored so far has changed.
         self.change: Tensor | None = None
@@ -68,7 +68,7 @@ class ProbedPass:
     def difference(self, moved: Tensor, real: Tensor) -> Tensor:
         """Return, in new memory, how much the weights' move has changed an operand."""
         moved = moved.to(real.device, non_blocking=True).float()
-        return moved.clone() if self.is_quantized else moved - real
+        return moved.clone() if self.te_recipe else moved - real
 
 
 def _key(call: LayerCall) -> Hashable:

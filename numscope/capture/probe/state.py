@@ -50,7 +50,7 @@ class Snapshot:
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._model, modules = model, list(model.modules())
         parameters = list(model.parameters())
-        self._gpus = sorted({p.get_device() for p in parameters if p.is_cuda})
+        self._gpus = sorted({p.device.index for p in parameters if p.device.type == "cuda"})
         self._random = RandomState(self._gpus)
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
