@@ -330,11 +330,13 @@ def test_odd_rank_stays_quiet(store, mode):
     assert all(row.compared for row in result.rows)
 
 
-def test_every_linear_layer_gets_a_verdict(store):
-    verdicts = analysis.verdicts(store, run=RUNS["expert"]).verdicts
+@pytest.mark.parametrize("mode", ["sequence, experts", "expert"])
+def test_verdicts_on_ranks_are_those_of_one_process(store, mode):
+    found, expected = (analysis.verdicts(store, run=run) for run in (RUNS[mode], ALONE[mode]))
     linears = {module for module, role, *_ in merged(store, "experts") if role == "weight"}
-    assert {each.module for each in verdicts} == linears
-    assert "unknown" not in {each.verdict for each in verdicts}
+    assert {each.module for each in found.verdicts if each.verdict != "unknown"} == linears
+    errors = (result.recipes[0].gradient_error for result in (found, expected))
+    assert next(errors) == pytest.approx(next(errors), rel=0.1)
 
 
 def test_sequence_shards_are_each_ranks_own(store):

@@ -147,15 +147,19 @@ class LayerEnergies:
             pairs.append((sampling.project(tangents.input, seed), g))
         return torch.stack([torch.einsum("st,st->s", a, b) for a, b in pairs])
 
-    def labelled(self) -> Tensor:
+    def labelled(self, is_cut: bool) -> Tensor:
         """Count the tokens with a gradient. Beside that, give their weight in a cross-entropy.
 
         The weight is 0 unless the gradient looks like that of logits: one value against the rest.
+        If the vocabulary `is_cut` among ranks, that one value may be on another.
         """
         rows = self._sample("tokens").of(self._g).float()
         sizes = rows.abs()
         peak = sizes.amax(1)
         fits = (sizes.sum(1) <= 2.5 * peak) & (rows.sum(1).abs() <= 0.1 * peak)
+        if is_cut:
+            peak, margin = (-rows).amax(1).relu(), 0.25 * peak.amax()
+            fits = ((-rows).relu().sum(1) <= peak + margin) & (rows.relu().sum(1) <= 5 * margin)
         return torch.stack([self._g_rows.ne(0).sum(), peak.amax() * (fits.float().mean() > 0.5)])
 
     def stiffness(self) -> Tensor:

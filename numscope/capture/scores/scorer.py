@@ -21,7 +21,7 @@ from numscope.schema.records import Event, Record
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
 from numscope.tracing.error_log import log
-from numscope.tracing.sharding import find_placement
+from numscope.tracing.sharding import find_placement, find_split
 from numscope.tracing.tensors import (
     AS_GIVEN,
     OperandView,
@@ -334,7 +334,8 @@ def _is_last(call: LayerCall, goes_on: bool) -> bool:
 
 def _count_labelled(call: LayerCall, energies: LayerEnergies) -> Tensor:
     """In the last layer, a token without a label has no gradient."""
-    batch, own = call.batch, energies.labelled()
+    split = find_split(call.parameter)
+    batch, own = call.batch, energies.labelled(is_cut=split is not None and split.dim == 0)
     if batch.labelled is not None:
         own = torch.stack([own[0] + batch.labelled[0], own[1].maximum(batch.labelled[1])])
     batch.labelled, batch.labelled_by = own, call.layer
