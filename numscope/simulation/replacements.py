@@ -24,9 +24,13 @@ from numscope.tracing.gemms import Gathered, Grouped, Linear, Rearranged, cut_ro
 MAX_KEPT = 2**24
 
 
+def _values(weight: Tensor) -> Tensor:
+    return Dequantized.apply(weight) if torch_private.can_dequantize(weight) else weight
+
+
 def as_stored(call: SimulatedCall, weight: Tensor, transposed: bool) -> Tensor:
     """Round a weight as it is stored. If `transposed`, it ends in input × output features."""
-    weight = Dequantized.apply(weight) if torch_private.can_dequantize(weight) else weight
+    weight = _values(weight)
     return StoredWeight.apply(weight, call.stored, transposed) if call.stored else weight
 
 
@@ -49,7 +53,7 @@ def rearranged(call: SimulatedCall, found: Rearranged) -> Tensor:
             parts = [ExpertRows(expert, expert, expert) for expert in experts]
             return SimulatedProduct.apply(x, weight.mT, None, call, parts, False)
 
-    weight = layout.weight.stack(found.matrix)
+    weight = layout.weight.stack(_values(found.matrix))
     x, weight = autocast(found.x, as_stored(call, weight, transposed=False))
     unfolded = layout.groups * math.prod(layout.input.rows) * layout.input.columns
     if torch.is_grad_enabled() and unfolded > max(MAX_KEPT, x.numel()):

@@ -219,8 +219,9 @@ def _convolution(
 
 def _can_rearrange(frame: Frame, *operands: Tensor) -> bool:
     """A DTensor's placements would not hold for its matrices."""
-    odd = (hasattr(x, "device_mesh") or x.is_nested or not x.is_floating_point() for x in operands)
-    return not (frame.layer.is_parametrization or any(odd))
+    odd = (hasattr(x, "device_mesh") or x.is_nested or x.layout != torch.strided for x in operands)
+    are_floats = all(x.is_floating_point() for x in operands)
+    return are_floats and not (frame.layer.is_parametrization or any(odd))
 
 
 def _grouped(
