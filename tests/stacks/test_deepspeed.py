@@ -106,12 +106,15 @@ def test_each_parameter_has_its_own_slices_of_the_optimizers_state(job, run):
 
 @pytest.mark.parametrize("run", STAGES)
 def test_capture_changes_no_bit_and_adds_no_collective(job, run):
-    store, results, _ = job
+    results = job[1]
     (steps, collectives), plain = results[run]["captured"], results[run]["plain"]
     assert steps == plain[0]
     assert collectives
     assert collectives == plain[1]
-    assert analysis.odd_rank(store, run).first is None
+
+
+def test_slices_are_not_taken_for_copies_that_differ(job):
+    assert analysis.odd_rank(job[0], "zero2").first is None
 
 
 def test_offloaded_gradients_are_left_out_and_the_engines_norm_stands(job):

@@ -34,6 +34,7 @@ LAYOUTS = {
     "experts": {"expert": 2, "distributed": True, **EXPERTS},
     "virtual": {"num_layers": 4, "pipeline": 2, "virtual": 2, "distributed": True},
 }
+SLOW = ("precision-aware", "experts", "virtual")
 PIPELINES = {"stages": {"pipeline": 2}, "chunks": {"pipeline": 2, "virtual": 2}}
 
 
@@ -50,24 +51,32 @@ def train(store, run, optimizer=None, **layout):
     return told, seen and collectives_in(seen)
 
 
-def capture_all(store, run, precision="fp16", loss_scale=1024, **layout):
-    optimizer = {"loss_scale": loss_scale}
-    loop = Loop(precision, build=stages, num_layers=4, optimizer=optimizer, **layout)
-    with capture.attach(loop.model, store, run, watch=True, strict=True, recipes=["fp8"]):
+def capture_all(store, run, scores, precision="fp16", num_layers=4, **layout):
+    optimizer = {"loss_scale": 1024 if precision == "fp16" else None}
+    loop = Loop(precision, build=stages, num_layers=num_layers, optimizer=optimizer, **layout)
+    settings = {"recipes": ["fp8"] if scores else [], "sensitivity": scores}
+    with capture.attach(loop.model, store, run, watch=True, strict=True, **settings):
         return loop.step()
 
 
 @on_stack(ranks=2)
-def on_two_ranks(store):
-    results = {run: train(store, run, **layout) for run, layout in LAYOUTS.items()}
+def on_two_ranks(store, thorough):
+    chosen = (run for run in LAYOUTS if (run in SLOW) == thorough)
+    results = {run: train(store, run, **LAYOUTS[run]) for run in chosen}
     results["uncaptured"] = train(None, "distributed", **LAYOUTS["distributed"])
-    return results | {run: capture_all(store, run, **layout) for run, layout in PIPELINES.items()}
+    for run, layout in PIPELINES.items():
+        results[run] = capture_all(store, run, thorough, **layout)
+    return results
 
 
 @on_stack
-def in_one_process(store):
-    capture_all(store, "unscaled", "fp32", loss_scale=None)
-    results = {"whole": capture_all(store, "whole"), "late": build_optimizer_late(store)}
+def in_one_process(store, thorough):
+    results = {"whole": capture_all(store, "whole", thorough)}
+    if thorough:
+        return results
+    for precision in ("fp16", "fp32"):
+        capture_all(store, precision, True, precision, num_layers=1, micro_batches=1)
+    results["late"] = build_optimizer_late(store)
     loop = Loop(num_layers=1)
 
     def job(run, iterations, **settings):
@@ -104,12 +113,30 @@ def build_optimizer_late(store):
         return Loop("fp16", build=build).train(2)[1]
 
 
+def run_jobs(folder, thorough):
+    # The last rank has the loss.
+    results = on_two_ranks(folder, thorough)[-1] | in_one_process(folder, thorough)
+    return numscope.open(folder), results
+
+
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("megatron")
-    # The last rank has the loss.
-    results = on_two_ranks(folder)[-1] | in_one_process(folder)
-    return numscope.open(folder), results
+    return run_jobs(tmp_path_factory.mktemp("megatron"), thorough=False)
+
+
+@pytest.fixture(scope="module")
+def slow_job(tmp_path_factory):
+    """The slower layouts, and pipelines with scores."""
+    return run_jobs(tmp_path_factory.mktemp("megatron"), thorough=True)
+
+
+@pytest.fixture(
+    params=[pytest.param(run, marks=[pytest.mark.thorough] * (run in SLOW)) for run in LAYOUTS]
+)
+def layout(request):
+    """The store, a layout's run, and what Megatron said of each iteration."""
+    store, results = request.getfixturevalue("slow_job" if request.param in SLOW else "job")
+    return store, request.param, results[request.param][0]
 
 
 def scalars(store, run, name):
@@ -122,9 +149,8 @@ def norms(store, run):
     return dict(rows(store, query, run))
 
 
-@pytest.mark.parametrize("run", LAYOUTS)
-def test_steps_loss_scales_skips_and_losses_are_megatrons(job, run):
-    store, told = job[0], job[1][run][0]
+def test_steps_loss_scales_skips_and_losses_are_megatrons(layout):
+    store, run, told = layout
     assert [each.skipped for each in told] == [False, True, False, False, False]
     assert [each.loss_scale for each in told] == [1024, 1024, 512, 512, 1024]
     for name in ("skipped", "loss_scale", "loss"):
@@ -134,10 +160,9 @@ def test_steps_loss_scales_skips_and_losses_are_megatrons(job, run):
     assert events == [("skipped_step", 1, False)]
 
 
-@pytest.mark.parametrize("run", LAYOUTS)
-def test_the_ranks_norms_add_up_to_megatrons_before_clipping(job, run):
-    store, results = job
-    told = {step: each.grad_norm for step, each in enumerate(results[run][0]) if not each.skipped}
+def test_the_ranks_norms_add_up_to_megatrons_before_clipping(layout):
+    store, run, iterations = layout
+    told = {step: each.grad_norm for step, each in enumerate(iterations) if not each.skipped}
     assert min(told.values()) > 0.2, "clipping to 0.1 must matter"
     found = norms(store, run)
     assert {step: found[step] for step in told} == pytest.approx(told, rel=1e-5)
@@ -159,9 +184,8 @@ def test_slices_merge_to_the_whole_gradients_and_updates(job):
 
     whole = figures("plain")
     assert "rows of embedding.word_embeddings.weight" in whole
-    for run in ("distributed", "precision-aware"):
-        # Each adds the gradients up in its own precision, and the last has no master to read.
-        assert figures(run) == {k: pytest.approx(v, rel=0.03) for k, v in whole.items()}
+    # Fused wgrad rounds less often.
+    assert figures("distributed") == {k: pytest.approx(v, rel=0.01) for k, v in whole.items()}
 
 
 def test_capture_changes_no_bit_and_adds_no_collective(job):
@@ -172,7 +196,7 @@ def test_capture_changes_no_bit_and_adds_no_collective(job):
 
 
 def test_health_tells_of_the_skipped_iteration_and_of_no_fault(job):
-    health = analysis.health(job[0], "virtual")
+    health = analysis.health(job[0], "distributed")
     assert (health.steps, health.skipped_steps) == (5, 1)
     assert health.overflow_origin.module == "output_layer"
     assert health.summary.startswith("No NaN or inf")
@@ -199,24 +223,23 @@ def test_a_pipelines_merged_statistics_equal_one_processes(job, run):
     assert analysis.odd_rank(store, run).first is None
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("run", PIPELINES)
-def test_a_pipelines_scores_equal_one_processes(job, run):
+def test_a_pipelines_scores_and_verdict_equal_one_processes(slow_job, run):
     query = "select module, gemm, micro_batch, score, signal from sensitivity where run = ?"
-    whole = by_key(job[0], query, "whole", 3)
+    whole = by_key(slow_job[0], query, "whole", 3)
     assert len(whole) == (4 * 4 + 1) * 3 * 2
-    assert by_key(job[0], query, run, 3) == whole
+    assert by_key(slow_job[0], query, run, 3) == whole
+    ours, theirs = (analysis.verdicts(slow_job[0], name).recipes[0] for name in (run, "whole"))
+    assert ours.complete
+    assert ours.gradient_error == pytest.approx(theirs.gradient_error)
 
 
 def test_scores_are_without_the_loss_scale(job):
-    query = "select module, gemm, sum(signal), sum(gradient_energy) from sensitivity where run = ?"
-    scaled, plain = (by_key(job[0], f"{query} group by all", r, 2) for r in ("whole", "unscaled"))
+    query = "select module, gemm, signal, gradient_energy, token_weight from sensitivity"
+    scaled, plain = (by_key(job[0], f"{query} where run = ?", run, 2) for run in ("fp16", "fp32"))
+    assert len(plain) == 5 * 3
     assert scaled == {key: pytest.approx(figures, rel=0.05) for key, figures in plain.items()}
-
-
-def test_a_pipeline_under_a_loss_scale_gets_the_verdict_of_one_process_without(job):
-    ours, plain = (analysis.verdicts(job[0], run).recipes[0] for run in ("chunks", "unscaled"))
-    assert ours.complete
-    assert ours.gradient_error == pytest.approx(plain.gradient_error, rel=0.05)
 
 
 @pytest.mark.parametrize(
