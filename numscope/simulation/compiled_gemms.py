@@ -38,8 +38,9 @@ def round_te_gemms(stack: ModuleStack, frame: Frame, issue: Issue) -> None:
         if gemm.position not in calls:
             layer, name, _, expert = gemm.weights[0]
             key = CallKey(layer.name, Product.LINEAR, name if expert is None else "weight")
-            x = gemm.b[0] if isinstance(gemm.b, list | tuple) else gemm.b
-            dtype = torch.float32 if _is_quantized(x) else getattr(x, "rowwise_data", x).dtype
+            x: Any = gemm.b[0] if isinstance(gemm.b, list | tuple) else gemm.b
+            x = x.rowwise_data if hasattr(x, "num_tensors") else x
+            dtype = torch.float32 if _is_quantized(gemm.b) else x.dtype
             calls[gemm.position] = issue(layer, key, dtype)
             calls[gemm.position].by_te = frame.multiplied = True
         call, options = calls[gemm.position], gemm.options
@@ -130,7 +131,7 @@ def _grouped(call: SimulatedCall, gemm: TeGemm) -> Any:
     options, outs = gemm.options, gemm.options["out"]
     if options.get("single_output"):
         outs = outs[0].split(list(options["m_splits"]))
-    biases = list(options["bias"]) if options.get("use_bias") else [None] * len(outs)
+    biases: list[Any] = list(options["bias"]) if options.get("use_bias") else [None] * len(outs)
     for index, (weight, a, b, out) in enumerate(
         zip(gemm.weights, gemm.a, gemm.b, outs, strict=True)
     ):

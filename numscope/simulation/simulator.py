@@ -88,7 +88,6 @@ class Simulator(StepListener, ModuleListener):
         self._review()
 
     def pass_began(self, layer: Layer, arguments: Sequence[Any]) -> None:
-        self._has_run = True
         self._training_passes += self.thread.training
         if self._training_passes == 2 and self._must_check_steps and not self.clock.by_hand:
             self._must_check_steps = False
@@ -106,12 +105,17 @@ class Simulator(StepListener, ModuleListener):
 
     def module_entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch_private.in_backward():
-            frame.at_exit.append(lambda _: check_finished(frame, self.choices, self.coverage, args))
+            frame.at_exit.append(lambda _: self._module_returned(frame, args))
         elif self.thread.replay:
             self.thread.replay.recomputes |= torch.is_grad_enabled()
         if runs_te_gemms(frame.layer):
             round_te_gemms(self.stack, frame, self._issue)
         frame.pushed_mode = self.stack.push_mode()
+
+    def _module_returned(self, frame: Frame, args: tuple[Any, ...]) -> None:
+        check_finished(frame, self.choices, self.coverage, args)
+        # Not as the pass begins, when a capture may yet renumber the step.
+        self._has_run |= frame.parent is None
 
     def _review(self) -> None:
         if self._has_run:

@@ -182,3 +182,12 @@ def test_a_parametrized_weight_is_rounded_once_it_is_made(kind, warnings_of):
         found = layer(x)
     assert_same_but_for_order([found], [mxfp4(x.detach()) @ mxfp4(layer.weight.detach()).T])
     assert warnings_of() == ""
+
+
+def test_a_step_that_is_renumbered_as_its_pass_begins_warns_of_nothing(warnings_of):
+    model = mlp()
+    with numscope.simulate(model, "fp8") as simulation:
+        state = {"step": 7, "histories": {}}
+        model.register_forward_pre_hook(lambda *_: simulation.load_state_dict(state))
+        model(inputs(0))
+    assert warnings_of() == ""
