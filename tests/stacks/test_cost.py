@@ -1,6 +1,6 @@
 """A run with model parallelism costs and plans as the same model does in one process."""
 
-import dataclasses
+import functools
 from collections import Counter
 
 import pytest
@@ -26,7 +26,7 @@ SP, PP = TP | {"sequence_parallel": True}, {"pipeline_model_parallel_size": 2}
 @on_stack
 def captured(store, **config):
     """Returns the count of this rank's parameters."""
-    loop = Loop(build=chunks_of_gpt, **config)
+    loop = Loop(build=chunks_of_gpt, micro_batches=2 if PP.keys() <= config.keys() else 1, **config)
     with capture.attach(loop.model, store, **SETTINGS):
         loop.step()
     return sum(p.numel() for chunk in loop.chunks for p in chunk.parameters())
@@ -58,20 +58,20 @@ def llama_on_a_mesh(store, cut):
         optimizer.step()
 
 
+@functools.cache
+def answers(folder):
+    """The cost of one layout, and each GEMM's share of a plan's FLOPs."""
+    store, shares = numscope.open(folder), Counter()
+    for choice in analysis.plan(
+        store, recipes="none,te_block", low_share=0.5, attention=True
+    ).choices:
+        shares[any_expert_glob(choice.module), choice.product, choice.gemm] += choice.flops_share
+    return analysis.estimate_cost(store, "te_block", tp=2, pp=2, zero=1), shares
+
+
 def assert_same_answers(folder, alone):
-    def cost(store):
-        found = analysis.estimate_cost(numscope.open(store), "te_block", tp=2, pp=2, zero=1)
-        return dataclasses.asdict(found)
-
-    def shares(store):
-        options = {"recipes": "none,te_block", "low_share": 0.5, "attention": True}
-        found = Counter()
-        for choice in analysis.plan(numscope.open(store), **options).choices:
-            found[any_expert_glob(choice.module), choice.product, choice.gemm] += choice.flops_share
-        return found
-
-    assert cost(folder) == cost(alone)
-    assert shares(folder) == pytest.approx(shares(alone), rel=1e-9)
+    assert answers(folder)[0] == answers(alone)[0]
+    assert answers(folder)[1] == pytest.approx(answers(alone)[1], rel=1e-9)
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def in_one_process(tmp_path_factory):
         if model not in stores:
             stores[model] = tmp_path_factory.mktemp(model)
             parameters = captured(stores[model], **MODELS[model])
-            assert analysis.estimate_cost(numscope.open(stores[model])).parameters == parameters
+            assert answers(stores[model])[0].parameters == parameters
         return stores[model]
 
     return store_of
@@ -97,7 +97,7 @@ def thorough(*case):
     [
         ("moe", SP),
         ("moe", EP),
-        ("moe", PP),
+        thorough("moe", PP),
         thorough("moe", SP | EP | {"expert_tensor_parallel_size": 1}),
         thorough("moe", SP | {"expert_tensor_parallel_size": 1}),
         thorough("ungrouped", EP),

@@ -1,6 +1,5 @@
 """Megatron and TransformerEngine train under each export as `simulate` does, or stop."""
 
-import functools
 import importlib.metadata
 import itertools
 
@@ -14,13 +13,16 @@ from numscope.schema.naming import MEGATRON_DENSE_LINEARS
 from tests.analysis.planning.scored import write_scores
 from tests.stacks.under_exports import (
     Export,
-    error_of,
+    errors_of,
     linear_without,
     megatron,
     on_two_ranks,
+    three_ways,
     transformer_layers,
+    with_op_fuser,
 )
 
+BEFORE_0_20 = int(importlib.metadata.version("megatron-core").split(".")[1]) < 20
 GEMMS = ("fprop", "dgrad", "wgrad")
 BLOCK, MX, E4M3, E5M2 = "Float8BlockwiseQ E4M3", "MXFP8 E4M3", "Float8 E4M3", "Float8 E5M2"
 KINDS = {
@@ -61,13 +63,14 @@ def exported(store, plan, target, file):
     return Export(file, analysis.export_plan(store, plan=plan, **options))
 
 
-@functools.cache
-def plain(train, **config):
-    return train(**config)
+def thorough(*case):
+    return pytest.param(*case, marks=pytest.mark.thorough)
 
 
-def assert_follows(trained, simulated, unrounded):
-    """It is far closer to the simulation than rounding has moved it."""
+def assert_trains_as_planned(rounded, train, export, plan, **options):
+    """It rounds these GEMMs, and is far closer to the simulation than rounding has moved it."""
+    trained, simulated, unrounded = three_ways(train, export, plan, **options)
+    assert trained.rounded == rounded
     moved = (trained.update - unrounded.update).norm()
     assert moved > 0.01 * unrounded.update.norm()
     # A last bit of a scale can turn a rounding, and Adam makes much of small gradients.
@@ -98,51 +101,45 @@ def stack(tmp_path_factory):
 @pytest.mark.parametrize(
     ("target", "file", "layers", "flags"),
     [
-        ("megatron", "mixed.py", MIXED, True),
-        ("megatron", "without_flags.py", MIXED, False),
-        ("te", "block.yaml", second_block("te_block"), True),
-        ("te", "mxfp8.py", second_block("te_mxfp8"), True),
+        ("megatron", "mixed.py", MIXED, False),
         ("te", "delayed.py", second_block("te_delayed"), True),
+        thorough("megatron", "mixed.py", MIXED, True),
+        thorough("te", "block.yaml", second_block("te_block"), True),
+        thorough("te", "mxfp8.py", second_block("te_mxfp8"), True),
     ],
 )
 def test_megatron_rounds_the_planned_gemms_and_follows_simulate(gpt, target, file, layers, flags):
-    trained = megatron(exported(gpt, {"layers": layers}, target, file), flags=flags)
-    assert trained.rounded == planned(layers)
-    assert_follows(trained, megatron(plan={"layers": layers}), plain(megatron))
+    export = exported(gpt, plan := {"layers": layers}, target, file)
+    assert_trains_as_planned(planned(layers), megatron, export, plan, flags=flags)
 
 
-def test_megatrons_yaml_follows_simulate_or_stops(gpt):
-    export = exported(gpt, {"layers": MIXED}, "megatron", "mixed.yaml")
-    if int(importlib.metadata.version("megatron-core").split(".")[1]) < 20:
-        assert "Field 'inherit_model_init_context' not valid" in error_of(megatron, export)
-        # With the flags, which the key cannot enforce, the rest of the file works here too.
-        export = export._replace(
-            text=export.text.replace(", inherit_model_init_context: false", "")
-        )
-    trained = megatron(export)
-    assert trained.rounded == planned(MIXED)
-    assert_follows(trained, megatron(plan={"layers": MIXED}), plain(megatron))
+def test_megatrons_yaml_follows_simulate(gpt):
+    export = exported(gpt, plan := {"layers": MIXED}, "megatron", "mixed.yaml")
+    if BEFORE_0_20:
+        # This key keeps the version out. With the flags, the rest of the file works in it too.
+        text = export.text.replace(", inherit_model_init_context: false", "")
+        export = export._replace(text=text)
+    assert_trains_as_planned(planned(MIXED), megatron, export, plan)
 
 
 @pytest.mark.parametrize(
     ("target", "file", "grouped"),
     [
         ("megatron", "a.py", True),
-        ("megatron", "a.py", False),
-        ("te", "a.yaml", True),
-        ("te", "a.yaml", False),
+        thorough("megatron", "a.py", False),
+        thorough("te", "a.yaml", True),
+        thorough("te", "a.yaml", False),
     ],
 )
 def test_experts_are_rounded_whether_grouped_or_not(moe, target, file, grouped):
     config = EXPERTS | {"moe_grouped_gemm": grouped}
-    trained = megatron(exported(moe, ONE_EXPERT_LAYER, target, file), **config)
+    export = exported(moe, ONE_EXPERT_LAYER, target, file)
     names = [""] if grouped else ["local_experts.0.", "local_experts.1."]
     layers = {f"decoder.layers.1.mlp.experts.{name}linear_fc1": "te_block" for name in names}
-    assert trained.rounded == planned(layers)
-    assert_follows(trained, megatron(plan=ONE_EXPERT_LAYER, **config), plain(megatron, **config))
+    assert_trains_as_planned(planned(layers), megatron, export, ONE_EXPERT_LAYER, **config)
 
 
-@pytest.mark.parametrize(("target", "file"), [("megatron", "a.py"), ("te", "a.yaml")])
+@pytest.mark.parametrize(("target", "file"), [("megatron", "a.py"), thorough("te", "a.yaml")])
 def test_each_chunk_of_a_virtual_pipeline_gets_the_plan_of_its_global_layers(gpt, target, file):
     layers = {f"decoder.layers.{i}.{MEGATRON_DENSE_LINEARS[i]}": "te_block" for i in (1, 2, 3)}
     config = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
@@ -156,46 +153,59 @@ def test_each_chunk_of_a_virtual_pipeline_gets_the_plan_of_its_global_layers(gpt
     ("file", "options"),
     [
         ("a.yaml", {}),
-        ("a.py", {"numbers": (None, None)}),
-        ("a.py", {"container": nn.Sequential}),
+        thorough("a.py", {"numbers": (None, None)}),
+        thorough("a.py", {"container": nn.Sequential}),
     ],
 )
 def test_a_plan_for_transformer_layer_1_hits_layer_1(stack, file, options):
-    plan = {"layers": IN_A_LAYER}
-    trained = transformer_layers(exported(stack, plan, "te", file), **options)
-    expected = planned(dict.fromkeys(IN_A_LAYER, "te_block"))
-    del expected["layers.1.self_attention.layernorm_qkv fprop"]
-    assert trained.rounded == expected
-    assert_follows(trained, transformer_layers(plan=plan), plain(transformer_layers))
+    export = exported(stack, plan := {"layers": IN_A_LAYER}, "te", file)
+    rounded = planned(dict.fromkeys(IN_A_LAYER, "te_block"))
+    del rounded["layers.1.self_attention.layernorm_qkv fprop"]
+    assert_trains_as_planned(rounded, transformer_layers, export, plan, **options)
+
+
+@pytest.fixture(scope="module")
+def errors(gpt, moe, stack):
+    def of_gpt(target, file, recipe="fp8"):
+        return megatron, exported(gpt, {"layers": second_block(recipe)}, target, file)
+
+    experts = megatron, exported(moe, ONE_EXPERT_LAYER, "megatron", "a.py")
+    layers = transformer_layers, exported(stack, {"layers": IN_A_LAYER}, "te", "a.yaml")
+    cases = {
+        "another model": (*of_gpt("megatron", "a.py"), {"num_layers": 1}),
+        "stored in fp8": (*of_gpt("megatron", "a.py"), {"fp8_param": True}),
+        "megatron's yaml": (*of_gpt("megatron", "a.yaml"), {}),
+        "op fuser": (with_op_fuser, of_gpt("megatron", "a.py")[1], {}),
+        "unpadded experts": (*experts, {"flags": False, **EXPERTS}),
+        "no names": (*of_gpt("te", "a.yaml"), {"skip": "After"}),
+        "no autocast": (*of_gpt("te", "a.py"), {"flags": False}),
+        "a short history": (*of_gpt("te", "a.py", "te_delayed"), {"fp8_amax_history_len": 1}),
+        "unnumbered": (*layers, {"numbers": (None, None)}),
+        "sequential": (*layers, {"container": nn.Sequential}),
+    }
+    return errors_of(cases)
 
 
 @pytest.mark.parametrize(
-    ("target", "file", "recipe", "options", "words"),
+    ("case", "words"),
     [
-        ("megatron", "a.py", "fp8", {"num_layers": 1}, "which this model lacks"),
-        ("te", "a.yaml", "fp8", {"skip": "After"}, "cannot tell which layer this is"),
-        ("te", "a.py", "fp8", {"flags": False}, "runs under no autocast"),
-        ("te", "a.py", "te_delayed", {"fp8_amax_history_len": 1}, "--fp8-amax-history-len 1024"),
+        ("another model", "which this model lacks"),
+        ("stored in fp8", "Turn off --fp8-param-gather"),
+        ("megatron's yaml", "'inherit_model_init_context' not valid" if BEFORE_0_20 else "trained"),
+        ("op fuser", "turn off the op fuser"),
+        ("unpadded experts", "Train with --fp8-format e4m3 --fp8-recipe blockwise"),
+        ("no names", "cannot tell which layer this is"),
+        ("no autocast", "runs under no autocast"),
+        ("a short history", "--fp8-amax-history-len 1024 --fp8-amax-compute-algo max"),
+        ("unnumbered", "cannot tell which layer this is"),
+        ("sequential", "cannot tell which layer this is"),
     ],
 )
-def test_training_that_would_differ_from_the_plan_stops(gpt, target, file, recipe, options, words):
-    export = exported(gpt, {"layers": second_block(recipe)}, target, file)
-    assert words in error_of(megatron, export, **options)
+def test_training_that_would_differ_from_the_plan_stops(errors, case, words):
+    assert words in errors[case]
 
 
-def test_experts_that_megatron_would_not_pad_stop_training(moe):
-    export = exported(moe, ONE_EXPERT_LAYER, "megatron", "a.py")
-    error = error_of(megatron, export, flags=False, **EXPERTS)
-    assert "Train with --fp8-format e4m3 --fp8-recipe blockwise" in error
-
-
-@pytest.mark.parametrize("options", [{"numbers": (None, None)}, {"container": nn.Sequential}])
-def test_tes_yaml_stops_if_blocks_are_numbered_otherwise(stack, options):
-    export = exported(stack, {"layers": IN_A_LAYER}, "te", "a.yaml")
-    assert "cannot tell which layer this is" in error_of(transformer_layers, export, **options)
-
-
-@pytest.mark.parametrize("recipe", ["mxfp8", "te_block", "te_current"])
+@pytest.mark.parametrize("recipe", ["te_block", "te_current", thorough("mxfp8")])
 def test_a_mix_of_gemms_is_exported_exactly_if_te_can_train_it(gpt, recipe):
     mixes = [*itertools.combinations(GEMMS, 1), *itertools.combinations(GEMMS, 2)]
     for off, found in zip(mixes, linear_without(TARGETS["te"].recipes[recipe], mixes), strict=True):

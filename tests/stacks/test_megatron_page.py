@@ -29,8 +29,8 @@ pretrain()
 """
 
 
-@pytest.mark.parametrize("simulates", [False, pytest.param(True, marks=pytest.mark.thorough)])
-def test_the_page_leads_to_training_under_the_plan(simulates, tmp_path, monkeypatch):
+@pytest.mark.thorough
+def test_the_page_leads_to_training_under_the_plan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "pretrain_gpt.py").write_text(SCRIPT)
     printed, trained = {}, []
@@ -43,18 +43,17 @@ def test_the_page_leads_to_training_under_the_plan(simulates, tmp_path, monkeypa
             program, *words = shlex.split(line.replace("$ARGS", ARGS))
             if program == "numscope":
                 printed[words[0]] = numscope(*words)[0]
-            elif simulates or "--simulate" not in words:
+            else:
                 stack_python(*(word for word in words[2:] if word != "--"), cwd=tmp_path, ranks=2)
                 trained.append(
                     [ast.literal_eval(f.read_text()) for f in sorted(tmp_path.glob("rank?"))]
                 )
 
-    captured, (first, last) = trained[0], trained[-1]
+    captured, simulated, (first, last) = trained
     assert captured == [], "The capture ends the job before its fourth iteration."
     assert " ".join(words[-6:]) in printed["plan"]
     layers = yaml.safe_load((tmp_path / "plan.yaml").read_text())["layers"]
     low = [f"{name} {g}" for name, own in layers.items() for g in own if own[g] == "te_block"]
     assert 0 < len(low) < 3 * 8
     assert sorted(first[0] + last[0]) == sorted(low)
-    if simulates:
-        assert last[1] == pytest.approx(trained[1][1][1], rel=1e-5)
+    assert last[1] == pytest.approx(simulated[1][1], rel=1e-5)

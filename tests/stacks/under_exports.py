@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import shlex
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
@@ -24,6 +26,7 @@ class Export(NamedTuple):
 
     def save(self):
         Path(self.file).write_text(self.text)
+        sys.dont_write_bytecode = True
         importlib.invalidate_caches()
         sys.modules.pop(Path(self.file).stem, None)
         sys.path.insert(0, ".")
@@ -174,6 +177,15 @@ def transformer_layers(export=None, plan=None, container=nn.ModuleList, numbers=
     return Trained(rounded, losses, _weights([model]) - before)
 
 
+def with_op_fuser(export):
+    from megatron.core.models.gpt import gpt_layer_specs
+
+    name = "get_gpt_layer_with_transformer_engine_spec"
+    fused = functools.partial(getattr(gpt_layer_specs, name), use_te_op_fuser=True)
+    with mock.patch.object(gpt_layer_specs, name, fused):
+        return megatron(export)
+
+
 @on_stack
 def linear_without(recipe, mixes):
     """For each set of GEMMs that debug mode leaves out: the quantized GEMMs, or the error."""
@@ -201,9 +213,28 @@ def linear_without(recipe, mixes):
 
 
 @on_stack
-def error_of(function, *args, **options):
-    try:
-        function(*args, **options)
-    except (ValueError, RuntimeError) as error:
-        return str(error)
-    return "It trained."
+def three_ways(train, export, plan, **options):
+    """Train under the export, under `simulate` and with neither. One process is quicker."""
+    config = {key: value for key, value in options.items() if key != "flags"}
+    unrounded, simulated = train(**config), train(plan=plan, **config)
+    return train(export, **options), simulated, unrounded
+
+
+@on_stack
+def errors_of(cases):
+    """For each name, the error of `train(export, **options)`."""
+    from megatron.core.models.gpt import GPTModel
+    from nvdlfw_inspect import api
+    from transformer_engine.debug.pytorch.debug_state import TEDebugState
+
+    errors, build = {}, GPTModel.__init__
+    for name, (train, export, options) in cases.items():
+        TEDebugState._reset()
+        try:
+            train(export, **options)
+            errors[name] = "It trained."
+        except (ValueError, RuntimeError) as error:
+            errors[name] = str(error)
+        GPTModel.__init__ = build
+        api.end_debug()
+    return errors

@@ -197,7 +197,8 @@ def test_training_under_torchao_follows_simulate(megatron, recipe, tmp_path, mon
         return NamedLikeMegatron(bias=dtype == torch.float32).to(dtype)
 
     exec("\n".join(lines), names := {"model": build()})
-    del sys.modules["torchao_plan"]
+    with pytest.raises(ValueError, match="already"):
+        sys.modules.pop("torchao_plan").apply(names["model"])
     for layer in names["model"].modules():
         if config := getattr(getattr(layer, "weight", None), "config", None):
             config.kernel_preference = type(config.kernel_preference).EMULATED
