@@ -7,13 +7,16 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import numscope
 from benchmarks.capture import peak_allocated
 from numscope import capture
+from numscope.analysis.cost.estimate import estimate_cost
 from numscope.analysis.precision.scores.gemms import read_scores
 from numscope.capture.taps import rearranged
 from numscope.store.read.store import open_run
+from numscope.errors import InputError
 from numscope.tracing.gemms.layouts import Matrices
 from tests.capture.loops import (
     ATTENTION_ROLES,
@@ -153,6 +156,27 @@ def test_overlapping_patches_do_not_raise_the_peak_of_memory(monkeypatch):
 
     # All of one layer's patches would take nine times the input.
     assert peak(captured(model, recipes=["mxfp4"])) < peak(contextlib.nullcontext()) + 2 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    "name", ["einsum of experts", "einsum into heads", "conv2d, dilated, in groups"]
+)
+def test_plans_count_the_flops_that_torch_does_and_cost_does_or_refuses(name, tmp_path):
+    form = FORMS[name]
+    model = nn.Sequential(form.build())
+    optimizer = torch.optim.SGD(model.parameters())
+    with FlopCounterMode(display=False) as counter:
+        model(random(0, *form.x_shape))
+    with capture.attach(model, tmp_path, recipes=["bf16"], strict=True):
+        form.run(model)
+        optimizer.step()
+    store, flops = numscope.open(tmp_path), counter.get_total_flops()
+    assert [gemm.flops for gemm in read_scores(open_run(store))[0]] == 3 * [flops]
+    if name == "einsum of experts":
+        assert estimate_cost(store).stages[0].flops["gemms"] == 3 * flops
+    else:
+        with pytest.raises(InputError, match="0 is a convolution, or has another weight"):
+            estimate_cost(store)
 
 
 def by_matmul(query, key, value):
