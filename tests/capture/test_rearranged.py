@@ -15,8 +15,8 @@ from numscope import capture
 from numscope.analysis.cost.estimate import estimate_cost
 from numscope.analysis.precision.scores.gemms import read_scores
 from numscope.capture.taps import rearranged
-from numscope.store.read.store import open_run
 from numscope.errors import InputError
+from numscope.store.read.store import open_run
 from numscope.tracing.gemms.layouts import Matrices
 from tests.capture.loops import (
     ATTENTION_ROLES,
