@@ -55,7 +55,13 @@ def test_a_commands_page_explains_every_option(command, page, heading):
 
 def test_options_in_the_text_exist():
     declared = {n for c in pages.commands().values() for own in pages.options_of(c) for n in own}
-    others = {"--help", "--version", "--te-precision-config-file"}
+    others = {"--help", "--version"}
+    # Megatron's.
+    others |= {
+        f"--fp{bits}-{end}" for bits in (4, 8) for end in ("format", "recipe", "param-gather")
+    }
+    others |= {"--te-precision-config-file", "--first-last-layers-bf16"}
+    others |= {"--use-transformer-engine-op-fuser"}
     spans = (span for page in PAGES for span in re.findall(r"`([^`]+)`", prose_of(page)))
     ours = (span for span in spans if re.match(r"--|(numscope )?[a-z]+ (--|-o )|numscope ", span))
     ours = (span for span in ours if not span.startswith(("pip", "curl", "pytest", "docker")))
