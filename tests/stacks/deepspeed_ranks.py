@@ -29,6 +29,7 @@ SETTINGS |= {"roles": ["grad_output", "param_grad", "param_state"], "sensitivity
 LOSS_FACTORS = (1, 1e9, 1, 1, 1)
 BF16 = {"fp16": {"enabled": False}, "bf16": {"enabled": True}}
 CONFIGS = {
+    "unsharded": {"stage": 0},
     "zero1": {"stage": 1},
     "zero2": {"stage": 2, "round_robin_gradients": True},
     "zero3": {"stage": 3, "sub_group_size": 400},

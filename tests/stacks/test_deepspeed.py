@@ -117,6 +117,14 @@ def test_slices_are_not_taken_for_copies_that_differ(job):
     assert analysis.odd_rank(job[0], "zero2").first is None
 
 
+def test_without_zero_the_scale_is_the_one_that_the_loss_really_has(job):
+    query = """select max(amax / loss_scale) from tensors
+        where run = ? and step = 0 and module = 'value' and role = 'grad_output'"""
+    # The loss is a mean of 8 such outputs, in each of 2 micro-batches.
+    assert rows(job[0], query, "unsharded") == [(1 / 16,)]
+    assert norms(job[0], "unsharded")[0] == pytest.approx(norms(job[0], "zero2")[0], rel=1e-3)
+
+
 def test_offloaded_gradients_are_left_out_and_the_engines_norm_stands(job):
     store, results, _ = job
     told = {

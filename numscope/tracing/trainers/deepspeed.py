@@ -42,7 +42,11 @@ class DeepSpeed(Trainer):
     def loss_scale(self) -> torch.Tensor | None:
         if not self.owner.fp16_enabled():
             return None
-        self._scale = float(self.owner.optimizer.loss_scale)
+        optimizer = self.owner.optimizer
+        # An engine with `scale` multiplies the loss only for ZeRO's optimizers, though the others
+        # still keep a scale and divide by it.
+        is_applied = hasattr(optimizer, "scale_if_loss") or not hasattr(type(self.owner), "scale")
+        self._scale = float(optimizer.loss_scale) if is_applied else 1.0
         return torch.tensor(self._scale, device="cpu")
 
     @property
