@@ -131,7 +131,6 @@ def test_scores_equal_those_of_plain_layers():
     assert scores(sink) == pytest.approx(scores(plain), rel=1e-3, abs=0)
 
 
-@pytest.mark.thorough
 @on_stack
 def test_fp8s_own_rounding_is_not_taken_for_the_weights_move():
     expected = scores(probed(Loop(micro_batches=1)))

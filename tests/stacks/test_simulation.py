@@ -124,7 +124,6 @@ def test_experts_whose_sizes_are_on_the_device():
     torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-6)
 
 
-@pytest.mark.thorough
 @on_stack
 def test_a_delayed_wgrad_is_rounded():
     te, found = te_on_cpu.load(), []
@@ -211,7 +210,6 @@ def test_megatron_follows_its_own_mxfp8_to_the_bit():
     assert_equal(beside, train(Loop(), "mxfp8"))
 
 
-@pytest.mark.thorough
 @on_stack
 def test_megatron_is_unchanged_on_steps_that_round_nothing():
     found = train(Loop(fused_wgrad=True, **EXPERTS), {"default": "mxfp4", "steps": "2-"}, 2)
@@ -310,10 +308,7 @@ def one_process():
     "config",
     [
         {"tensor_model_parallel_size": 2, "sequence_parallel": True},
-        pytest.param(
-            {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2},
-            marks=pytest.mark.thorough,
-        ),
+        {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2},
         pytest.param({"tensor_model_parallel_size": 2}, marks=pytest.mark.thorough),
     ],
     ids=str,
