@@ -101,7 +101,8 @@ class OptimizerHooks:
         # The trainer that last updated the model, and all those that may.
         self.trainer: Trainer | None = None
         self._trainers: list[Trainer] = []
-        self._follower = Follower(*map(errors.guarded, (self._before_trainer, self._after_trainer)))
+        guarded = errors.guarded
+        self._follower = Follower(guarded(self._before_trainer), guarded(self._after_trainer))
         # The optimizers that have stepped within the trainer's update; those that have outside one.
         self._inside, self._outside = weakref.WeakSet[Optimizer](), weakref.WeakSet[Optimizer]()
         # Held while the end of an update is noted, so that another thread never sees half of that.

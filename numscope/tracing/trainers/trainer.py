@@ -92,10 +92,9 @@ class Trainer(ABC):
             return None
         if self._gradients is None:
             self._gradients = {id(owner): found for owner, found in self.list_gradients()}
-        own = self.slices.get(id(parameter))
-        return (
-            parameter.new_empty(0) if own and not own.numel else self._gradients.get(id(parameter))
-        )
+        if (own := self.slices.get(id(parameter))) and not own.numel:
+            return parameter.new_empty(0)
+        return self._gradients.get(id(parameter))
 
     @contextlib.contextmanager
     def _wrap_update(self) -> Iterator[None]:
