@@ -36,10 +36,14 @@ benchmarks: .venv/installed-for-tests
 gpu:
 	$(PYTHON) -m benchmarks.gpu
 	$(PYTHON) -m pytest -m "gpu or triton" $(GPU_WORKERS) $(GPU_TESTS) $(ARGS)
+	$(if $(HAS_TE),$(PYTHON) -m pytest $(TE_TESTS) $(ARGS))
 
 GPU_TESTS := tests/capture/test_on_gpu.py tests/kernels/test_backends_agree.py \
 	tests/kernels/test_element_formats.py tests/kernels/test_recipes.py \
 	tests/kernels/test_self_check.py tests/kernels/test_summaries.py
+# With a GPU and a real TransformerEngine, these run on its compiled extension.
+TE_TESTS := tests/stacks/test_te_layers.py tests/stacks/test_megatron_layers.py
+HAS_TE = $(shell $(PYTHON) -c "import transformer_engine; print(1)" 2>/dev/null)
 # Most of the time goes into building kernels, which processes can do side by side.
 GPU_WORKERS = $(shell $(PYTHON) -c "import xdist; print('-n 8')" 2>/dev/null)
 

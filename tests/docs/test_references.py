@@ -61,7 +61,8 @@ def test_options_in_the_text_exist():
         f"--fp{bits}-{end}" for bits in (4, 8) for end in ("format", "recipe", "param-gather")
     }
     others |= {"--te-precision-config-file", "--first-last-layers-bf16"}
-    others |= {"--use-transformer-engine-op-fuser"}
+    others |= {"--use-transformer-engine-op-fuser", "--tp-comm-overlap", "--save", "--train-iters"}
+    others |= {"--defer-embedding-wgrad-compute"}
     spans = (span for page in PAGES for span in re.findall(r"`([^`]+)`", prose_of(page)))
     ours = (span for span in spans if re.match(r"--|(numscope )?[a-z]+ (--|-o )|numscope ", span))
     ours = (span for span in ours if not span.startswith(("pip", "curl", "pytest", "docker")))
