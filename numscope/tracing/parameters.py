@@ -63,7 +63,11 @@ def list_parameters(layers: Iterable[Layer]) -> dict[int, ModelParameter]:
 
 def stored_values(parameter: torch.Tensor) -> torch.Tensor:
     """Return the parameter, or this rank's slice where ZeRO-3 has left the parameter empty."""
-    return getattr(parameter, "ds_tensor", parameter)
+    if (stored := getattr(parameter, "ds_tensor", None)) is None:
+        return parameter
+    # The last slices end in padding.
+    own = find_slice(parameter)
+    return stored if own is None else stored[: own.numel]
 
 
 def find_master(parameter: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ get_accelerator().is_fp16_supported = lambda: True
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 SETTINGS = {"every": 1, "watch": True, "strict": True, "recipes": [], "optimizer_state": True}
-SETTINGS |= {"roles": ["grad_output", "param_grad", "param_state"], "sensitivity": False}
+SETTINGS |= {"roles": ["grad_output", "param", "param_grad", "param_state"], "sensitivity": False}
 # The second step overflows, and the scale grows again as the last one ends.
 LOSS_FACTORS = (1, 1e9, 1, 1, 1)
 BF16 = {"fp16": {"enabled": False}, "bf16": {"enabled": True}}

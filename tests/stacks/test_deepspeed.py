@@ -85,6 +85,13 @@ def test_slices_merge_to_the_gradients_that_deepspeed_gathers(job, run):
 
 
 @pytest.mark.parametrize("run", STAGES)
+def test_parameters_have_no_padding(job, run):
+    query = "select name, numel from merged_tensors where run = ? and step = 0 and role = 'param'"
+    sizes = {name: x.numel() for name, x in job[1]["gradients"].items()}
+    assert dict(rows(job[0], query, run)) == sizes
+
+
+@pytest.mark.parametrize("run", STAGES)
 def test_updates_are_measured_on_the_master_weights(job, run):
     query = """select update_norm from merged_gradients
         where run = ? and step = 0 and name = 'lm_head.bias'"""
