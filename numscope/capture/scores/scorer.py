@@ -234,7 +234,7 @@ class Scorer:
                 "gradient": sum(own.gradient for own in each),
                 "random_output": sum(own.random_output for own in each),
                 "sketches": each[0].sketches() if is_linear else None,
-                "labelled": _count_labelled(call, each[0]) if is_last else batch.labelled,
+                "labelled": _count_labelled(call, each[0], weight) if is_last else batch.labelled,
                 "stiffness": each[0].stiffness() if is_last else None,
                 "scale": scale,
                 "change": change,
@@ -332,10 +332,14 @@ def _is_last(call: LayerCall, goes_on: bool) -> bool:
     return call.any_expert is None and (batch.labelled is None or is_chunk)
 
 
-def _count_labelled(call: LayerCall, energies: LayerEnergies) -> Tensor:
+def _count_labelled(call: LayerCall, energies: LayerEnergies, weight: Tensor) -> Tensor:
     """In the last layer, a token without a label has no gradient."""
     split = find_split(call.parameter)
-    batch, own = call.batch, energies.labelled(is_cut=split is not None and split.dim == 0)
+    is_cut = split is not None and split.dim == 0
+    if hasattr(call.parameter, "device_mesh"):
+        whole = call.parameter.shape
+        is_cut = len(weight) < whole[0] and weight.shape[1:] == whole[1:]
+    batch, own = call.batch, energies.labelled(is_cut)
     if batch.labelled is not None:
         own = torch.stack([own[0] + batch.labelled[0], own[1].maximum(batch.labelled[1])])
     batch.labelled, batch.labelled_by = own, call.layer

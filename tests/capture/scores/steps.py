@@ -6,7 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
 
 import numscope
 from numscope import capture
@@ -79,6 +84,9 @@ def on_this_rank():
                         cap.step()
             gradients.append(torch.cat([bits(p.grad) for p in model.parameters()]))
         assert all(torch.equal(own, gradients[0]) for own in gradients), kind
+    model = parallelize_module(classifier(), mesh, {"4": ColwiseParallel(use_local_output=False)})
+    with capture.attach(model, **SETTINGS, run="cut-head"), loss_parallel():
+        step(model)
     dist.destroy_process_group()
 
 

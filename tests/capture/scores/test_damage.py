@@ -81,6 +81,11 @@ def test_two_ranks_score_like_one_process_with_their_whole_batch(scored, ranks, 
     assert_alike(effects(ranks, run), scored("probed" in run, STEPS), 0.2)
 
 
+def test_a_cross_entropy_is_known_where_dtensor_cuts_the_vocabulary(ranks):
+    query = "select max(token_weight) from sensitivity where run = 'cut-head' group by rank"
+    assert rows(numscope.open(ranks), query) == [(pytest.approx(1 / 512, 0.05),)] * 2
+
+
 def test_a_model_that_talks_to_other_ranks_is_not_probed_and_says_so(ranks):
     query = "select distinct run, message from events order by 1"
     found = dict(rows(numscope.open(ranks), query))
