@@ -6,8 +6,10 @@ starts. What is known of a segment is cached until another arrives that shares a
 
 import bisect
 import collections
+import fnmatch
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +20,7 @@ import pyarrow as pa
 
 from numscope.analysis.engine.completeness import Completeness, completeness
 from numscope.analysis.engine.filters import (
+    ROOT,
     Filter,
     attempt_condition,
     bounds,
@@ -121,7 +124,9 @@ class Scope:
     @property
     def filter_notes(self) -> list[str]:
         matched = {word for _, known in self._covered for word in known["matched"]}
-        return [f"Nothing that is covered matches {w}." for w in self._words() if w not in matched]
+        unmatched = [word for word in self._words() if word not in matched]
+        notes = [f"Nothing that is covered matches {word}." for word in unmatched]
+        return notes + self._exclude_notes()
 
     @functools.cached_property
     def notes(self) -> list[str]:
@@ -217,6 +222,16 @@ class Scope:
         start = bisect.bisect_left(self._skipped, (part.attempt, part.first_step))
         return self._skipped[start : bisect.bisect(self._skipped, (part.attempt, part.last_step))]
 
+    def _exclude_notes(self) -> list[str]:
+        names = _module_names(self.run) if self.where.exclude else frozenset[str]()
+        globs = (glob for glob in items(self.where, "exclude") if glob != ROOT)
+        idle = (g for g in globs if g not in names and not fnmatch.filter(names, g))
+        return [
+            f"The exclude pattern {glob!r} matches no module of the run, so it leaves nothing "
+            f"out.{did_you_mean(glob, names) or ' Patterns match whole names.'}"
+            for glob in itertools.islice(idle, 3)
+        ]
+
     def _words(self) -> dict[str, str]:
         found = conditions(self.where)
         named = [name for name in (*_WORDS, "tensor_ids") if len(found.get(name, ())) > 1]
@@ -284,6 +299,12 @@ def open_tensor_run(store: Store, name: str | None, tensor_ids: Sequence[int]) -
     if name is None and tensor_ids:
         name = find_tensor(store.files, tensor_ids[0])[1]["run"]
     return RunReader.open(store.files, name)
+
+
+@memoized("tensors")
+def _module_names(run: RunReader) -> frozenset[str]:
+    query = "SELECT DISTINCT module FROM tensors UNION SELECT DISTINCT module FROM missed"
+    return frozenset(filter(None, run.sql(query)["module"].to_pylist()))
 
 
 @memoized("tensors")

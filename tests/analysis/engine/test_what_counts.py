@@ -353,3 +353,13 @@ def test_what_capture_knew_of_an_operand_goes_before_the_guess(tmp_path, is_oper
     store = stored(tmp_path, record_of(half(1)), record_of(half(1), module="asked", **site))
     assert ("asked" in {r.module for r in analysis.overflow(store, recipes="fp8").rows}) == covered
     assert ("asked" in {row.module for row in analysis.scaling(store).rows}) == covered
+
+
+def test_an_exclude_pattern_that_matches_no_module_is_named(tmp_path):
+    store = stored(tmp_path, *(record_of(half(1), module=name) for name in ("a.up", "b", "head")))
+    result = analysis.distribution(store, where=Filter(exclude=["*.up", "haed", "b"]))
+    assert [row.module for row in result.rows] == ["head"]
+    assert result.notes == (
+        "The exclude pattern 'haed' matches no module of the run, so it leaves nothing out. "
+        "Did you mean 'head'?",
+    )
