@@ -34,6 +34,7 @@ from numscope.tracing.optimizers import last_updated, parameter_ids, update_coun
 from numscope.tracing.sharding import holds_whole
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack
 from numscope.tracing.tensors import is_wrapper, local, scalar_copy
+from numscope.tracing.trainers.hugging_face import ranks_counted_together
 from numscope.tracing.trainers.megatron import Megatron, mean_token_loss
 
 if TYPE_CHECKING:
@@ -255,7 +256,8 @@ class Monitor(StepListener, ModuleListener):
         if len(losses) == 1 and losses[0].is_floating_point():
             self._report.model_losses.append(self._keep(losses[0]))
             # Transformers' Trainer has each micro-batch divide by the tokens of them all.
-            self._report.losses_add_up = kwargs.get("num_items_in_batch") is not None
+            if kwargs.get("num_items_in_batch") is not None:
+                self._report.ranks_in_loss = ranks_counted_together()
 
     def _before_clipping(self, clipped: Sequence[torch.Tensor] | None) -> None:
         if gradients := self._report.gradients:

@@ -32,8 +32,8 @@ class StepReport:
     trainer_norm: int | None = None
     logged_losses: list[int] = field(default_factory=list)
     model_losses: list[int] = field(default_factory=list)
-    # Whether the micro-batches' losses are terms of a sum already.
-    losses_add_up: bool = False
+    # If the micro-batches' losses are terms of a sum already, the ranks that the sum runs over.
+    ranks_in_loss: int = 0
     updated: bool = False
 
     def send(self) -> None:
@@ -58,7 +58,7 @@ class StepReport:
         if self.trainer_norm is not None and values[self.trainer_norm] > 0:
             scalars["grad_norm"] = float(values[self.trainer_norm])
         if (loss := _mean(values[self.model_losses])) is not None:
-            scalars["loss"] = loss * (len(self.model_losses) if self.losses_add_up else 1)
+            scalars["loss"] = loss * (len(self.model_losses) * self.ranks_in_loss or 1)
         return scalars
 
     def logged_loss(self, values: np.ndarray) -> float | None:

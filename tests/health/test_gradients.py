@@ -239,3 +239,17 @@ def test_the_trainers_filtered_loss_does_not_replace_each_steps_own(tmp_path):
     Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()
     assert str(series(sink, "loss")) == "[nan, nan, nan, nan]"
     assert (len(series(sink, "grad_norm")), series(sink, "trainer_loss")) == (4, [0, 0])
+
+
+def test_the_loss_is_the_trainers_where_it_counts_all_ranks_tokens(tmp_path, monkeypatch):
+    from transformers import Trainer, TrainingArguments
+
+    data = [{"input_ids": row, "labels": row} for row in tokens(0, rows=32)]
+    options = {"use_cpu": True, "save_strategy": "no", "report_to": [], "logging_steps": 1}
+    arguments = TrainingArguments(tmp_path, max_steps=1, gradient_accumulation_steps=2, **options)
+    arguments.average_tokens_across_devices, sink = True, capture.MemorySink()
+    callback = capture.TrainerCallback(store=sink, watch=True, recipes=[])
+    trainer = Trainer(tiny("llama"), arguments, train_dataset=data, callbacks=[callback])
+    monkeypatch.setattr(type(trainer.accelerator), "num_processes", 2)
+    trainer.train()
+    assert series(sink, "loss") == pytest.approx([trainer.state.log_history[0]["loss"]], 1e-4)
