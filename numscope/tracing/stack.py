@@ -49,6 +49,8 @@ class Frame:
     since: int = field(default_factory=torch_private.next_sequence_number)
     # In a replayed graph, the parameter that each stand-in tensor is for.
     originals: dict[int, torch.Tensor] = field(default_factory=dict)
+    # There, the products inside an autograd.Function that is now running.
+    unhooked: list[Any] = field(default_factory=list)
     # What `gemms` remembers until the module returns.
     scores: list[Any] = field(default_factory=list)
     softmaxed: Any = None

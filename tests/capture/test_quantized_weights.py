@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import numscope
+from numscope import capture
 from tests.capture.loops import LINEAR_ROLES, captured, value
 from tests.products import random
 
@@ -174,3 +175,50 @@ def test_scores_let_a_checkpoint_free_the_dequantized_weight():
         assert made[0]() is None
         output.square().sum().backward()
     assert [row.gemm for row in sink.sensitivity if row.score] == ["fprop", "dgrad"]
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, x, factor):
+        ctx.save_for_backward(weight, x)
+        ctx.factor, y = factor, x @ weight.T
+        return y if factor == 1 else y * factor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (weight, x), gradient = ctx.saved_tensors, gradient * ctx.factor
+        return gradient.T @ x, gradient @ weight, None
+
+
+class InFunction(nn.Linear):
+    factor = 1
+
+    def forward(self, x):
+        return Product.apply(self.weight, x, self.factor)
+
+
+def run_compiled(layer):
+    torch.compiler.reset()
+    layer = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    x = torch.randn(8, 64, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    with capture.attach(layer, sink := capture.MemorySink(), raw=True, recipes=["fp8"]):
+        (y := layer(x)).backward(y.detach())
+    return sink, x, y
+
+
+@pytest.mark.parametrize("build", [lambda: torchao_nf4(True), lambda: InFunction(64, 32)])
+def test_a_compiled_function_has_its_gradients(build):
+    sink, x, y = run_compiled(layer := build())
+    assert not sink.missed
+    assert torch.equal(value(sink, "", "grad_output"), y)
+    assert torch.equal(value(sink, "", "grad_input"), x.grad)
+    assert {score.gemm for score in sink.sensitivity} >= {"fprop", "dgrad"}
+    if layer.weight.requires_grad:
+        assert torch.equal(value(sink, "", "grad_weight"), layer.weight.grad)
+
+
+def test_a_compiled_function_that_changes_its_product_is_missed():
+    layer = InFunction(64, 32)
+    layer.factor = 2
+    missed = {miss.role for miss in run_compiled(layer)[0].missed}
+    assert missed == {"grad_output", "grad_input", "grad_weight"}

@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from numscope.capture.compiled.hidden import is_hidden_product, tap_replayed_product
+from numscope.capture.compiled.hidden import (
+    hook_replayed_function,
+    is_hidden_product,
+    tap_replayed_product,
+)
 from numscope.capture.passes import CapturedPasses
 from numscope.tracing import torch_private
 from numscope.tracing.layers import Layer
@@ -147,10 +151,18 @@ class _Interpreter(fx.Interpreter):
         if n.op.startswith("call"):
             self._scopes.enter(n)
         passes, since = self._scopes.passes, torch_private.next_sequence_number()
-        frame, result = passes.stack.thread.frame, super().run_node(n)
-        if frame and is_hidden_product(n, frame):
-            args = self.fetch_args_kwargs_from_env(n)[0]
+        thread, frame = passes.stack.thread, passes.stack.thread.frame
+        if frame is None:
+            return super().run_node(n)
+        if is_hidden := is_hidden_product(n, frame):
+            # What it multiplies inside is rounded already.
+            thread.frame = None
+        result = super().run_node(n)
+        if is_hidden:
+            thread.frame, args = frame, self.fetch_args_kwargs_from_env(n)[0]
             tap_replayed_product(passes.recorder, frame, n, args, result, since)
+        elif frame.unhooked:
+            hook_replayed_function(frame, self.fetch_args_kwargs_from_env(n)[0], result, since)
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

@@ -36,10 +36,14 @@ def tap_linear(
         # Whatever the op, its node multiplied by input × output features.
         tap.record("grad_weight", of_matrix, OperandView(transposed=True))
 
+    is_hidden = (layer.is_linear or found.weight.is_quantized) and frame.in_own_function
     if is_wrapper(local(matrix)):
         # A quantized weight multiplies in its own way, so the op's inner nodes are not the GEMM's.
         hook_boundary(tap, output, since, gradient_edge(x), matrix, found.transposed)
-    elif (layer.is_linear or found.weight.is_quantized) and frame.in_own_function:
+    elif is_hidden and frame.originals:
+        # In a replayed graph the Function has lost its name, and no module returns.
+        frame.unhooked.append((tap, x, output))
+    elif is_hidden:
         # Without an adapter, any Function but those of `ZERO3` is reported as unknown.
         adapter = layer.adapter if isinstance(layer.adapter, LinearAdapter) else ZERO3
         shape = output_shape[-1], x_shape[-1]

@@ -16,13 +16,13 @@ FLOAT8 = {
 KINDS = FLOAT8 | {"mx": ["mxfp8"], "mx_floor": ["mxfp8:rule=floor"], "wrapped": ["fp8_rowwise"]}
 
 
-def build(kind):
+def build(kind, bias=False):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     from torchao.prototype.moe_training import config, mxfp8_linear
     from torchao.quantization import quantize_
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 32, bias=False)).bfloat16()
+    model = nn.Sequential(nn.Linear(64, 32, bias=bias)).bfloat16()
     if kind in FLOAT8:
         settings = dataclasses.replace(Float8LinearConfig.from_recipe_name(kind), emulate=True)
         return convert_to_float8_training(model, config=settings)
@@ -30,7 +30,7 @@ def build(kind):
     if kind == "mx_floor":
         floor = type(mx.scale_calculation_mode).FLOOR
         options = {"kernel_preference": mx.kernel_preference, "scale_calculation_mode": floor}
-        return nn.Sequential(mxfp8_linear.MXFP8Linear(64, 32, bias=False, **options).bfloat16())
+        return nn.Sequential(mxfp8_linear.MXFP8Linear(64, 32, bias=bias, **options).bfloat16())
     # As our export does.
     quantize_(model, mx if kind == "mx" else config.Float8TrainingOpConfig())
     return model
@@ -107,14 +107,15 @@ class Block(nn.Module):
         return self.inner(x).relu()
 
 
-@pytest.mark.parametrize("kind", ["tensorwise", "mx", "mx_floor"])
+@pytest.mark.parametrize("kind", ["tensorwise", "mx", "mx_floor", "bare mx"])
 def test_a_compiled_layer_gives_the_records_of_an_eager_one(kind):
     found = []
     for compiled in (False, True):
-        model = Block(build(kind))
+        # Of a bare container, only the weight's own `__torch_function__` is compiled.
+        model = build("mx") if kind == "bare mx" else Block(build(kind, bias=True))
         if compiled:
             torch.compiler.reset()
-            model.compile(backend="eager", fullgraph=True)
+            model.compile(backend="eager", fullgraph=kind != "bare mx")
         with captured(model, recipes=["fp8"]) as sink:
             loss_of(model, 0).backward()
         tensors = {r.site.role: (r.summary.shape, r.summary.l2) for r in sink.tensors}
