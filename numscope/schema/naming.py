@@ -90,7 +90,8 @@ def describe(module: str) -> ModulePlace:
         if part.isascii() and part.isdigit() and len(part) < 10:
             if "expert" in before.lower():
                 expert = int(part)
-            elif layer is None:
+            # The blocks of multi-token prediction count from 0 again, but follow the last layer.
+            elif layer is None and "mtp" not in parts:
                 layer = int(part)
     dotted = f".{module.lower()}."
     component = next((name for name, words in _COMPONENTS if re.search(words, dotted)), None)

@@ -66,7 +66,8 @@ def find_placement(
         flat = None if role.endswith("weight") else _flat_slice(parameter, rank)
         return ("shard(0)", flat[0]) if flat else ("replicate", 0)
     if split is None:
-        return known or "local", rank
+        copies = _copying_ranks(parameter)
+        return ("replicate", min(copies)) if copies else (known or "local", rank)
     # A layer that is cut by columns has its whole input, and one cut by rows a term of its output.
     usual = ({"input": "replicate"}, {"grad_output": "replicate", "output": "partial"})[split.dim]
     placement = known or usual.get(role, "local")
@@ -74,14 +75,25 @@ def find_placement(
 
 
 def _sees_all_tokens(parameter: Any, split: Split | None) -> bool:
-    """Return whether no other rank multiplies by this piece of the weight."""
+    """Return whether no other rank multiplies other tokens by this piece of the weight."""
     if not torch.distributed.is_initialized():
         return False
     sharing, state = torch.distributed.get_world_size(), _megatron_state()
     if state and hasattr(parameter, "allreduce"):
         sharing //= state.get_pipeline_model_parallel_world_size()
         sharing //= state.get_expert_model_parallel_world_size() if _is_expert(parameter) else 1
-    return sharing == (len(split.ranks) if split else 1)
+    return sharing == (len(split.ranks if split else _copying_ranks(parameter)) or 1)
+
+
+def _copying_ranks(parameter: Any) -> list[int]:
+    """Return the ranks that all run this layer on the same tokens, as with MLA's first two."""
+    module, state = _owner(parameter), _megatron_state()
+    config = getattr(module, "config", None)
+    if not state or type(module).__name__ != "TELinear" or _is_expert(parameter):
+        return []
+    if not config or config.tensor_model_parallel_size == 1 or config.sequence_parallel:
+        return []
+    return torch.distributed.get_process_group_ranks(state.get_tensor_model_parallel_group())
 
 
 def _is_expert(parameter: Any) -> bool:
