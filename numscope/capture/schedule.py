@@ -186,6 +186,7 @@ class Schedule(StepListener):
     def check_step_had_records(self) -> None:
         step, roles = self._clock.step, self._settings.roles
         expected = self._scheduled and step.started and has_pass_roles(roles)
+        expected = expected and self._stack.layers.any_selected
         if expected and not self._settings.layers and not self._recorder.step_has_records:
             if roles is None and not self._queue.missed_modules:
                 self._errors.miss("unsupported", "The step gave no records of any layer.")

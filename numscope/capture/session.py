@@ -273,7 +273,7 @@ class Session:
         if self.records_here and self.clock.has_trained:
             self._errors.guarded(self.monitor.check_weights)()
         self.schedule.check_step_had_records()
-        if self.records_here and not self._queue.used:
+        if self.records_here and self.stack.layers.any_selected and not self._queue.used:
             self._errors.notice(
                 "no_records",
                 "Capture closed with NOTHING CAPTURED: the model had no forward pass with "

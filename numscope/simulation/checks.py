@@ -22,7 +22,7 @@ from numscope.simulation.coverage import Coverage, list_some
 from numscope.tracing.adapters import MEGATRON, AttentionAdapter, LinearAdapter
 from numscope.tracing.error_log import log
 from numscope.tracing.gemms import Weight, find_weight, op_name
-from numscope.tracing.layers import CONTAINERS, Layer, Layers, explain_no_match
+from numscope.tracing.layers import CONTAINERS, Layer, Layers
 from numscope.tracing.stack import Frame
 from numscope.tracing.tensors import local
 from numscope.tracing.torch_private import Convolution, can_dequantize
@@ -45,8 +45,9 @@ def refusal(name: str, why: str, fix: str = "") -> InputError:
 
 
 def check_plan(layers: Layers, choices: SchemeChoices, is_stage: bool) -> None:
-    """Check before the first pass. In a pipeline stage, a pattern may match nothing."""
+    """Check before the first pass. In a stage numbered by hand, a pattern may match nothing."""
     _check_patterns(layers, choices, is_stage)
+    is_stage |= layers.is_part
     _check_deepspeed(layers, choices, is_stage)
     if not choices.plan.is_empty:
         _check_model(layers, choices, is_stage)
@@ -111,10 +112,10 @@ def _check_patterns(layers: Layers, choices: SchemeChoices, is_stage: bool) -> N
     patterns = [("layers", r.pattern, (r.products or plan.products) != linear) for r in plan.layers]
     patterns += [("exclude", pattern, choices.has_attention) for pattern in plan.exclude]
     patterns += [("weights", r.pattern, False) for r in plan.weights if r.dialect == "glob"]
+    if not is_stage:
+        layers.check_matches([(key, pattern) for key, pattern, _ in patterns])
     for key, pattern, may_attend in patterns:
         matched = [layer for layer in layers if fnmatchcase(layer.name, pattern)]
-        if not matched and not is_stage:
-            raise InputError(explain_no_match(key, pattern, [layer.name for layer in layers]))
         if matched and not any(_may_be_meant(x, key, may_attend) for x in matched):
             attention = " For attention's two products, set products to both."
             raise InputError(

@@ -43,20 +43,25 @@ def round_te_gemms(stack: ModuleStack, frame: Frame, issue: Issue) -> None:
             dtype = torch.float32 if _is_quantized(gemm.b) else x.dtype
             calls[gemm.position] = issue(layer, key, dtype)
             calls[gemm.position].by_te = frame.multiplied = True
-        call, options = calls[gemm.position], gemm.options
+        call = calls[gemm.position]
         if not _changes(call, gemm.kind):
             return proceed(gemm)
-        if _is_quantized([gemm.a, gemm.b]):
-            why = "TransformerEngine quantizes it already"
-            fix = "Turn that off (te.autocast; Megatron's --fp8-format or --fp4-format)"
-            raise refusal(call.key.module, why, fix)
-        if options.get("ub") is not None:
-            why = "userbuffers communicate inside its GEMM"
-            raise refusal(call.key.module, why, "Turn them off (Megatron's --tp-comm-overlap)")
+        check_te_gemm(gemm)
         with as_given(gemm.weights[0].parameter.device), torch.no_grad():
             return _REPLACEMENTS[gemm.function](call, gemm)
 
     gemms.follow(stack, frame, handle)
+
+
+def check_te_gemm(gemm: TeGemm) -> None:
+    """Refuse a GEMM that cannot be rounded."""
+    name = gemm.weights[0].layer.name
+    if _is_quantized([gemm.a, gemm.b]):
+        fix = "Turn that off (te.autocast; Megatron's --fp8-format or --fp4-format)"
+        raise refusal(name, "TransformerEngine quantizes it already", fix)
+    if gemm.options.get("ub") is not None:
+        why = "userbuffers communicate inside its GEMM"
+        raise refusal(name, why, "Turn them off (Megatron's --tp-comm-overlap)")
 
 
 def _changes(call: SimulatedCall, gemm: Gemm) -> bool:

@@ -35,7 +35,7 @@ class Simulator(StepListener, ModuleListener):
     def __init__(self, chunks: Sequence[nn.Module], plan: Plan, naming: Settings) -> None:
         self.choices, layers = SchemeChoices(plan), Layers(chunks, naming)
         _check_not_simulated(layers)
-        check_plan(layers, self.choices, naming.first_layer is not None or _is_part(layers))
+        check_plan(layers, self.choices, naming.first_layer is not None)
         self._errors, self.thread = ErrorLog(strict=True), SimulatorThread()
         self.state, self.coverage = SimulationState(), Coverage(self.choices, self._errors)
         self.clock = StepClock(chunks, self._errors, optimizer_only=True)
@@ -146,13 +146,6 @@ class Simulator(StepListener, ModuleListener):
                 "Use torch.utils.checkpoint, drop stochastic rounding and delayed scaling",
             )
         return call
-
-
-def _is_part(layers: Layers) -> bool:
-    """Return whether Megatron has put some of the model's layers or experts on other ranks."""
-    configs = [getattr(root.module, "config", None) for root in layers.roots]
-    sizes = ("pipeline_model_parallel_size", "expert_model_parallel_size")
-    return any((getattr(config, size, 1) or 1) > 1 for config in configs for size in sizes)
 
 
 def _check_not_simulated(layers: Layers) -> None:

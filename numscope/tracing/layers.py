@@ -20,6 +20,7 @@ from numscope.schema.naming import ModulePlace, describe
 from numscope.tracing import torch_private
 from numscope.tracing.adapters import Adapter, AttentionAdapter, LinearAdapter, find_adapter
 from numscope.tracing.sharding import note_owner
+from numscope.tracing.stages import chunks_per_rank, unmatched_on_all_ranks
 
 # These keep the model in `.module`.
 _WRAPPER_CLASSES = {
@@ -194,8 +195,29 @@ class Layers:
                     # Held, so that its id is not given to another tensor.
                     self._parameters.append(parameter)
 
+    @property
+    def is_part(self) -> bool:
+        """Whether Megatron has put some of the model's layers or experts on other ranks."""
+        return chunks_per_rank(root.module for root in self.roots) > 0
+
+    @property
+    def any_selected(self) -> bool:
+        return any(layer.selected for layer in self if layer.name or not layer.children)
+
+    def check_matches(self, patterns: Sequence[tuple[str, str]]) -> None:
+        """Refuse a pattern that matches no module of the whole model. Each comes after its key."""
+        names, globs = [layer.name for layer in self], [pattern for _, pattern in patterns]
+        if not (chunks := chunks_per_rank(root.module for root in self.roots)):
+            unmatched = {glob for glob in globs if not any(fnmatchcase(n, glob) for n in names)}
+        else:
+            has_all = len(self.chunks) == chunks
+            unmatched = unmatched_on_all_ranks(globs, names) if has_all else set()
+        for key, pattern in patterns:
+            if pattern in unmatched:
+                raise InputError(_explain_no_match(key, pattern, names))
+
     def check_patterns(self) -> None:
-        settings, names = self._settings, [layer.name for layer in self]
+        settings = self._settings
         patterns: dict[str, Iterable[str] | None] = {
             "include": settings.include,
             "exclude": settings.exclude,
@@ -203,18 +225,15 @@ class Layers:
             "raw": None if isinstance(settings.raw, bool) else settings.raw,
             "watch": None if isinstance(settings.watch, bool) else settings.watch,
         }
-        for key, given in patterns.items():
-            for pattern in given or ():
-                if not any(fnmatchcase(name, pattern) for name in names):
-                    raise InputError(explain_no_match(key, pattern, names))
+        self.check_matches([(key, each) for key, given in patterns.items() for each in given or ()])
         for pattern in settings.exclude:
             matched = [layer.module for layer in self if fnmatchcase(layer.name, pattern)]
-            if all(isinstance(module, CONTAINERS) for module in matched):
+            if matched and all(isinstance(module, CONTAINERS) for module in matched):
                 raise InputError(
                     f"The exclude pattern {pattern!r} matches only containers, which have no "
                     f"records. For what they hold, use '{pattern}.*'."
                 )
-        if not any(layer.selected for layer in self if layer.name or not layer.children):
+        if not (self.any_selected or self.is_part):
             raise InputError("include and exclude leave no module to capture. Widen them.")
 
     def _add_chunk(self, index: int, chunk: nn.Module) -> None:
@@ -320,7 +339,7 @@ def _global_name(module: nn.Module, name: str, parent: Layer | None, offset: int
     return parent.full_name(key)
 
 
-def explain_no_match(key: str, pattern: str, names: list[str]) -> str:
+def _explain_no_match(key: str, pattern: str, names: list[str]) -> str:
     hint = did_you_mean(pattern, names)
     if any(fnmatchcase(name, f"*{pattern}*") for name in names):
         hint = f" Patterns match whole names: try '*{pattern}*'."

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+from numscope.errors import InputError
 from numscope.simulation.trial import launcher, runner
 from tests.simulation.trial.scripts import contents, log_of, printed_losses
 from tests.stacks import pretrain
@@ -67,6 +68,14 @@ def test_a_trial_resumes_from_megatrons_checkpoint_and_leaves_it_alone(tmp_path)
     assert result.baseline_losses[0] < float(first[-1])
     assert "Traceback" not in log_of(result)
     assert contents(tmp_path) == before
+
+
+@on_stack
+def test_a_job_in_fp8_is_refused_on_the_baselines_first_step():
+    with pytest.raises(InputError, match=r"quantizes it already.*--fp8-format"):
+        trial_in(".", "mxfp4,te_nvfp4", {"num_layers": 1, "fp8": "hybrid"})
+    [steps] = Path("numscope-trial").glob("*/*/rank-0.steps")
+    assert (steps.parent.name, steps.read_bytes()) == ("baseline", b"")
 
 
 @pytest.mark.thorough

@@ -40,6 +40,8 @@ class Target:
         """Why the tool cannot give the module this recipe, or None if it can."""
         if recipe == NONE:
             return None
+        if not self.module_names(gemm) and gemm.key.module.startswith("mtp."):
+            return f"an export to {self.name} leaves multi-token prediction high"
         if not self.module_names(gemm) and not gemm.module_type:
             return "the run has no score of it, and so does not know its class"
         if not self.module_names(gemm):

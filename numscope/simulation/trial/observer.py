@@ -14,9 +14,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from numscope.capture.integrations.scripts import JOIN_DEPTH
+from numscope.config.plan import Product
 from numscope.config.plan_file import load_plan
 from numscope.config.settings import Settings
 from numscope.errors import InputError
+from numscope.simulation.checks import check_plan
+from numscope.simulation.choices import SchemeChoices
+from numscope.simulation.compiled_gemms import check_te_gemm
 from numscope.simulation.simulator import Simulator
 from numscope.simulation.trial.runs import Ending, Record, Run
 from numscope.tracing import torch_private
@@ -26,6 +30,8 @@ from numscope.tracing.layers import Layer, Layers
 from numscope.tracing.optimizers import optimized_parameters
 from numscope.tracing.runtime import patched
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack, ObservingMode
+from numscope.tracing.te import gemms
+from numscope.tracing.te.weights import runs_te_gemms
 from numscope.tracing.tensors import dense_values, is_wrapper, local
 from numscope.tracing.trainers.backward import SCHEDULES, before_backward
 
@@ -48,6 +54,7 @@ class Observer(StepListener, ModuleListener):
     ) -> None:
         self._run, self._record, self._count_step, self._end = run, record, count_step, end
         self._plan = load_plan(run.plan) if run.plan else None
+        self._viable = [SchemeChoices(load_plan(name)) for name in run.later_plans]
         self._model: nn.Module | None = None
         self._simulator: Simulator | None = None
         self._loss_scale: Tensor | None = None
@@ -72,6 +79,7 @@ class Observer(StepListener, ModuleListener):
             self._simulator.coverage.warn = self._note_miss
         self._clock = StepClock(chunks, errors)
         self._stack = ModuleStack(Layers(chunks, Settings()), self._clock, errors)
+        self._rule_out(lambda choices: check_plan(self._stack.layers, choices, is_stage=False))
         self._clock.listeners.append(self)
         self._stack.listeners.append(self)
         self._stack.open(ObservingMode())
@@ -126,6 +134,8 @@ class Observer(StepListener, ModuleListener):
     def module_entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if frame.parent is None and not (torch_private.in_backward() or torch.jit.is_tracing()):
             frame.at_exit.append(self._note_output)
+        if self._viable and not self._record.losses and runs_te_gemms(frame.layer):
+            gemms.follow(self._stack, frame, self._check_te_gemm)
 
     def loss_scaled(self, scale: Tensor) -> None:
         self._loss_scale = scale.clone()
@@ -176,6 +186,24 @@ class Observer(StepListener, ModuleListener):
     def step_overran(self, passes: int) -> None:
         self._record.stopped_on_nan = self._gave_nan is not None and bool(self._gave_nan)
         self._end(Ending.FAILED, f"The weights were not updated in {passes:,} forward passes.")
+
+    def _check_te_gemm(self, gemm: gemms.TeGemm, proceed: Callable[[gemms.TeGemm], Any]) -> Any:
+        def check(choices: SchemeChoices) -> None:
+            if gemm.kind in choices.planned(gemm.weights[0].layer.name, Product.LINEAR):
+                check_te_gemm(gemm)
+
+        self._rule_out(check)
+        return proceed(gemm)
+
+    def _rule_out(self, check: Callable[[SchemeChoices], None]) -> None:
+        """Refuse the trial now, and not after the noise runs, if every recipe would be refused."""
+        for choices in list(self._viable):
+            try:
+                check(choices)
+            except InputError as error:
+                self._viable.remove(choices)
+                if not self._viable:
+                    self._end(Ending.REFUSED, str(error))
 
     def _forward_step(self, forward_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Take the loss from Megatron's schedule, whose stages all call backward on one number."""

@@ -322,7 +322,7 @@ def _list_runs(
     plans: dict[str, bytes | None],
 ) -> Iterator[Run]:
     """The recipes come last, so that each has its whole answer as soon as it ends."""
-    yield dataclasses.replace(baseline, folder=folder / "baseline")
+    yield dataclasses.replace(baseline, folder=folder / "baseline", later_plans=tuple(names))
     for number in range(1, noise_runs + 1):
         own = folder / f"noise-{number}"
         yield dataclasses.replace(

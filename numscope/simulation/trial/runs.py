@@ -21,6 +21,8 @@ class Run:
     seed: int
     plan: str | None = None
     perturbation: int = 0
+    # The baseline's: the plans of the later runs, so that it can stop if none of them could run.
+    later_plans: tuple[str, ...] = ()
 
     def log(self, rank: int) -> Path:
         return self.folder / f"rank-{rank}.log"

@@ -193,6 +193,14 @@ def test_a_script_that_cannot_be_followed_is_refused(setup, fix, tmp_path):
         trial_in(tmp_path)
 
 
+def test_a_mistyped_plan_is_refused_before_the_baseline_trains(tmp_path):
+    write_script(tmp_path)
+    (tmp_path / "plan.yaml").write_text("layers: {nowhere: mxfp4}")
+    with pytest.raises(InputError, match="'nowhere' matches no module"):
+        trial_in(tmp_path, "plan.yaml")
+    assert [steps.read_bytes() for steps in tmp_path.glob("*/*/*/rank-0.steps")] == [b""]
+
+
 @pytest.mark.parametrize(
     ("setup", "error"),
     [
