@@ -103,6 +103,7 @@ def _write(texts: dict[Path, str]) -> None:
 def _print(planned: "PlanResult") -> None:
     from numscope.analysis.planning.budgets import spell_cost
     from numscope.analysis.planning.results import headline, kept_high, unscored_note
+    from numscope.analysis.precision.grading.results import layer_name
 
     spell = functools.partial(spell_cost, planned.cost_unit)
     print_text(visible(headline(planned)), "bold")
@@ -119,7 +120,7 @@ def _print(planned: "PlanResult") -> None:
     if planned.damage:
         print_text(
             f"The largest part of the damage, {worst.damage / planned.damage:.1%}, is from "
-            f"{visible(worst.module)}: {_gemms([worst])} in {worst.recipe}."
+            f"{visible(layer_name(worst.module))}: {_gemms([worst])} in {worst.recipe}."
         )
     print_text("")
     counts = Counter((choice.recipe, choice.gemm) for choice in planned.choices)
@@ -140,7 +141,7 @@ def _print(planned: "PlanResult") -> None:
         print_text("\nKept high, the most fragile for their cost first", "bold")
         print_table(
             ["module", "GEMM", "recipe", "why"],
-            [(own[0].module, _gemms(own), own[0].recipe, own[0].reason) for own in shown],
+            [(layer_name(g[0].module), _gemms(g), g[0].recipe, g[0].reason) for g in shown],
         )
     if more := sum(map(len, kept[SHOWN:])):
         print_text(f"and {more} more GEMMs; --json has every reason, and the whole curve")
