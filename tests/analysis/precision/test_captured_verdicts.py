@@ -181,3 +181,11 @@ def test_scores_are_enough_without_the_operands(tmp_path):
         train_mlp(model, 1)
     result = analysis.verdicts(numscope.open(tmp_path), recipes="mxfp8")
     assert [verdict.damage > 0 for verdict in result.verdicts] == [True, True]
+
+
+def test_estimates_say_that_they_leave_out_what_a_relu_switches(folder, tmp_path):
+    with capture.attach(model := mlp(), tmp_path, recipes=["bf16"]):
+        train_mlp(model, 1)
+    for store, run, has_relu in ((tmp_path, None, True), (folder, "llama", False)):
+        basis = analysis.verdicts(numscope.open(store), run).answer.basis
+        assert any("follow a ReLU" in sentence for sentence in basis) == has_relu
