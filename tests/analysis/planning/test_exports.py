@@ -267,6 +267,15 @@ def test_a_product_that_is_no_call_of_a_linear_layer_is_not_exported(build, kind
         analysis.export_plan(store, plan="mxfp8", target=target)
 
 
+def test_an_export_says_that_it_leaves_multi_token_prediction_high(tmp_path):
+    model = nn.Sequential()
+    model.add_module("mtp", nn.Sequential(nn.Linear(32, 32)))
+    loss_of = lambda model, seed: model(inputs(seed, (32, 32))).square().mean()  # noqa: E731
+    store = scored(model, tmp_path, ["mxfp8"], loss_of, stop_after=1)
+    with pytest.raises(InputError, match="leaves multi-token prediction high"):
+        analysis.export_plan(store, plan="mxfp8", target="megatron")
+
+
 def test_the_command_exports_a_new_plan_or_a_file(llama, folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     command = "plan", "--target", "megatron", "--export"
