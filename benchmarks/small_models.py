@@ -1,4 +1,4 @@
-"""Four architectures that train from scratch in half a minute, for the benchmarks of verdicts."""
+"""Five architectures that train from scratch in half a minute, for the benchmarks of verdicts."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -97,6 +97,30 @@ class VisionTransformer(nn.Module):
         return self.head(self.norm(self.layers(x)).mean(1))
 
 
+class ResidualBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        self.norm1, self.norm2 = nn.BatchNorm2d(channels), nn.BatchNorm2d(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = functional.max_pool2d(x, 2)
+        return (x + self.norm2(self.conv2(self.norm1(self.conv1(x)).relu()))).relu()
+
+
+class ResNet(nn.Module):
+    """Its ReLUs and pooling switch gradients on and off, which smooth activations never do."""
+
+    def __init__(self, channels: int = 32) -> None:
+        super().__init__()
+        self.stem, self.norm = nn.Conv2d(3, channels, 3, padding=1), nn.BatchNorm2d(channels)
+        self.layers = nn.Sequential(*(ResidualBlock(channels) for _ in range(3)))
+        self.head = nn.Linear(4 * channels, CLASSES)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.layers(self.norm(self.stem(images)).relu()).flatten(1))
+
+
 _BYTES = torch.tensor(list(TEXT.encode()))
 # Every tenth page of 1,024 bytes is held out.
 _PAGES = _BYTES[: len(_BYTES) // 1024 * 1024].view(-1, 1024)
@@ -165,4 +189,5 @@ ARCHITECTURES = {
     "llama": Architecture(ByteLlama, text_batch, 2e-3, "lm_head"),
     "moe": Architecture(lambda: Gpt(2, Experts), text_batch, 2e-3, "lm_head"),
     "vit": Architecture(VisionTransformer, image_batch, 1e-3, "head"),
+    "resnet": Architecture(ResNet, image_batch, 3e-3, "head"),
 }
