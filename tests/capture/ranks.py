@@ -98,15 +98,19 @@ def train_on_the_same_data(model):
     train(model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1, foreach=False))
 
 
+KINDS = (
+    ("ddp", nn.parallel.DistributedDataParallel, train_on_own_data),
+    ("fsdp1", fsdp1, train_on_own_data),
+    ("fsdp2", fsdp2, train_on_own_data),
+    ("tp", tensor_parallel, train_on_the_same_data),
+)
 for turn, architecture in enumerate(ARCHITECTURES):
-    build = functools.partial(tiny, architecture)
-    for kind, wrap in (
-        ("ddp", nn.parallel.DistributedDataParallel),
-        ("fsdp1", fsdp1),
-        ("fsdp2", fsdp2),
-    ):
-        compare(f"{kind}-{architecture}", build, wrap, train_on_own_data, attach_first=turn % 2)
-    compare(f"tp-{architecture}", build, tensor_parallel, train_on_the_same_data)
+    for place, (kind, wrap, run) in enumerate(KINDS):
+        # Scores are slow under the profiler, so each kind has them with one architecture.
+        options = {"attach_first": turn % 2 and kind != "tp", "sensitivity": place == turn}
+        compare(
+            f"{kind}-{architecture}", functools.partial(tiny, architecture), wrap, run, **options
+        )
 
 compare(
     "rank-1",

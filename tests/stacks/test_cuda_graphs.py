@@ -21,6 +21,8 @@ def stand_in():
 
     intrusions = fake_graphs.install(pytest.MonkeyPatch())
     torch._C._CUDAGraph.replay = lambda _: None
+    # Else their results would be whatever the memory held, which may be NaN.
+    torch.empty, torch.empty_like = torch.zeros, torch.zeros_like
     graph.graph_pool_handle = lambda: None
     for name in ("get_rng_state", "set_rng_state", "current_stream"):
         setattr(torch.cuda, name, mock.Mock())

@@ -42,6 +42,7 @@ def command(tmp_path, monkeypatch, capsys):
     """Gives the exit status and all that was printed."""
 
     def run(*arguments):
+        capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["numscope", *map(str, arguments), f"--store={tmp_path}"])
         with pytest.raises(SystemExit) as exit:
             main()
