@@ -1,10 +1,12 @@
 """The moments of values, worked out one strip at a time and then merged."""
 
 from collections.abc import Callable
+from functools import partial
 
 from numscope.kernels import totals
 from numscope.kernels.cpu.compiler.jit import vector_kernel
 from numscope.kernels.cpu.compiler.vectors import (
+    BOOL,
     F32,
     F64,
     I32,
@@ -14,33 +16,46 @@ from numscope.kernels.cpu.compiler.vectors import (
     Variable,
     loop,
     maximum,
+    specialize,
     splat,
     where,
 )
-from numscope.kernels.cpu.rounding import INF
+from numscope.kernels.cpu.rounding import INF, INF_BITS, magnitude_bits
 from numscope.kernels.cpu.strips import first_lanes
 from numscope.kernels.totals import FINITE, INFS, L1, M2, M3, M4, NANS, SQUARES, SUM, ZEROS
+
+# Gets each vector, in a loop that leaves the processor's scalar units idle.
+Beside = Callable[[Value], None]
 
 _MAXIMA = totals.MAX, totals.NEG_MIN, totals.NEG_AMIN
 
 
-def add_moments(
+def add_floats(values: Buffer, size: Value, moments: Buffer, beside: Beside) -> None:
+    """Merge in the moments of a strip. The usual one has whole vectors of finite values."""
+    largest = Variable(splat(0, I32))
+    for at in loop(0, size & -LANES, LANES):
+        largest.value = maximum(largest.value, magnitude_bits(values.vector(at)))
+    is_usual = ~(largest.value >= INF_BITS).any() & (size % LANES == 0)
+    specialize(is_usual, (True, False), partial(_add_moments, values, size, None, moments, beside))
+
+
+def _add_moments(
     values: Buffer,
     size: Value,
     counts: Buffer | None,
     moments: Buffer,
-    beside: Callable[[Value], None] = lambda x: None,
+    beside: Beside = lambda x: None,
+    is_usual: bool = False,
 ) -> None:
-    """Merge in the moments of values, each taken once or `counts` times.
-
-    `beside` gets each vector, in a loop that leaves the processor's scalar units idle.
-    """
+    """Merge in the moments of values, each taken once or `counts` times."""
     counted = ZEROS, NANS, INFS, FINITE
     sums = {slot: Variable(splat(0, I32 if counts is None else F64)) for slot in counted}
     sums |= {slot: Variable(splat(0, F64)) for slot in (SUM, L1, M2, M3, M4)}
     maxima = {slot: Variable(splat(-INF, F32)) for slot in _MAXIMA}
 
     def read(at: Value) -> tuple[Value, Value, Value, Value | int]:
+        if is_usual:
+            return values.vector(at), splat(1, BOOL), splat(1, BOOL), 1
         x, lanes = values.vector(at, size - at), first_lanes(size - at)
         return (
             x,
@@ -51,7 +66,7 @@ def add_moments(
 
     for at in loop(0, size, LANES):
         x, lanes, finite, count = read(at)
-        kinds = lanes & (x == 0), x != x, abs(x) == INF, finite
+        kinds = lanes & (x == 0), ~finite & (x != x), ~finite & (abs(x) == INF), finite
         for slot, kind in zip(counted, kinds, strict=True):
             sums[slot].value = where(kind, sums[slot].value + count, sums[slot].value)
         kept = where(finite, x, 0).to(F64) * count
@@ -91,7 +106,7 @@ def _merge(new: dict[int, Value], moments: Buffer) -> None:
 
 @vector_kernel
 def add_weighted(values: Buffer, counts: Buffer, moments: Buffer) -> None:
-    add_moments(values, values.size, counts, moments)
+    _add_moments(values, values.size, counts, moments)
 
 
 @vector_kernel

@@ -23,7 +23,7 @@ from numscope.kernels.cpu.compiler.vectors import (
     when,
     where,
 )
-from numscope.kernels.cpu.moments import add_moments, add_weighted, merge_into_first
+from numscope.kernels.cpu.moments import add_floats, add_weighted, merge_into_first
 from numscope.kernels.cpu.strips import DTYPE_CODES, FP32, STRIP, float_of_word, own_scratch
 from numscope.kernels.cpu.threads import run_shards, shard_count
 from numscope.schema.fingerprint import PATTERNS, Encoding
@@ -123,7 +123,7 @@ def _count_shard(
     def of_floats() -> None:
         for at in loop(start, stop, 2 * STRIP):
             size = minimum(stop - at, 2 * STRIP)
-            add_moments(words.view(F32).after(at), size, None, moments, count_floats)
+            add_floats(words.view(F32).after(at), size, moments, count_floats)
         # The last vector was filled with zeros.
         counts[0] -= (start - stop) & (LANES - 1)
 
