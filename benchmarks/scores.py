@@ -55,7 +55,7 @@ class Measured:
         self.layers = {
             name: layer
             for name, layer in model.named_modules()
-            if isinstance(layer, nn.Linear) or hasattr(layer, "nf")
+            if isinstance(layer, nn.Linear | nn.Conv2d) or hasattr(layer, "nf")
         }
         self._exact = self._gradients()
         self._energy = sum(gradient.square().sum().item() for gradient in self._exact)
@@ -71,7 +71,8 @@ class Measured:
             self._loss(), [x.weight for x in layers], materialize_grads=True
         )
         # GPT-2's layers keep their input features first.
-        sizes = (x.weight.detach().square().mean(int(not hasattr(x, "nf")), True) for x in layers)
+        rows = ((x.weight.detach(), hasattr(x, "nf")) for x in layers)
+        sizes = (w.square().mean(0 if nf else tuple(range(1, w.dim())), True) for w, nf in rows)
         return [gradient.mul_(size.sqrt()) for gradient, size in zip(found, sizes, strict=True)]
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import numscope
 from benchmarks.scores import Measured
+from benchmarks.small_models import ARCHITECTURES, batch_loss
 from numscope import analysis, capture
 from numscope.analysis.precision.scores.gemms import read_gemms
 from numscope.store.read.store import open_run
@@ -161,3 +162,15 @@ def test_a_bias_on_a_norms_outlier_feature_is_not_missed(tmp_path):
         loss().backward()
     measured = Measured(model, loss).damage({"layers": {"2": {"dgrad": "mxfp4"}}})
     assert 1 / 4 < gemms_of(tmp_path)["2", "dgrad"].damage["mxfp4"] / measured < 4
+
+
+def test_with_relus_the_margin_covers_the_error_that_simulation_gives(tmp_path):
+    model, [batch] = ARCHITECTURES["resnet"].model(0), ARCHITECTURES["resnet"].batches(0, 1)
+    with capture.attach(model, tmp_path, recipes=["mxfp8"]):
+        batch_loss(model, batch).backward()
+    model.zero_grad()
+    gemms = read_gemms(open_run(numscope.open(tmp_path)), None)
+    effects = [gemm.effects["mxfp8"] for gemm in gemms]
+    measured = Measured(model, lambda: batch_loss(model, batch)).damage("mxfp8")
+    assert 4 * sum(effect.damage for effect in effects) < measured
+    assert measured < sum(effect.damage * effect.most / effect.weighed for effect in effects)

@@ -133,11 +133,11 @@ def basis(
             probed = scope.run.config.get("probe")
             how = "as the probe did not reach every score," if probed else "made without a probe"
             yield f"The errors are estimates, {how} on {steps}."
-            if _has_relu(scope, evidence.steps.scored):
+            if any(gemm.switches_gradients for gemm in gemms):
                 yield (
                     "Some layers seem to follow a ReLU. Estimates leave out the gradients that "
                     "rounding switches on and off there, so the errors may be four times larger. "
-                    "Safe does not allow for that, but a probe measures it."
+                    "Safe allows for that, and a probe measures it."
                 )
         else:
             yield f"The errors are from probed scores, on {steps}."
@@ -175,15 +175,6 @@ def basis(
     ]
     if limits:
         yield f"Your thresholds for marginal and unsafe: {'; '.join(limits)}."
-
-
-def _has_relu(scope: Scope, steps: Sequence[int]) -> bool:
-    """Return whether some product's input has many zeros, and otherwise only positive values."""
-    query = """
-        SELECT 1 FROM tensors WHERE step = ? AND role = 'input' AND tokens > 0
-        AND min = 0 AND amin_nonzero < max AND zeros > 0.2 * numel LIMIT 1
-    """
-    return bool(scope.run.rows(query, [max(steps, default=0)]))
 
 
 def _steps_text(steps: Sequence[int]) -> str:

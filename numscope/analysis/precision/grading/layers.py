@@ -124,6 +124,8 @@ def _score_finding(
     why = _DAMAGE_WORDS[level]
     if level == MARGINAL and any(gemm.unknown_loss for gemm in gemms):
         why = "; under this loss it may be far more"
+    elif level == MARGINAL and any(gemm.switches_gradients for gemm in gemms):
+        why = "; with ReLUs it may be far more"
     words = (
         f"{'an estimated' if estimated else 'a'} gradient error of {figure}, "
         f"{ratio_text(effect.size)} the batch's noise"

@@ -35,6 +35,8 @@ MARGINS = {
     "dgrad": ((3.0, 8.0), (2.0, 3.0)),
     "wgrad": ((1.25, 1.25), (1.25, 1.25)),
 }
+# fprop's estimate may be this much too low in a model with ReLUs, as it leaves their switching out.
+RELU_MARGIN = 32.0
 _EFFECT = "damage", "noise", "bias", "least", "most"
 
 
@@ -83,6 +85,8 @@ class ScoredGemm:
     exact: bool = False
     # True if it is estimated under a loss that is no cross-entropy, and so may be far too low.
     unknown_loss: bool = False
+    # True if it is estimated in a model with ReLUs, where its rounding switches gradients.
+    switches_gradients: bool = False
     # Why its damage is not known, if it is not. A plan then leaves it alone.
     unscored: str | None = None
 
@@ -114,11 +118,14 @@ def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[Scor
     wanted = [step for step in sorted(stored) if stored[step] and (steps is None or step in steps)]
     spans = _spans(sorted(stored))
     weights = {step: spans[step] for step in wanted} or {-1: 1}
+    has_relu = _has_relu(run, max(weights))
     margins = [
         {"gemm": gemm, "exact": bool(exact), "too_high": high, "too_low": low}
         for gemm, both in MARGINS.items()
         for exact, (high, low) in enumerate(both)
     ]
+    if has_relu:
+        margins[0]["too_low"] = RELU_MARGIN
     gains = CURVATURE_GAIN, PASSED_ON_GAIN, MAX_CURVATURE, BIAS_WEIGHT, margins
     rows = _query_file(run, "scores.sql", list(weights), list(weights.values()), *gains)
     if not rows:
@@ -139,10 +146,20 @@ def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[Scor
             # A recipe that makes a NaN of finite values is out of the question.
             row[mean] = math.inf if row[mean] != row[mean] else (row[mean] or 0.0) / share
         _add_scores(gemm, row)
+        gemm.switches_gradients = has_relu and key.gemm == "fprop" and not gemm.exact
     if not all(row["has_noise"] for row in rows):
         for gemm in gemms.values():
             gemm.effects.clear()
     return sorted(gemms.values(), key=_model_order), wanted
+
+
+def _has_relu(run: RunReader, step: int) -> bool:
+    """Return whether some product's input has many zeros, and otherwise only positive values."""
+    query = """
+        SELECT 1 FROM tensors WHERE step = ? AND role = 'input' AND tokens > 0
+        AND min = 0 AND amin_nonzero < max AND zeros > 0.2 * numel LIMIT 1
+    """
+    return bool(run.rows(query, [step]))
 
 
 def _spans(steps: list[int]) -> dict[int, int]:
