@@ -23,6 +23,9 @@ class _Recording(TorchDispatchMode):
         if func._schema.is_mutable:
             self.before += [(x, x.clone()) for x in tree_leaves(args[0])]
         result = func(*args, **kwargs or {})
+        if "empty" in func.__name__:
+            # Else the end of the recording would put back whatever the memory held.
+            result.zero_()
         self.ops.append((func, args, kwargs or {}, result))
         return result
 
