@@ -60,6 +60,13 @@ def rounded_factors(
     return factors[0], factors[1]
 
 
+def multiply_in_float32(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply two matrices, and return the float32 sums that the hardware's accumulator holds."""
+    if left.is_cuda and left.itemsize == right.itemsize == 2:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
 def round_along(
     x: Tensor, recipe: Recipe, dim: int, history: AmaxHistory | None = None, seed: int = 0
 ) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from numscope.config.plan import Product
 from numscope.formats import Gemm
+from numscope.kernels.gemm import multiply_in_float32
 from numscope.simulation.calls import CallKey, SimulatedCall
 from numscope.simulation.checks import refusal
 from numscope.simulation.gemms import ProductGemms, as_given
@@ -86,10 +87,7 @@ def _multiply(
         # An expert without tokens adds no maximum to a history.
         rows = b.shape[1] if gemm is Gemm.WGRAD else 0
         return b.new_zeros(rows, a.shape[gemm is not Gemm.FPROP], dtype=torch.float32)
-    left, right = ProductGemms(call, expert).factors(gemm, b, a)
-    if left.is_cuda and left.itemsize == 2:
-        return torch.mm(left, right, out_dtype=torch.float32)
-    return left.float() @ right.float()
+    return multiply_in_float32(*ProductGemms(call, expert).factors(gemm, b, a))
 
 
 def _write(out: Tensor, result: Tensor, options: dict[str, Any]) -> None:
@@ -156,8 +154,7 @@ def _grouped_on_device(call: SimulatedCall, gemm: TeGemm) -> Any:
     def split(operand: Any, has_tokens: bool) -> list[Tensor]:
         if isinstance(operand, list) or not has_tokens:
             return operand if isinstance(operand, list) else expert_matrices(operand)
-        rows = operand.rowwise_data.view(operand.logical_shape)
-        return list(rows[: sum(sizes)].split(sizes))
+        return gemms.split_tokens(operand, sizes)
 
     is_wgrad, bias, scale = gemm.kind is Gemm.WGRAD, options.get("bias"), options.get("bias_scale")
     operands = split(gemm.a, is_wgrad), split(gemm.b, True), split(options["out"], not is_wgrad)

@@ -1,5 +1,6 @@
 """DeepSpeed's real engine on two ranks: steps, loss scales and gradients under ZeRO."""
 
+import functools
 import importlib.util
 import pickle
 
@@ -9,6 +10,8 @@ import numscope
 from numscope import analysis
 from tests.processes import free_port, warm_python
 from tests.records import rows
+from tests.stacks import queries
+from tests.stacks.queries import norms
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
 STAGES = ["zero1", "zero2", "zero3"]
@@ -26,14 +29,7 @@ def job(tmp_path_factory):
     return numscope.open(folder / "store"), results, done.stderr
 
 
-def scalars(store, run, name):
-    query = "select step, value from scalars where run = ? and name = ? and rank = 0"
-    return dict(rows(store, query, run, name))
-
-
-def norms(store, run):
-    query = "select step, grad_norm from merged_gradients where run = ? and level = 'model'"
-    return dict(rows(store, query, run))
+scalars = functools.partial(queries.scalars, rank=0)
 
 
 @pytest.mark.parametrize("run", [*STAGES, "offload"])

@@ -1,6 +1,7 @@
 """Megatron's own optimizers and schedules: steps, loss scales, gradients and pipelines."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from numscope.tracing.trainers.megatron import mean_token_loss
 from tests import te_on_cpu
 from tests.processes import collectives_in
 from tests.records import rows
+from tests.stacks import queries
 from tests.stacks.megatron_loop import Loop, stages
 from tests.stacks.processes import on_stack, stack_python
+from tests.stacks.queries import norms
 
 SCALING = {"hysteresis": 1, "loss_scale_window": 2, "clip_grad": 0.1}
 # The second iteration overflows, and the scale has grown again by the last.
@@ -139,14 +142,7 @@ def layout(request):
     return store, request.param, results[request.param][0]
 
 
-def scalars(store, run, name):
-    query = "select step, value from scalars where run = ? and name = ? and rank = 1"
-    return dict(rows(store, query, run, name))
-
-
-def norms(store, run):
-    query = "select step, grad_norm from merged_gradients where run = ? and level = 'model'"
-    return dict(rows(store, query, run))
+scalars = functools.partial(queries.scalars, rank=1)
 
 
 def test_steps_loss_scales_skips_and_losses_are_megatrons(layout):

@@ -5,6 +5,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from numscope.kernels.casts import FLOAT32_MAX
 from numscope.kernels.cpu import strips
 from numscope.kernels.cpu.compiler.jit import Array, emitted, helper, kernel, vector_kernel
 from numscope.kernels.cpu.compiler.vectors import (
@@ -32,7 +33,6 @@ f32: Any = np.float32
 f64: Any = np.float64
 i32: Any = np.int32
 i64: Any = np.int64
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 bits_of = emitted(lambda value: value.view(I32), numba.int32)
 from_bits = emitted(lambda bits: bits.view(F32), numba.float32)
@@ -119,7 +119,7 @@ def unpack_fingerprints(
             if value == 0:
                 table[0] += count
             elif value < np.inf:
-                scaled = f32(min(f64(value) / divisors[i], _FLOAT32_MAX))
+                scaled = f32(min(f64(value) / divisors[i], FLOAT32_MAX))
                 table[1 + (bits_of(scaled) >> COARSE_SHIFT)] += count
         edges[i + 1], numels[i] = _drain(table, 0, len(table), codes, counts, at), numel
 
@@ -189,7 +189,7 @@ def sweep_scales(
         *sums, largest = (Variable(splat(0, F64)) for _ in range(8))
         for at in loop(0, values.size, LANES):
             x, n = (own.vector(at, values.size - at) for own in (values, counts))
-            scaled = minimum(x * (1 / scales[k]), _FLOAT32_MAX / 4).to(F32)
+            scaled = minimum(x * (1 / scales[k]), FLOAT32_MAX / 4).to(F32)
             element, back = round_values(scaled, Factors(one, one, one), cast, no_positions)
             y = back.to(F64) * scales[k]
             miss, is_small = abs(x - y), (y != 0) & (element < cast.min_normal)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from numscope.tracing.runtime import patched
+from numscope.tracing.te.state import fp8_manager
 
 # Their objects hold state of a pass, as a script's own may.
 PACKAGES = ("megatron", "transformer_engine")
@@ -56,15 +57,9 @@ def overrides(owner: object) -> dict[str, Any]:
     return {"enabled": False} if type(owner).__name__ == "WeightGradStore" else {}
 
 
-def _fp8_manager() -> Any:
-    # Earlier versions of TransformerEngine have it in `fp8`.
-    modules = (sys.modules.get(f"transformer_engine.pytorch.{x}") for x in ("quantization", "fp8"))
-    return next((module.FP8GlobalStateManager for module in modules if module), None)
-
-
 def active_recipe() -> Any:
     """Return the recipe of TransformerEngine's autocast, if that is on."""
-    manager = _fp8_manager()
+    manager = fp8_manager()
     return manager.get_fp8_recipe() if manager and manager.is_fp8_enabled() else None
 
 
@@ -72,7 +67,7 @@ def active_recipe() -> Any:
 def without_quantization(recipe: Any) -> Iterator[None]:
     """Turn TransformerEngine's autocast off, so that no scale or history is read or changed."""
     with contextlib.ExitStack() as undo:
-        if manager := _fp8_manager():
+        if manager := fp8_manager():
             for name in _FP8_METHODS:
                 undo.enter_context(patched(manager, name, lambda *_, **__: False))
             if recipe is not None:

@@ -22,6 +22,7 @@ from numscope.schema.records import RealScale, Record
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
 from numscope.tracing.te.notes import is_quantized
+from numscope.tracing.te.state import fp8_manager
 from numscope.tracing.tensors import AS_GIVEN, OperandView, as_gemm_operand
 
 # Values of a cached weight that are compared at once, to bound the copies.
@@ -59,7 +60,8 @@ class RealScales:
                 # An expert with no tokens has rounded nothing, and its scale is not even set.
                 return
             if gemm is Gemm.FPROP:
-                self._te_recipes[name] = te.active_recipe()
+                # A backward pass runs outside the autocast.
+                self._te_recipes[name] = fp8_manager().get_fp8_recipe()
             rounding = te.read_rounding(quantized, axis, self._te_recipes.get(name))
             if te.may_be_fused(call.layer.module, role):
                 rounding = replace(rounding, exact=False)

@@ -3,7 +3,6 @@
 # TransformerEngine has no public way to ask a quantized tensor for these.
 # ruff: noqa: SLF001
 
-import sys
 from typing import Any
 
 import torch
@@ -11,25 +10,17 @@ from torch import nn
 
 from numscope.capture.real_scales.rounding import Rounding, find_recipe, fp8_recipe
 from numscope.formats import Recipe
+from numscope.tracing.te.gemms import as_multiplied
 from numscope.tracing.te.notes import is_quantized
 
 LIBRARY = "TransformerEngine"
-_TE = "transformer_engine.pytorch"
 _ELEMENTS = {"kFloat8E4M3": "e4m3", "kFloat8E5M2": "e5m2"}
 
 
 def quantized_part(operand: Any, axis: int) -> Any:
     """Return what a GEMM that sums over this axis reads, or None if that is not quantized."""
-    if hasattr(operand, "rowwise_gemm_tensor"):
-        # Under nvdlfw-inspect, each of an operand's two GEMMs has a tensor of its own.
-        operand = operand.get_tensor(axis == 0)
+    operand = as_multiplied(operand, columnwise=axis == 0)
     return operand if is_quantized(operand) else None
-
-
-def active_recipe() -> Any:
-    """Return the recipe of the open autocast. A backward pass runs outside it."""
-    home = sys.modules.get(f"{_TE}.quantization") or sys.modules[f"{_TE}.fp8"]
-    return home.FP8GlobalStateManager.get_fp8_recipe()
 
 
 def may_be_fused(module: nn.Module, role: str) -> bool:

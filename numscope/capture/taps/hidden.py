@@ -9,6 +9,7 @@ from torch.autograd.graph import Node
 
 from numscope.capture.recorder import Recorder
 from numscope.capture.taps.tap import Gradient, Tap, tap_weight
+from numscope.kernels.gemm import multiply_in_float32
 from numscope.tracing import torch_private
 from numscope.tracing.adapters import MEGATRON, LinearAdapter
 from numscope.tracing.autograd import Edge, find_source, gradient_edge, nodes_since
@@ -120,10 +121,7 @@ def _recompute_megatrons_wgrad(tap: Tap, module: Any, gradient: Any) -> None:
         buffer = sys.modules["megatron.core.parallel_state"].get_global_memory_buffer()
         x = buffer.get_tensor((len(rows), x.shape[-1]), x.dtype, "mpu")
     x, dtype = x.flatten(0, -2), getattr(tap.call.parameter, "main_grad", x).dtype
-    if x.is_cuda and x.itemsize == 2:
-        wgrad = torch.mm(rows.T, x, out_dtype=torch.float32)
-    else:
-        wgrad = rows.T.float() @ x.float()
+    wgrad = multiply_in_float32(rows.T, x)
     tap.replace(recomputed=True).record("grad_weight", wgrad.to(dtype))
 
 

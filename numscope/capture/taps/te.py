@@ -249,12 +249,7 @@ def _listed(operand: Any) -> list[Any]:
 
 
 def _cut(whole: Any, sizes: list[int]) -> list[Any]:
-    if whole is None:
-        return [None] * len(sizes)
-    if hasattr(whole, "num_tensors"):
-        whole = whole.rowwise_data.view(whole.logical_shape)
-    # A buffer may have room for more tokens than it holds.
-    return list(whole.flatten(0, -2)[: sum(sizes)].split(sizes))
+    return [None] * len(sizes) if whole is None else gemms.split_tokens(whole, sizes)
 
 
 def _as_tensor(value: Any) -> Tensor:

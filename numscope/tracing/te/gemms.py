@@ -154,12 +154,20 @@ def results(gemm: TeGemm, returned: Any) -> list[Any]:
     return list(out) if isinstance(out, list | tuple) else [out]
 
 
+def split_tokens(whole: Any, sizes: list[int]) -> list[Any]:
+    """Cut a tensor or a GroupedTensor into each expert's tokens."""
+    if hasattr(whole, "num_tensors"):
+        whole = whole.rowwise_data.view(whole.logical_shape)
+    # A buffer may have room for more tokens than it holds.
+    return list(whole.flatten(0, -2)[: sum(sizes)].split(sizes))
+
+
 def run_alone(gemm: TeGemm) -> list[Any]:
     """Run a GEMM again into new memory, with no earlier result added and no communication."""
     options = {name: value for name, value in gemm.options.items() if name in _OF_THE_PRODUCT}
     a, b = (
-        _as_multiplied(gemm.a, gemm.kind is not Gemm.FPROP),
-        _as_multiplied(gemm.b, gemm.kind is Gemm.WGRAD),
+        as_multiplied(gemm.a, gemm.kind is not Gemm.FPROP),
+        as_multiplied(gemm.b, gemm.kind is Gemm.WGRAD),
     )
     if gemm.function == "general_gemm":
         if (out := gemm.options.get("out")) is not None:
@@ -174,10 +182,10 @@ def run_alone(gemm: TeGemm) -> list[Any]:
     return outs
 
 
-def _as_multiplied(operand: Any, columnwise: bool) -> Any:
+def as_multiplied(operand: Any, columnwise: bool) -> Any:
     """Under nvdlfw-inspect, each of an operand's two GEMMs has a tensor of its own."""
     if isinstance(operand, list | tuple):
-        return [_as_multiplied(part, columnwise) for part in operand]
+        return [as_multiplied(part, columnwise) for part in operand]
     return operand.get_tensor(columnwise) if hasattr(operand, "rowwise_gemm_tensor") else operand
 
 

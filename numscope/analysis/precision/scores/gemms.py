@@ -124,8 +124,9 @@ def read_scores(run: RunReader, steps: Numbers | None = None) -> tuple[list[Scor
         for gemm, both in MARGINS.items()
         for exact, (high, low) in enumerate(both)
     ]
-    if has_relu:
-        margins[0]["too_low"] = RELU_MARGIN
+    for margin in margins:
+        if has_relu and margin["gemm"] == "fprop" and not margin["exact"]:
+            margin["too_low"] = RELU_MARGIN
     gains = CURVATURE_GAIN, PASSED_ON_GAIN, MAX_CURVATURE, BIAS_WEIGHT, margins
     rows = _query_file(run, "scores.sql", list(weights), list(weights.values()), *gains)
     if not rows:
