@@ -1,16 +1,21 @@
 import atexit
 import gc
+import importlib
 import os
 import re
 import shutil
 import tempfile
+from contextlib import nullcontext
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
+from tests.fork_server import OBJECTS_PER_COLLECTION
+
+gc.set_threshold(OBJECTS_PER_COLLECTION)
+
 # Without a GPU, Triton's interpreter runs the same kernels on CPU tensors.
-if not torch.cuda.is_available():
+if not importlib.import_module("torch").cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["DS_ACCELERATOR"] = "cpu"
@@ -21,6 +26,9 @@ for name in [name for name in os.environ if name.startswith("NUMSCOPE_")]:
 os.environ["NUMSCOPE_PROGRESS"] = "0"
 os.environ["NUMSCOPE_CACHE"] = tempfile.mkdtemp(prefix="numscope-cache-")
 atexit.register(shutil.rmtree, os.environ["NUMSCOPE_CACHE"], ignore_errors=True)
+
+# It notes the environment as it loads, for the fork servers.
+first_to = importlib.import_module("tests.processes").first_to
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -63,6 +71,18 @@ SLOW_CASES = re.compile(
         ]
     )
 )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """One worker compiles the bytecode of a fresh install, and the others then read it."""
+    gc.disable()
+    try:
+        with first_to("collect") if hasattr(session.config, "workerinput") else nullcontext():
+            return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="module", autouse=True)

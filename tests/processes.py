@@ -1,21 +1,31 @@
 """Real processes, on loopback."""
 
+import atexit
 import contextlib
-import functools
+import fcntl
 import json
 import os
 import re
+import select
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-# Triton's bindings report the fork server's frozen objects as leaks. Thawing them takes a second.
-_LEAKS = re.compile(r"^(nanobind: | - leaked | - \.\.\. skipped).*\n", re.MULTILINE)
+# A folder for all the processes of one run of pytest. The first of them makes it.
+if "TESTS_SHARED" not in os.environ:
+    os.environ.update(TESTS_SHARED=tempfile.mkdtemp(prefix="tests-"), TESTS_OWNER=str(os.getpid()))
+    atexit.register(shutil.rmtree, os.environ["TESTS_SHARED"], ignore_errors=True)
+SHARED = Path(os.environ["TESTS_SHARED"])
+# From before any test could change it.
+_SERVERS_ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+_servers = []
 
 
 class Printed(str):
@@ -48,36 +58,102 @@ def python(*arguments, cwd, status=0, **environment):
     return done
 
 
-def warm_python(*arguments, cwd, status=0, server=None, **environment):
-    """`python`, seconds sooner: the process is forked from one that has torch and numba loaded.
+def warm_python(*arguments, cwd, status=0, **options):
+    """`python`, seconds sooner, as a `Forked` process.
 
-    It takes a script, `-m` or `-c`. Use `python` to see what a command imports, for the
-    interpreter's own options, and for variables that Python or torch read as they start.
-    `server` names one more module to have loaded.
+    Use `python` to see what a command imports, for the interpreter's own options and teardown, and
+    for variables that Python or torch read as they start.
     """
-    arguments, server = list(map(str, arguments)), _fork_server(server)
     with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
-        command = {
-            "arguments": arguments,
-            "cwd": str(Path(cwd).absolute()),
-            "environment": {**os.environ, "PYTHONPATH": str(ROOT), **environment},
-            "stdout": stdout.name,
-            "stderr": stderr.name,
-        }
-        print(json.dumps(command, default=str), file=server.stdin, flush=True)
-        code = int(server.stdout.readline())
-        errors = _LEAKS.sub("", stderr.read())
-        done = subprocess.CompletedProcess(arguments, code, stdout.read(), errors)
+        with Forked(*arguments, cwd=cwd, stdout=stdout.name, stderr=stderr.name, **options) as job:
+            job.join()
+        done = subprocess.CompletedProcess(arguments, job.exitcode, stdout.read(), stderr.read())
     assert done.returncode == status, done.stdout[-2000:] + done.stderr[-6000:]
     done.stderr = Printed(done.stderr)
     return done
 
 
-@functools.cache
-def _fork_server(module):
-    command = [sys.executable, "-m", "tests.fork_server", *filter(None, [module])]
-    environment, pipe = {**os.environ, "PYTHONPATH": str(ROOT)}, subprocess.PIPE
-    return subprocess.Popen(command, cwd=ROOT, env=environment, stdin=pipe, stdout=pipe, text=True)
+class Forked:
+    """A running script, `-m` or `-c`, forked from a server that has torch and numba loaded.
+
+    `server` names more modules to have loaded, with spaces between them. What it prints is added
+    to the files `stdout` and `stderr`. As a context, it is ended with its children at the end.
+    """
+
+    def __init__(
+        self, *arguments, cwd, stdout=os.devnull, stderr=os.devnull, server="", **environment
+    ):
+        self._status = None
+        self._replies, self.pid = _fork(
+            server.split(),
+            arguments=list(map(str, arguments)),
+            cwd=Path(cwd).absolute(),
+            environment={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+            stdout=Path(stdout).absolute(),
+            stderr=Path(stderr).absolute(),
+        )
+
+    def join(self, seconds=None):
+        if self._status is None and select.select([self._replies], [], [], seconds)[0]:
+            with self._replies:
+                self._status = int(self._replies.readline())
+        return self._status
+
+    @property
+    def exitcode(self):
+        return self.join(0)
+
+    def terminate(self, number=signal.SIGTERM):
+        if self.exitcode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self):
+        self.terminate(signal.SIGKILL)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.join()
+
+
+def _fork(loaded, **command):
+    """Send a command to the server that has loaded these modules. Give its replies and a pid."""
+    address, log = SHARED / f"{zlib.crc32(str(loaded).encode())}.socket", SHARED / "servers.log"
+    with first_to(address.stem) as is_first:
+        if is_first and loaded:
+            _fork(loaded[:-1], address=address, modules=loaded[-1:])[0].close()
+        elif is_first:
+            server = [sys.executable, "-m", "tests.fork_server", address, os.environ["TESTS_OWNER"]]
+            with log.open("a") as file:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+                _servers.append(
+                    subprocess.Popen(server, cwd=ROOT, env=_SERVERS_ENVIRONMENT, **streams)
+                )
+        wait_until(address.exists)
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(address))
+            connection.sendall(json.dumps(command, default=str).encode() + b"\n")
+            replies = connection.makefile("rb", buffering=0)
+            return replies, int(replies.readline())
+    except (OSError, ValueError) as error:
+        raise AssertionError(f"The fork server ended: {log.read_text()[-6000:]}") from error
+
+
+@contextlib.contextmanager
+def first_to(task):
+    """Whether no process of this run of pytest came before. Later ones wait for the first."""
+    with (SHARED / f"{task}.lock").open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not (is_first := file.seek(0, os.SEEK_END) == 0):
+            fcntl.flock(file, fcntl.LOCK_UN)
+        yield is_first
+        file.write("done")
 
 
 def torchrun(*arguments, cwd, ranks=2):
@@ -113,7 +189,7 @@ def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(0.02)
     return found
 
 

@@ -9,7 +9,7 @@ import numscope
 from numscope import capture
 from tests import pretrained
 from tests.capture.loops import LINEAR_ROLES, bits, train
-from tests.statistics import assert_statistics_of
+from tests.tensor_statistics import assert_statistics_of
 
 
 def trained(name, before):

@@ -44,14 +44,9 @@ RECORDS = 20
 def job(folder, manner, **environment):
     """The script in a process of its own, and a function that gives the lines it has printed."""
     (output := folder / f"output{environment.get('RANK', '')}").touch()
-    process = fork_script(
-        SCRIPT, folder / "store", manner, cwd=folder, output=output, descriptors=[1], **environment
-    )
-    try:
+    options = {"cwd": folder, "output": output, "errors": folder / "errors"}
+    with fork_script(SCRIPT, folder / "store", manner, **options, **environment) as process:
         yield process, lambda: output.read_text().split()
-    finally:
-        process.kill()
-        process.join()
 
 
 def assert_stored(folder, steps, rank=0):
@@ -111,7 +106,7 @@ def test_a_rank_that_is_blocked_in_a_collective_stores_its_steps(tmp_path, manne
         # The script's own handler cannot run before the collective returns, as without capture.
         blocked.join(1 if manner == "blocked_with_handler" else 60)
         assert blocked.exitcode == (-signal.SIGTERM if manner == "blocked" else None)
-        assert other.is_alive()
+        assert other.exitcode is None
 
 
 @pytest.mark.thorough

@@ -28,7 +28,7 @@ from tests.capture.loops import (
     values_of,
 )
 from tests.kernels.engines import assert_same_record
-from tests.statistics import assert_statistics_of
+from tests.tensor_statistics import assert_statistics_of
 
 close = torch.testing.assert_close
 

@@ -16,7 +16,7 @@ from tests.kernels.engines import (
     heavy_tailed,
     with_specials,
 )
-from tests.statistics import assert_statistics_of
+from tests.tensor_statistics import assert_statistics_of
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -13,7 +13,7 @@ from numscope.cli.demo import comparison, training
 from numscope.errors import InputError
 from tests.capture.loops import mlp, tiny, tokens, train_mlp
 from tests.processes import python, warm_python
-from tests.ranks import on_ranks
+from tests.ranks import MEGATRON, on_ranks
 from tests.records import rows
 from tests.simulation.oracles import (
     FICKLE,
@@ -26,7 +26,7 @@ from tests.simulation.oracles import (
 
 
 def test_two_ranks(tmp_path):
-    printed = on_ranks(Path(__file__).with_name("ranks.py"), cwd=tmp_path)
+    printed = on_ranks(Path(__file__).with_name("ranks.py"), cwd=tmp_path, imports=MEGATRON)
     assert printed.count("passed ") == 2 * 5
     assert "NOT SIMULATED" not in printed
 

@@ -4,7 +4,6 @@ Loading them on a CPU changes torch for the whole process, and takes many second
 loads them, and forks a child for each call.
 """
 
-import atexit
 import functools
 import importlib
 import os
@@ -16,8 +15,12 @@ from pathlib import Path
 
 from tests.fork_server import execute
 from tests.processes import free_port, warm_python
+from tests.ranks import SERVER as RANKS_SERVER
+from tests.te_on_cpu import IS_REAL
 
-SERVER = "tests.stacks.preloaded"
+PRELOADED = "tests.stacks.preloaded"
+# The ranks' server hides the GPUs.
+SERVER = PRELOADED if IS_REAL else f"{RANKS_SERVER} {PRELOADED}"
 
 
 def on_stack(function=None, *, ranks=None):
@@ -31,7 +34,7 @@ def on_stack(function=None, *, ranks=None):
 
     @functools.wraps(function)
     def in_child(*args, **options):
-        if SERVER in sys.modules:
+        if PRELOADED in sys.modules:
             return function(*args, **options)
         with tempfile.TemporaryDirectory() as folder:
             call = (function.__module__, function.__name__, args, options)
@@ -85,7 +88,3 @@ def _call():
     function = getattr(importlib.import_module(module), name)
     result = function(*args, **options)
     Path(folder, f"result{os.environ.get('RANK', 0)}").write_bytes(pickle.dumps(result))
-    # Taking the interpreter down would take longer than most calls.
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    os._exit(0)

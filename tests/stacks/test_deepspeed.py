@@ -8,25 +8,24 @@ import pytest
 
 import numscope
 from numscope import analysis
-from tests.processes import free_port, warm_python
+from tests.processes import Printed
+from tests.ranks import on_ranks
 from tests.records import rows
 from tests.stacks import queries
 from tests.stacks.queries import norms
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
 STAGES = ["zero1", "zero2", "zero3"]
-_IMPORT = "from tests.stacks import deepspeed_ranks, processes; "
+_IMPORT = "from tests.stacks import deepspeed_ranks; "
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepspeed")
     (folder / "train.py").write_text(_IMPORT + "deepspeed_ranks.script()")
-    ranks = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command = "-c", _IMPORT + "processes._fork_ranks()", "-c", _IMPORT + "deepspeed_ranks.main()"
-    done = warm_python(*command, cwd=folder, DS_ACCELERATOR="cpu", **ranks)
+    printed = on_ranks("-c", _IMPORT + "deepspeed_ranks.main()", cwd=folder, imports="deepspeed")
     results = pickle.loads((folder / "results0").read_bytes())
-    return numscope.open(folder / "store"), results, done.stderr
+    return numscope.open(folder / "store"), results, Printed(printed)
 
 
 scalars = functools.partial(queries.scalars, rank=0)
