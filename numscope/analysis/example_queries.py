@@ -1,8 +1,8 @@
 """SQL queries for a user to start from."""
 
-from numscope.analysis.engine.filters import sql_text
 from numscope.analysis.engine.schemes import shown_recipe
 from numscope.store.read.run import RunReader
+from numscope.store.sql.views import sql_text
 
 _EXAMPLES = {
     "The tensors that a recipe hurts most": """\

@@ -27,16 +27,9 @@ FUSED = "torch's fused kernel for eval mode"
 
 _PRODUCTS = {
     *("einsum", "tensordot", "bilinear", "inner", "mv", "addmv", "addbmm", "addmm_", "baddbmm_"),
-    *(
-        "linalg_multi_dot",
-        "chain_matmul",
-        "scaled_mm",
-        "scaled_grouped_mm",
-        "int_mm",
-        "__rmatmul__",
-    ),
-    *("matmul", "__matmul__", "linalg_matmul", "mm", "bmm", "addmm", "baddbmm", "linear"),
-    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "grouped_mm"),
+    *("linalg_multi_dot", "chain_matmul", "scaled_mm", "scaled_grouped_mm", "int_mm"),
+    *("matmul", "__matmul__", "__rmatmul__", "linalg_matmul", "mm", "bmm", "addmm", "baddbmm"),
+    *("linear", "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "grouped_mm"),
     *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)),
 }
 # What these make of a weight is still that weight. So is a view of it.

@@ -13,6 +13,7 @@ from numscope.capture.taps.numbering import CallNumbers
 from numscope.capture.taps.parameters import ParameterTap
 from numscope.config.schedule import is_due
 from numscope.config.settings import Settings
+from numscope.display.text import list_some
 from numscope.health.triggers import Triggers, widen_selection
 from numscope.tracing import torch_private
 from numscope.tracing.calls import MicroBatch
@@ -177,10 +178,9 @@ class Schedule(StepListener):
             message = f"Its {name} is multiplied by {where}."
             self._errors.miss("unsupported", message, layer.name)
         if names := list(dict.fromkeys(layer.name or "the model" for layer in news)):
-            others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
             self._errors.notice(
                 "layer_not_captured",
-                f"The products of {names[0]}{others} are NOT CAPTURED, so their verdicts are "
+                f"The products of {list_some(names, 1)} are NOT CAPTURED, so their verdicts are "
                 "unknown. cap.coverage() says why. To leave them out on purpose, use exclude.",
             )
 

@@ -1,5 +1,6 @@
 """Lets users check, on their own model, that capture changes nothing."""
 
+import contextlib
 import copy
 import random
 from collections.abc import Callable
@@ -39,7 +40,7 @@ def verify(
     model if it cannot be copied. `settings` are those of `attach`; nothing is stored.
     """
     sink = MemorySink()
-    own = {"store": sink, "log_to": False, "strict": True}
+    own = {"every": 1, **settings, "store": sink, "log_to": False, "strict": True}
 
     def outcome(captured: bool) -> dict[str, torch.Tensor]:
         host_states = random.getstate(), np.random.get_state()
@@ -47,13 +48,7 @@ def verify(
         try:
             with torch.random.fork_rng(gpus):
                 fresh = copy.deepcopy(model) if isinstance(model, nn.Module) else model()
-                if captured:
-                    with attach(
-                        fresh,
-                        **{"every": 1, **settings, **own},
-                    ):
-                        train(fresh)
-                else:
+                with attach(fresh, **own) if captured else contextlib.nullcontext():
                     train(fresh)
                 return _training_state(fresh, gpus)
         finally:

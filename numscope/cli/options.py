@@ -12,18 +12,10 @@ from typer.main import get_command
 
 from numscope.config.options import Option, options_with_defaults, spell_default
 
-StoreOption = Annotated[
-    str | None,
-    typer.Option(
-        "--store",
-        metavar="PATH",
-        help="The store. Default: NUMSCOPE_STORE, or else numscope-data.",
-        show_default=False,
-    ),
-]
+_STORE_HELP = "The store. Default: NUMSCOPE_STORE, or else numscope-data."
+StoreOption = Annotated[str | None, typer.Option("--store", metavar="PATH", help=_STORE_HELP)]
 RunOption = Annotated[
-    str | None,
-    typer.Option("--run", metavar="NAME", help="Default: the latest run.", show_default=False),
+    str | None, typer.Option("--run", metavar="NAME", help="Default: the latest run.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SchedulerOption = Annotated[
@@ -35,7 +27,6 @@ SchedulerOption = Annotated[
         show_envvar=False,
         help="A Dask scheduler, such as tcp://host:8786. Default: NUMSCOPE_SCHEDULER, or else "
         "this machine's cores.",
-        show_default=False,
     ),
 ]
 

@@ -16,11 +16,11 @@ CONTEXT = {"allow_interspersed_args": False}
 
 
 def _option(meaning: str, metavar: str = "GLOB") -> typer.models.OptionInfo:
-    return typer.Option(help=meaning, metavar=metavar, show_default=False)
+    return typer.Option(help=meaning, metavar=metavar)
 
 
 def run(
-    script: Annotated[str, typer.Argument(help="The training script.", show_default=False)],
+    script: Annotated[str, typer.Argument(help="The training script.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Its arguments.")] = None,
     store: StoreOption = None,
     run: Annotated[str | None, _option("The run's name.", "NAME")] = None,

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def trial(
-    script: Annotated[str, typer.Argument(help="The training script.", show_default=False)],
+    script: Annotated[str, typer.Argument(help="The training script.")],
     recipes: Annotated[
         str, typer.Option(help="Recipes, presets or plan files, with commas.", metavar="LIST")
     ],

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 from numscope.config.documents import Document
 from numscope.config.options import Option
-from numscope.config.specs import BadValueError, Keys, MapOf, Spec, walk
+from numscope.config.specs import Keys, MapOf, Spec, walk
 from numscope.config.values import Parser, parse_whole, quoted
-from numscope.errors import InputError, did_you_mean
+from numscope.errors import BadValueError, InputError, did_you_mean
 from numscope.formats import Recipe, Scaling, parse_recipe
 
 

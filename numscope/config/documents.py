@@ -7,18 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from numscope.config.specs import (
-    BadValueError,
-    KeyPath,
-    Keys,
-    ListOf,
-    Spec,
-    UnknownKeyError,
-    located,
-    walk,
-)
+from numscope.config.specs import KeyPath, Keys, ListOf, Spec, UnknownKeyError, walk
 from numscope.config.values import quoted
-from numscope.errors import InputError, did_you_mean
+from numscope.errors import BadValueError, InputError, did_you_mean, located
 
 
 @dataclass(frozen=True)
@@ -96,7 +87,7 @@ def _validate(spec: Spec, value: Any, *path: Any) -> Any:
         # A misspelt key is the likeliest cause of any other error.
         first = min(failure.errors(), key=lambda error: error["type"] == "value_error")
     if first["type"] == "value_error":
-        raise located(first["ctx"]["error"], (*path, *first["loc"]))
+        raise located(first["ctx"]["error"], *path, *first["loc"])
     owner: Any = spec
     for part in first["loc"][:-1]:
         owner = owner.specs[str(part)] if isinstance(owner, Keys) else owner.item

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,19 +15,18 @@ from numscope.config.recipes import (
     FILE_SUFFIXES,
     OPTIMIZER,
     defining_recipes,
-    gemm_reader,
     is_scheme,
     read_scheme,
     read_scheme_file,
 )
-from numscope.config.specs import GLOBS, NUMBERS, BadValueError, Keys, ListOf, MapOf, as_words
+from numscope.config.specs import GLOBS, NUMBERS, Keys, ListOf, MapOf, as_words
 from numscope.config.values import Numbers, Parser, is_none, parse_switch, parse_whole, quoted
-from numscope.errors import InputError
+from numscope.errors import BadValueError, InputError
 from numscope.formats import RECIPES, Gemm, Recipe, Scaling, Scheme, parse_recipe, parse_scheme
+from numscope.formats.composition import compose_gemm
 from numscope.formats.elements import integer_format
 from numscope.formats.options import with_options
 
-_ALL_GEMMS = tuple(Gemm)
 _NO_RECIPE = "It names no recipe. Give it one, or 'none'."
 
 
@@ -112,7 +112,7 @@ def _as_rules(entry: Any) -> list[Any]:
 
 
 def _schemes_by_gemm(values: Mapping[str, Any]) -> Schemes:
-    given = (gemm for gemm in _ALL_GEMMS if gemm in values or "recipe" in values)
+    given = (gemm for gemm in Gemm if gemm in values or "recipe" in values)
     return tuple((gemm, values.get(gemm, values.get("recipe"))) for gemm in given)
 
 
@@ -213,7 +213,7 @@ def _without_empty_blocks(value: Any) -> Any:
 
 _GEMMS = {
     "recipe": lambda value: None if is_none(value) else read_scheme(value),
-    **{gemm.value: gemm_reader(gemm) for gemm in Gemm},
+    **{gemm.value: functools.partial(compose_gemm, gemm, read=read_scheme) for gemm in Gemm},
 }
 _STEPS = dataclasses.replace(NUMBERS, build=lambda spans: Numbers(_not_empty(spans)))
 _PRODUCTS = ListOf(_products, as_words, lambda found: frozenset().union(*_not_empty(found)))

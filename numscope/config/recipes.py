@@ -4,17 +4,17 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from numscope.config.documents import Document
-from numscope.config.specs import BadValueError, Keys, UnknownKeyError
+from numscope.config.specs import Keys, UnknownKeyError
 from numscope.config.values import integer, parse_whole, parser_for
 from numscope.errors import InputError
 from numscope.formats import Gemm, Recipe, Scheme, define_recipe, parse_scheme
-from numscope.formats.composition import SchemeError, compose_gemm, compose_scheme
+from numscope.formats.composition import compose_scheme
 from numscope.formats.custom import checked_name
 from numscope.formats.optimizer import PARTS, OptimizerPlan, parse_state_format
 
@@ -72,18 +72,6 @@ def read_scheme_file(document: Document, path: str | os.PathLike[str]) -> Scheme
     return document.merged({"name": name}, {}).read(_read_definition)
 
 
-def gemm_reader(gemm: Gemm) -> Callable[[Any], Scheme | None]:
-    """Return the parser of what a plan has under this GEMM's key."""
-
-    def read(value: Any) -> Scheme | None:
-        try:
-            return compose_gemm(gemm, value, read_scheme)
-        except SchemeError as error:
-            raise BadValueError(str(error), *error.path) from None
-
-    return read
-
-
 def is_scheme(given: Mapping[str, Any]) -> bool:
     return any(gemm in given for gemm in Gemm) or isinstance(given.get("recipe"), str)
 
@@ -103,10 +91,7 @@ def _define_scheme(given: Mapping[str, Any]) -> Scheme:
     if missing := [gemm for gemm in Gemm if gemm not in given and "recipe" not in given]:
         raise InputError(f"The scheme has no recipe for {missing[0]}. Give it one, or `none`.")
     choices = {gemm: given.get(gemm, given.get("recipe")) for gemm in Gemm}
-    try:
-        return compose_scheme(str(given["name"]), choices, read_scheme)
-    except SchemeError as error:
-        raise BadValueError(str(error), *error.path) from None
+    return compose_scheme(str(given["name"]), choices, read_scheme)
 
 
 def _define_recipe(given: Mapping[str, Any]) -> Recipe:

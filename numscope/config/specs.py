@@ -10,19 +10,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from numscope.config.values import Numbers, Parser, parse_glob, parse_span, quoted
-from numscope.errors import InputError
+from numscope.errors import BadValueError, InputError, located
 
 Spec: TypeAlias = "Parser | ListOf | MapOf | Keys"
 # The keys and indexes that lead to a value.
 KeyPath = tuple[Any, ...]
-
-
-class BadValueError(InputError):
-    """A value that cannot be used, at `path` below the spec that raises this."""
-
-    def __init__(self, problem: str, *path: Any) -> None:
-        super().__init__(problem)
-        self.path: KeyPath = path
 
 
 class UnknownKeyError(BadValueError):
@@ -120,11 +112,4 @@ def walk(spec: Spec, value: Any, *path: Any) -> Any:
         known = (key for key in spec.specs if key in given)
         return spec.build({key: walk(spec.specs[key], given[key], key) for key in known})
     except InputError as error:
-        raise located(error, path) from None
-
-
-def located(error: InputError, path: KeyPath) -> BadValueError:
-    """The same error, as seen from `path` further out."""
-    found = error if isinstance(error, BadValueError) else BadValueError(str(error))
-    found.path = (*path, *found.path)
-    return found
+        raise located(error, *path) from None

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 from urllib.parse import urlsplit
 
 from numscope.errors import InputError
 
-_FORMATS = ("json", "slack", "feishu")
+Format = Literal["json", "slack", "feishu"]
 _FORMAT_OF_HOST = {
     "hooks.slack.com": "slack",
     "hooks.slack-gov.com": "slack",
@@ -22,7 +22,7 @@ class Webhook:
     """It has no repr, which would show the URL."""
 
     url: str
-    format: Literal["json", "slack", "feishu"] = "json"
+    format: Format = "json"
     # For a Feishu bot that checks signatures.
     secret: str | None = None
 
@@ -40,8 +40,8 @@ def parse_webhook(value: Any) -> Webhook:
             "no user name. It is a secret, so it is not shown here."
         )
     chosen = str(given.get("format") or _FORMAT_OF_HOST.get(host, "json")).lower()
-    if chosen not in _FORMATS:
-        raise InputError(f"A webhook's format is one of: {', '.join(_FORMATS)}.")
+    if chosen not in get_args(Format):
+        raise InputError(f"A webhook's format is one of: {', '.join(get_args(Format))}.")
     secret = given.get("secret")
     if secret and chosen != "feishu":
         raise InputError("Only Feishu signs messages. Remove the secret, or add `format: feishu`.")

@@ -9,6 +9,7 @@ import numpy as np
 
 from numscope.diagnoses.records import Diagnosis, Finding, Kind, Measured, Plot, Unchecked
 from numscope.diagnoses.series import Series
+from numscope.display.text import list_some
 from numscope.schema.naming import natural_order
 
 PLOTTED_POINTS = 400
@@ -45,9 +46,8 @@ def make_diagnosis(kind: Kind, findings: list[Finding]) -> Diagnosis:
     first, evidence = findings[0], findings[0].evidence
     modules = tuple(dict.fromkeys(finding.series.module for finding in findings))
     if kind.recurs and (later := sorted({f.step for f in findings} - {first.step})):
-        listed = ", ".join(f"{step:,}" for step in later[:5])
-        more = f" and {len(later) - 5:,} more" if len(later) > 5 else ""
-        evidence += f" It happened again on step{'s' * (len(later) > 1)} {listed}{more}."
+        listed = list_some(f"{step:,}" for step in later)
+        evidence += f" It happened again on step{'s' * (len(later) > 1)} {listed}."
     elif others := len(modules) - 1:
         verb = "layers show" if others > 1 else "layer shows"
         evidence += f" {others:,} other {verb} the same."

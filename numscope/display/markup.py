@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from numscope.display.frames import Columns
+from numscope.display.text import visible
 
 MAX_ROWS, MAX_COLUMNS, MAX_BARS, MAX_LINES, MAX_POINTS = 20, 32, 12, 6, 100
 MAX_CELL, MAX_SENTENCES = 300, 1500
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _WIDTH, _LINE = 720, 18
 # A line's name, and its x and y values.
 Line = tuple[str, Sequence[float], Sequence[float | None]]
@@ -23,10 +24,7 @@ def text(value: Any, most: int = MAX_CELL) -> str:
         is_short = len(value) <= 4 and all(isinstance(x, str | int | float) for x in value)
         value = ", ".join(map(number, value)) if is_short else f"{len(value):,} items"
     shown = number(value)
-    shown = shown if len(shown) <= most else f"{shown[: most - 1]}…"
-    if not shown.isprintable():
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
-    return html.escape(shown)
+    return html.escape(visible(shown if len(shown) <= most else f"{shown[: most - 1]}…"))
 
 
 def number(value: Any) -> str:
@@ -79,7 +77,7 @@ def bars(title: str, items: Iterable[tuple[str, float | None]], lowest: bool = F
         y, length = row * _LINE, 320 * (1 if math.isnan(value) else min(1, max(0, value / top)))
         marks += [
             _label(324, y + 13, _tail(name), "end"),
-            f'<rect x="330" y="{y + 2}" width="{length:.1f}" height="14" fill="{_COLOURS[0]}"/>',
+            f'<rect x="330" y="{y + 2}" width="{length:.1f}" height="14" fill="{COLOURS[0]}"/>',
             _label(336 + length, y + 13, value),
         ]
     return _svg(title, len(shown) * _LINE, marks) if shown else ""
@@ -93,7 +91,7 @@ def lines(title: str, x_name: str, found: Sequence[Line], limit: float | None = 
     for index, (name, xs, ys) in enumerate(found[:MAX_LINES]):
         points = [(x, y) for x, y in zip(xs, ys, strict=False) if y is not None]
         if finite := [point for point in points if all(map(math.isfinite, point))]:
-            curves[_COLOURS[index], name] = _thinned(finite)
+            curves[COLOURS[index], name] = _thinned(finite)
         if len(finite) < len(points) and "NaN" not in title:
             title += " (NaN and inf are not drawn)"
     if not curves:

@@ -10,12 +10,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from numscope.display.text import columns, line_width, visible, wrapped
 
 Item = TypeVar("Item")
+# A function that is given the stage, how much of it is done, and its total.
+Progress = Callable[[str, int, int], None]
 
 # Work that is over by then shows nothing.
 QUIET_SECONDS = 2.0

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from numscope.display import frames, markup
@@ -38,9 +38,7 @@ class Displayed:
         """The answer, the start of the main list and the notes, in lines of 100 columns."""
         field = _display(self).rows
         figures = {name: own for name, own in vars(self).items() if isinstance(own, _PLAIN)}
-        said = [
-            own for name in ("summary", "answer") if isinstance(own := getattr(self, name, 0), str)
-        ]
+        said = _sentences(self)
         pairs = (f"{name}={markup.number(own)}" for name, own in figures.items() if own not in said)
         lines = [line for words in (*said, ", ".join(pairs)) for line in wrapped(words)]
         if rows := getattr(self, field):
@@ -57,9 +55,8 @@ class Displayed:
 
     def _repr_html_(self) -> str:
         own, notes = _display(self), getattr(self, "notes", ())
-        said = (getattr(self, name, None) for name in ("summary", "answer"))
         run = getattr(self, "run", None)
-        parts = [markup.paragraph(words) for words in said if isinstance(words, str)]
+        parts = list(map(markup.paragraph, _sentences(self)))
         parts += own.parts(self) if own.parts else [records_table(self, own.rows)]
         small = list(notes[:MAX_NOTES])
         if len(notes) > MAX_NOTES:
@@ -75,7 +72,7 @@ class Displayed:
 
 
 def to_pandas(result: Any, field: str | None = None) -> Any:
-    """Return an analysis's result, or the rows that `sql` gave, as a DataFrame."""
+    """Return an analysis's result, one of its lists, or the rows of `sql` as a DataFrame."""
     if isinstance(result, Displayed):
         lists, field = frames.list_fields(type(result)), field or _display(result).rows
         if field not in lists:
@@ -83,8 +80,15 @@ def to_pandas(result: Any, field: str | None = None) -> Any:
         frame = frames.data_frame(frames.columns(getattr(result, field), lists[field]))
         frame.attrs["notes"] = getattr(result, "notes", ())
         return frame
+    if isinstance(result, Sequence) and not (field or isinstance(result, str | bytes)):
+        records = list(result)
+        if all(is_dataclass(own) and type(own) is type(records[0]) for own in records):
+            return frames.data_frame(frames.columns(records, type(records[0])) if records else {})
     if not hasattr(result, "column_names") or field:
-        raise InputError("to_pandas takes the result of an analysis, or that of `sql` alone.")
+        raise InputError(
+            "to_pandas takes the result of an analysis, or else one of its lists of records or "
+            "the result of `sql` alone."
+        )
     frames.import_pandas()
     return result.to_pandas()
 
@@ -100,6 +104,11 @@ def records_table(
     filled = (name for name, values in found.items() if any(x is not None for x in values))
     chosen = {name: found[name] for name in names.split() or filled}
     return markup.table(title or field.capitalize(), chosen, len(rows))
+
+
+def _sentences(result: Displayed) -> list[str]:
+    found = (getattr(result, name, None) for name in ("summary", "answer"))
+    return [words for words in found if isinstance(words, str)]
 
 
 def _display(result: Displayed) -> Display:

@@ -36,6 +36,12 @@ def visible(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def list_some(names: Iterable[str], most: int = 5, separator: str = ", ") -> str:
+    """List the first few names, and count the rest. The model's own name is empty."""
+    found = [name or "the model itself" for name in names]
+    return separator.join(found[:most]) + f" and {len(found) - most:,} more" * (len(found) > most)
+
+
 @functools.lru_cache(4096)
 def columns(text: str) -> int:
     """Count the columns that text takes in a terminal. A Chinese character takes two."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from numscope.display.text import list_some
 from numscope.errors import InputError
 from numscope.exchange.quantized.config import Quantization
 from numscope.exchange.quantized.matching import WeightLayout
@@ -14,9 +15,6 @@ from numscope.exchange.readers.tensor_files import TensorFile
 from numscope.formats.roles import role_named
 from numscope.schema.naming import describe
 from numscope.schema.records import Site
-
-# A function that is given the stage, how much of it is done, and its total.
-Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -80,8 +78,7 @@ class Skipped:
 
 def name_some(names: Sequence[str]) -> str:
     """List the first few names and count the rest, for a message."""
-    more = f" and {len(names) - 4:,} more" if len(names) > 4 else ""
-    return ", ".join(repr(name[:200]) for name in names[:4]) + more
+    return list_some((repr(name[:200]) for name in names), 4)
 
 
 def make_site(module: str, role: str, step: int, rank: int = 0, **known: Any) -> Site:

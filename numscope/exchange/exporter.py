@@ -1,6 +1,5 @@
 """Runs an export: chooses the rows, and writes them or their tensors to a file."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,9 +23,7 @@ class RowChoice:
     sql: str | None
 
 
-def export_file(
-    store: Location, choice: RowChoice, target: Path, progress: Callable[[str, int, int], None]
-) -> dict[str, int]:
+def export_file(store: Location, choice: RowChoice, target: Path) -> dict[str, int]:
     """Write the format that the file's suffix names, and return the counts of what was written."""
     suffix = target.suffix.lower()
     if suffix in WRITERS:
@@ -36,7 +33,7 @@ def export_file(
     from numscope.exchange.tensors import export_tensors  # Only tensors need torch.
 
     opened = open_store(store)
-    return vars(export_tensors(opened, _select(opened, choice, "tensor_id"), target, progress))
+    return vars(export_tensors(opened, _select(opened, choice, "tensor_id"), target))
 
 
 def _select(store: Store, choice: RowChoice, columns: str) -> pa.Table:

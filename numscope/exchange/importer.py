@@ -15,10 +15,11 @@ import torch
 
 from numscope.config.recipes import defining_recipes, read_scheme_or_file
 from numscope.config.user_files import expanded
+from numscope.display.progress import report_and_log
 from numscope.errors import InputError
 from numscope.exchange.already_imported import new_tensors, stored_rows
 from numscope.exchange.discovery import discover
-from numscope.exchange.entries import ImportResult, Progress, Skipped, SourceTensor, skip_reason
+from numscope.exchange.entries import ImportResult, Skipped, SourceTensor, skip_reason
 from numscope.exchange.missed_rows import UNFINISHED, MissedRows
 from numscope.exchange.readers.tensor_files import TensorFile, open_tensor_file
 from numscope.exchange.sglang_dumps import import_dumps, is_sglang_dump
@@ -49,7 +50,6 @@ def import_path(
     raw: bool = True,
     step: int | None = None,
     jobs: int | None = None,
-    progress: Progress = lambda stage, done, total: None,
 ) -> ImportResult:
     """Import a file or a folder into a run. A second call adds only what the run lacks."""
     layout.run_folder(run)  # A bad name should fail before any file is read.
@@ -59,7 +59,7 @@ def import_path(
     files, skipped = discover(expanded(path))
     result = ImportResult(run, skipped=skipped)
     if any(map(is_sglang_dump, files)):
-        import_dumps(files, store, result, progress)
+        import_dumps(files, store, result)
         return result
     if open_files(store).names(f"{layout.run_folder(run)}/{layout.TRACE}"):
         raise InputError(f"Run {run!r} is a trace. Import into another --run.")
@@ -71,7 +71,7 @@ def import_path(
         )
     if name := catalog.redefined_name(open_files(store), run, schemes):
         raise InputError(f"Run {run!r} has another recipe named {name!r}. Rename yours.")
-    found, skipped = scan_files(files, step, jobs, progress)
+    found, skipped = scan_files(files, step, jobs)
     result.skipped += skipped
     # A file that clashes with a stored one leaves the run whole, so only these are missed.
     unread = [item for item in result.skipped if item.failed or item.modules]
@@ -86,7 +86,7 @@ def import_path(
             firsts = {entry.file.path.parent: entry.file.name for entry in reversed(entries)}
             unfinished = [Skipped(name, UNFINISHED) for name in firsts.values()]
             missed.record([*unread, *unfinished], is_rerun=False)
-            ImportWriter(entries, store, about, schemes, raw, progress, result).run(jobs)
+            ImportWriter(entries, store, about, schemes, raw, result).run(jobs)
         missed.record([*unread, *result.skipped[before:]], is_rerun=result.already_there > 0)
     result.skipped.sort(key=lambda skipped: skipped.file)
     return result
@@ -113,7 +113,6 @@ class ImportWriter:
     about: Run
     schemes: tuple[Scheme, ...]
     raw: bool
-    progress: Progress
     result: ImportResult
 
     def run(self, jobs: int) -> None:
@@ -166,7 +165,7 @@ class ImportWriter:
                 self.result.skipped.append(Skipped(entry.file.name, reason, modules=modules))
             with self._lock:
                 self._done += 1
-                self.progress("Measuring tensors", self._done, len(self.entries))
+                report_and_log("Measuring tensors", self._done, len(self.entries))
         return batch
 
     def _measure(self, entry: SourceTensor, tensor: torch.Tensor) -> ImportedRecord:

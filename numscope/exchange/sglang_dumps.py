@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from numscope.display.progress import report_and_log
 from numscope.errors import InputError
-from numscope.exchange.entries import ImportResult, Progress, Skipped, skip_reason
+from numscope.exchange.entries import ImportResult, Skipped, skip_reason
 from numscope.exchange.readers.tensor_files import open_tensor_file
 from numscope.kernels.reference.sketch import sketch
 from numscope.schema.jobs import Details
@@ -49,9 +50,7 @@ def is_sglang_dump(path: Path) -> bool:
     return "___dump_index=" in path.name
 
 
-def import_dumps(
-    files: Mapping[Path, str], store: Location, result: ImportResult, progress: Progress
-) -> None:
+def import_dumps(files: Mapping[Path, str], store: Location, result: ImportResult) -> None:
     """Write the dumps as the trace `result.run`, which replaces an earlier one of that name."""
     if len({path.parent for path in files}) > 1 or not all(map(is_sglang_dump, files)):
         raise InputError(
@@ -70,7 +69,7 @@ def import_dumps(
                 world_size = max(world_size, rank + 1, int(meta.get("world_size", 1)))
         except Exception as error:
             result.skipped.append(Skipped(file, skip_reason(error)))
-        progress("Reading files", done, len(files))
+        report_and_log("Reading files", done, len(files))
     details, job = Details(result.run, "", "", world_size, None, None), secrets.token_hex(4)
     if any(len({dump.order for dump in dumps}) < len(dumps) for dumps in ranks.values()):
         raise InputError("The folder holds dumps of several jobs. Dump into an empty one.")

@@ -13,8 +13,8 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from numscope.display import progress
 from numscope.errors import InputError
-from numscope.exchange.entries import Progress
 from numscope.exchange.output import replacing
 from numscope.exchange.readers.tensor_files import SAFETENSORS_DTYPES
 from numscope.store import catalog, layout
@@ -51,9 +51,7 @@ class _StoredTensor:
         return getattr(torch, self.dtype).itemsize
 
 
-def export_tensors(
-    store: Store, rows: pa.Table, target: Path, progress: Progress = lambda *_: None
-) -> Exported:
+def export_tensors(store: Store, rows: pa.Table, target: Path) -> Exported:
     """Write the tensors that the `tensor_id` column of `rows` names."""
     if rows.column_names.count("tensor_id") != 1:
         raise InputError("To export tensors, the query must select one tensor_id column.")
@@ -71,11 +69,10 @@ def export_tensors(
     header = _header(chosen, as_imported)
     with replacing(target) as draft, draft.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for done, tensor in enumerate(chosen, 1):
+        for tensor in progress.counted("Writing tensors", chosen):
             x = tensor.segment.tensor(tensor.row)
             x = x.mT if as_imported and tensor.row["source_transposed"] else x
             file.write(x.contiguous().reshape(-1).view(torch.uint8).numpy().data)
-            progress("Writing tensors", done, len(chosen))
     return Exported(len(chosen), len(ids) - len(chosen))
 
 

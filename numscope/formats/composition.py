@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from numscope.errors import InputError, did_you_mean
+from numscope.errors import BadValueError, InputError, did_you_mean, located
 from numscope.formats.custom import checked_name, recipe_definition
 from numscope.formats.names import PRESETS, add_options, parse_recipe, parse_scheme
 from numscope.formats.options import OPTIONS
@@ -19,12 +19,6 @@ GemmChoice = Operand | Scheme | Mapping[str, Operand | int]
 Reader = Callable[[Any], Scheme]
 
 
-class SchemeError(InputError):
-    """A part of a scheme that cannot work. `path` holds the keys that lead to that part."""
-
-    path: tuple[str, ...] = ()
-
-
 def define_scheme(name: str, *, fprop: GemmChoice, dgrad: GemmChoice, wgrad: GemmChoice) -> Scheme:
     """Give each operand of each GEMM its own recipe. Pass the result wherever a preset goes.
 
@@ -34,7 +28,7 @@ def define_scheme(name: str, *, fprop: GemmChoice, dgrad: GemmChoice, wgrad: Gem
     """
     try:
         return compose_scheme(name, dict(zip(Gemm, (fprop, dgrad, wgrad), strict=True)))
-    except SchemeError as error:
+    except BadValueError as error:
         raise InputError(f"Scheme {name!r}, in {'.'.join(error.path)}: {error}") from None
 
 
@@ -118,11 +112,11 @@ def _check_keys(gemm: Gemm, choice: Mapping[str, Any]) -> dict[str, str]:
                 hint = " Put a space after its colon."
             elif key.partition("=")[0] in (option.key for option in OPTIONS):
                 hint = " An option follows its recipe and a colon, as in nvfp4:outer=row."
-            with _under(key):
-                raise InputError(
-                    f"{gemm} has no operand {key[:80]!r}.{hint} It multiplies "
-                    f"{' and '.join(gemm.operands)}, and also takes recipe and hadamard."
-                )
+            raise BadValueError(
+                f"{gemm} has no operand {key[:80]!r}.{hint} It multiplies "
+                f"{' and '.join(gemm.operands)}, and also takes recipe and hadamard.",
+                key,
+            )
     keys = {role: role if role in choice else "recipe" for role in gemm.operands}
     if missing := [role for role, key in keys.items() if key not in choice]:
         raise InputError(
@@ -175,6 +169,4 @@ def _under(key: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        found = SchemeError(str(error))
-        found.path = (key, *getattr(error, "path", ()))
-        raise found from None
+        raise located(error, key) from None

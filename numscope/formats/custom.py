@@ -33,11 +33,10 @@ def define_recipe(
     name = checked_name(name)
     if specials not in get_args(Specials):
         raise InputError(f"specials is one of {', '.join(get_args(Specials))}, not {specials!r}.")
-    for key, value in (("exponent_bits", exponent_bits), ("mantissa_bits", mantissa_bits)):
+    numbers = {"exponent_bits": exponent_bits, "mantissa_bits": mantissa_bits}
+    for key, value in (numbers | {"bias": 0 if bias is None else bias}).items():
         if type(value) is not int:
             raise InputError(f"{key} of recipe {name!r} must be a whole number, not {value!r}.")
-    if bias is not None and type(bias) is not int:
-        raise InputError(f"bias of recipe {name!r} must be a whole number, not {bias!r}.")
     if "element" in options:
         raise InputError(f"Recipe {name!r} defines its own element format. Drop `element`.")
 

@@ -1,5 +1,6 @@
 """The `:key=value` options of recipes. Parsing and the reference docs both come from here."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -33,11 +34,9 @@ class RecipeKey:
     def read(self, text: str) -> Any:
         if text in self.words:
             return self.words[text]
-        try:
+        with contextlib.suppress(ValueError):
             if int(text) in self.numbers:
                 return int(text)
-        except ValueError:
-            pass
         raise InputError(
             f"Option {self.key} cannot be {text!r}.{did_you_mean(text, self.words)} "
             f"It takes: {self.allowed}."

@@ -25,6 +25,8 @@ from numscope.analysis.precision.grading.results import (
 )
 from numscope.analysis.precision.layer_errors import LayerErrors
 from numscope.analysis.precision.verdict_table import SIGNS, VerdictTable
+from numscope.display import markup
+from numscope.display.text import visible
 from numscope.formats.roles import RoleKind, role_names
 
 PNG_DPI = 300
@@ -33,7 +35,7 @@ SQNR_SHOWN = 50
 NAMED_LAYERS, MATRIX_ROWS = 48, 64
 VECTOR_LAYERS = 1000
 
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     # A name with two dollar signs is no formula.
     "text.parse_math": False,
     "text.usetex": False,
@@ -42,10 +44,8 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "svg.hashsalt": "numscope",
 }
-# Okabe and Ito's colours, which colour-blind readers can tell apart. Markers differ too.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
-# Two of Tol's, so that each default recipe has its own.
-_MORE_COLOURS = ("#332288", "#882255")
+# With two more of Okabe and Ito's and two of Tol's, each default recipe has its own colour.
+_COLOURS = (*markup.COLOURS, "#000000", "#999999", "#332288", "#882255")
 _MARKERS = "osD^vP*X<>h"
 _GRADE_COLOURS = {
     "safe": "#dcebfa",
@@ -63,19 +63,13 @@ class Chart:
 
     def encoded(self, file_format: str) -> bytes:
         data = io.BytesIO()
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        with matplotlib.rc_context(STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
             undated = {"Date": None} if file_format == "svg" else {}
             self.figure.savefig(
                 data, format=str(file_format), dpi=PNG_DPI, metadata=undated, bbox_inches="tight"
             )
         return data.getvalue()
-
-
-def printable(value: Any) -> Any:
-    if type(value) is not str or value.isprintable():
-        return value
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in value)
 
 
 def draw_charts(
@@ -88,7 +82,7 @@ def draw_charts(
     operands = scope.where.roles or [*role_names(RoleKind.OPERAND), "custom"]
     measured = (np.unique(own["operand"][own["tensors"] > 0]) for own in errors.rows.values())
     roles = {errors.operands[number].role for own in measured for number in own} & set(operands)
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         charts = [
             _matrix(result, rolled),
             *([_damage(table)] if np.any(result.verdicts.cells["damage"] > 0) else []),
@@ -103,7 +97,7 @@ def draw_charts(
 
 
 def _label(text: str) -> str:
-    text = printable(layer_name(text))
+    text = visible(layer_name(text))
     return text if len(text) <= 60 else f"…{text[-59:]}"
 
 
@@ -154,8 +148,7 @@ def _by_layer(
         ticks = [0, 0.01, 0.1, 1, 10, 100]
         axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.set_ylim(-0.002, 150)
-    axes.set_ylabel(unit)
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    _label_sides(axes, unit)
     capped = f" Any over {top:g} is drawn at {top:g}." if name == "sqnr" else ""
     broken = " NaN and inf are not shown." * (Cause.NON_FINITE in result.verdicts.cells["cause"])
     return Chart(name, f"{unit}, of any one tensor of each layer.{capped}{broken}", figure)
@@ -168,12 +161,8 @@ def _damage(table: VerdictTable) -> Chart:
         table,
         lambda cells: 100 * np.sqrt(np.where(cells["damage"], cells["damage"], math.nan)),
     )
-    if any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("")
-    axes.set_ylabel("Gradient error, %")
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    has_marks = any(np.isfinite(line.get_ydata()).any() for line in axes.lines)
+    _label_sides(axes, "Gradient error, %", logarithmic=has_marks)
     estimated = table.verdicts.cells["estimated"].any()
     caption = (
         f"{'Estimated' if estimated else 'Predicted'} gradient error from rounding each layer "
@@ -216,12 +205,7 @@ def _magnitudes(rows: Sequence[Distribution]) -> Chart:
             x, shares, linewidth=1, markersize=2.5, label=_label(str(row.role)), **_look(index)
         )
     axes.set_xlabel("log2 of magnitude")
-    axes.set_ylabel("Share of non-zero values, %")
-    if rows:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("")
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    _label_sides(axes, "Share of non-zero values, %", logarithmic=bool(rows))
     return Chart("magnitudes", "Magnitudes of each role, over all layers and steps.", figure)
 
 
@@ -232,6 +216,16 @@ def _plot() -> tuple[Figure, Axes]:
     return figure, axes
 
 
+def _label_sides(axes: Axes, unit: str, logarithmic: bool = False) -> None:
+    """Put the unit and the scale on the left, and any legend on the right."""
+    axes.set_ylabel(unit)
+    if logarithmic:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    if axes.lines:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
 def _look(index: int) -> dict[str, Any]:
-    colours = (*_COLOURS, *_MORE_COLOURS)
-    return {"color": colours[index % len(colours)], "marker": _MARKERS[index % len(_MARKERS)]}
+    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}

@@ -20,6 +20,7 @@ from numscope.analysis.precision.grading.results import VerdictResult, gain_text
 from numscope.analysis.precision.overflow import Exact
 from numscope.analysis.precision.verdicts import RolledUp, judge, measure, roll_up_result
 from numscope.display.glossary import meaning
+from numscope.display.text import visible
 from numscope.errors import InputError
 from numscope.reports import charts
 
@@ -119,7 +120,7 @@ def _template(suffix: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=not is_markdown,
-        finalize=_markdown_text if is_markdown else charts.printable,
+        finalize=_markdown_text if is_markdown else _visible_text,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -131,9 +132,13 @@ def _template(suffix: str) -> jinja2.Template:
         "cell": verdict_table.cell_text,
         "cells": verdict_table.recipe_cells,
         "troubled": verdict_table.troubled_groups,
-        "printable": charts.printable,
+        "printable": _visible_text,
     }
     return environment.get_template(_TEMPLATES[suffix])
+
+
+def _visible_text(value: Any) -> Any:
+    return visible(value) if type(value) is str else value
 
 
 def _markdown_text(value: Any) -> Any:
@@ -145,4 +150,4 @@ def _markdown_text(value: Any) -> Any:
         r"[\\`*\[\]<>|&~$#@]|(?<![a-z0-9])_|_(?![a-z0-9])|:(?=//)|(?<=www)\.|^[-+]|"
         r"(?<=^\d)[.)](?!\d)"
     )
-    return re.sub(markup, r"\\\g<0>", charts.printable(str(value)))
+    return re.sub(markup, r"\\\g<0>", visible(str(value)))

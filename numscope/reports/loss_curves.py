@@ -7,14 +7,14 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from numscope.reports.charts import Chart, printable
+from numscope.display.markup import COLOURS
+from numscope.display.text import visible
+from numscope.reports.charts import Chart
 
 Losses = Sequence[float | None]
 
 # A name with two dollar signs is no formula.
 _STYLE: dict[Any, Any] = {"text.parse_math": False, "font.size": 8}
-# Okabe and Ito's colours, which colour-blind readers can tell apart. Dashes differ too.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _DASHES = ("-", "--", "-.", ":")
 
 
@@ -31,16 +31,16 @@ def draw_loss_curves(
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(7, 5), layout="constrained")
         losses, gaps = figure.subplots(2, 1, sharex=True)
-        figure.suptitle(printable(title), wrap=True)
+        figure.suptitle(visible(title), wrap=True)
         lines, labels = losses.plot(reference, color="black", linewidth=2), ["baseline"]
         for number, own in enumerate(noise_runs):
             line = gaps.plot(_mean_gaps(own, reference, compared_steps), color="0.7", linewidth=1)
             lines, labels = (lines, labels) if number else (lines + line, [*labels, "noise runs"])
         for number, (name, own) in enumerate(recipes):
-            style = {"color": _COLOURS[number % len(_COLOURS)], "linewidth": 1}
+            style = {"color": COLOURS[number % len(COLOURS)], "linewidth": 1}
             style["linestyle"] = _DASHES[number % len(_DASHES)]
             lines += losses.plot(_finite(own), **style)
-            labels.append(printable(name))
+            labels.append(visible(name))
             gaps.plot(_mean_gaps(own, reference, compared_steps), **style)
         if limit:
             lines.append(gaps.axhspan(-limit, limit, color="#dcebfa", zorder=0))

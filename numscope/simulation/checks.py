@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from numscope.config.plan import PRODUCT_NAMES, Product, WeightRule
+from numscope.display.text import list_some
 from numscope.errors import InputError
 from numscope.formats import Gemm
 from numscope.kernels.backend import check_tensor
@@ -17,13 +18,13 @@ from numscope.simulation.choices import (
     has_weight,
     matching_weight_rules,
 )
-from numscope.simulation.coverage import Coverage, list_some
+from numscope.simulation.coverage import Coverage
 from numscope.tracing.adapters import MEGATRON, AttentionAdapter, LinearAdapter
 from numscope.tracing.error_log import log
 from numscope.tracing.gemms import Weight, find_weight, op_name
 from numscope.tracing.layers import CONTAINERS, Layer, Layers
 from numscope.tracing.stack import Frame
-from numscope.tracing.tensors import local
+from numscope.tracing.tensors import local, tensors_in
 from numscope.tracing.torch_private import Convolution, can_dequantize
 
 # The last six are here as `torch.ops.aten` has them. Torch's own never come this far.
@@ -179,7 +180,7 @@ def check_op(frame: Frame, choices: SchemeChoices, op: Any, arguments: Sequence[
     """Refuse an op that multiplies in a form that has no simulated twin, if the plan rounds it."""
     if frame.layer.is_parametrization:
         return
-    operands = [x for x in _tensors(arguments) if x.is_floating_point()]
+    operands = [x for x in tensors_in(arguments) if x.is_floating_point()]
     weights = [find_weight(frame, x, may_be_derived=False) for x in operands]
     # Among weights alone, as in LoRA's B @ A, it makes a weight.
     if all(weights):
@@ -242,17 +243,9 @@ def check_finished(frame: Frame, choices: SchemeChoices, coverage: Coverage, arg
     if frame.multiplied or coverage.has_seen(layer.name):
         return
     is_fused_experts = layer.place.component == "routed_expert" and layer.has_matrix
-    has_tokens = any(x.numel() for x in _tensors(args[:1]))
+    has_tokens = any(x.numel() for x in tensors_in(args[:1]))
     if (
         layer.is_linear or layer.is_convolution or (is_fused_experts and has_tokens)
     ) and choices.touches(layer):
         why = f"{type(layer.module).__name__} multiplies where torch does not see it"
         raise refusal(layer.name, why)
-
-
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)

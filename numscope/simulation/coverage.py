@@ -1,9 +1,9 @@
 """Tracks which products have been seen, and which parts of the plan have had no effect."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from numscope.config.plan import Product
+from numscope.display.text import list_some
 from numscope.schema.globs import Globs
 from numscope.simulation.calls import SimulatedCall
 from numscope.simulation.choices import SchemeChoices, has_weight, is_embedding
@@ -85,8 +85,3 @@ class Coverage:
                 f"the patterns {list_some(map(repr, idle))} HAVE NO EFFECT: what they match has no "
                 "product of its own, or exclude or an earlier pattern wins.",
             )
-
-
-def list_some(names: Iterable[str]) -> str:
-    found = [name or "the model itself" for name in names]
-    return ", ".join(found[:5]) + (f" and {len(found) - 5:,} more" if len(found) > 5 else "")

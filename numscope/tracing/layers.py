@@ -324,22 +324,33 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def unwrapped_model(model: nn.Module) -> nn.Module:
+    """Return the model inside any wrappers, such as DDP's, FSDP's and torch.compile's."""
+    return model if (inner := _wrapped_by(model)) is None else unwrapped_model(inner)
+
+
+def _wrapped_by(module: nn.Module) -> nn.Module | None:
+    children = dict(module.named_children())
+    inner = torch_private.WRAPPER_ATTRIBUTES & children.keys()
+    if not inner and _WRAPPER_CLASSES & {kind.__name__ for kind in type(module).__mro__}:
+        inner = {"module"} & children.keys()
+    return children[inner.pop()] if inner else None
+
+
 def _walk(
     module: nn.Module, name: str, parent: nn.Module | None, compiled: bool, seen: set[int]
 ) -> Iterator[tuple[nn.Module, str, nn.Module | None, bool]]:
     """Yield each module once, unwrapped, with its name, its parent and whether it is compiled."""
     compiled = compiled or torch_private.is_compiled(module)
-    children = dict(module.named_children())
-    inner = torch_private.WRAPPER_ATTRIBUTES & children.keys()
-    if not inner and _WRAPPER_CLASSES & {kind.__name__ for kind in type(module).__mro__}:
-        inner = {"module"} & children.keys()
-    if inner:
-        yield from _walk(children[inner.pop()], name, parent, compiled, seen)
+    if (inner := _wrapped_by(module)) is not None:
+        yield from _walk(inner, name, parent, compiled, seen)
     elif id(module) not in seen:
         seen.add(id(module))
         yield module, name, parent, compiled
         # An op holds the parameters of its parts too.
-        for key, child in () if getattr(find_adapter(module), "op", False) else children.items():
+        for key, child in (
+            () if getattr(find_adapter(module), "op", False) else module.named_children()
+        ):
             yield from _walk(child, f"{name}.{key}" if name else key, module, False, seen)
 
 

@@ -1,6 +1,8 @@
 """Reads the values of the tensors that training hands over, whatever wraps them."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +62,19 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
 
 
+def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
+    """Yield the tensors in a module's arguments or output, however they are nested."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if depth and isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item, depth - 1)
+
+
 def as_gemm_operand(
     tensor: torch.Tensor, view: OperandView, span: range | None = None
 ) -> torch.Tensor:
@@ -95,9 +110,7 @@ def scalar_copy(value: Any, what: str) -> torch.Tensor:
         if value.numel() == 1 and not value.is_complex():
             return value.detach().reshape(()).clone()
         raise InputError(f"{what} must be one number, not shape {tuple(value.shape)}. Reduce it.")
-    try:
+    with contextlib.suppress(TypeError, ValueError):
         if not isinstance(value, str | bytes):
             return torch.tensor(float(value), dtype=torch.float64, device="cpu")
-    except (TypeError, ValueError):
-        pass
     raise InputError(f"{what} must be a number, not {type(value).__name__}.")

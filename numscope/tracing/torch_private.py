@@ -65,7 +65,7 @@ try:
     from torch.utils.checkpoint import _CheckpointFrame
 
     _group_gradients = torch.nn.utils.clip_grad._group_tensors_by_device_and_dtype
-    _graph_task_id = torch._C._current_graph_task_id
+    backward_pass_number = torch._C._current_graph_task_id
     keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
     running_node = torch._C._current_autograd_node
     _forward_grad_enabled = torch._C._is_fwd_grad_enabled
@@ -117,16 +117,12 @@ never_compiled(uncompiled(len))
 
 
 def in_backward() -> bool:
-    return _graph_task_id() != -1
+    return backward_pass_number() != -1
 
 
 def builds_backward_graph() -> bool:
     """Return whether this is a backward pass with `create_graph`."""
     return in_backward() and (torch.is_grad_enabled() or _isolated.hid_gradients)
-
-
-def backward_pass_number() -> int:
-    return _graph_task_id()
 
 
 def running_function_number() -> int | None:

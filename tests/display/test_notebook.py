@@ -145,6 +145,7 @@ def test_a_diagnosis_is_shown_with_its_remedy_and_its_plot(tmp_path, shown):
     health = analysis.health(numscope.open(tmp_path))
     page = Page(shown(health)["text/html"])
     assert health.to_pandas()["kind"][0] == health.diagnoses[0].kind == "dead_layer"
+    assert analysis.to_pandas(health.diagnoses).equals(health.to_pandas())
     assert health.diagnoses[0].remedy[:200] in " ".join(page.texts[1:])
     assert page.tags.count("polyline") == len(health.diagnoses)
 

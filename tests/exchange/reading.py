@@ -8,7 +8,7 @@ from numscope.exchange.sites.scanning import scan_files
 def scanned(path):
     """The tensors by name, and what is skipped."""
     files, skipped = discover(path)
-    found, unread = scan_files(files, None, 1, lambda *progress: None)
+    found, unread = scan_files(files, None, 1)
     return {tensor.site.name: tensor for tensor in found}, skipped + unread
 
 

@@ -17,6 +17,7 @@ from numscope.analysis.engine.filters import (
     step_condition,
 )
 from numscope.analysis.engine.groups import execution_order
+from numscope.display.text import list_some
 from numscope.schema.naming import describe
 from numscope.store.processes import Process, Unstored
 from numscope.store.read.run import RunReader
@@ -206,8 +207,7 @@ def _any_layer_miss(cause: str, message: str, steps: set[int]) -> _Found:
 
 
 def _name_ranks(processes: Iterable[Unstored]) -> str:
-    first, *others = sorted({process.rank for process in processes})
-    return f"rank {first}" + (f" and {len(others):,} more" if others else "")
+    return f"rank {list_some(map(str, sorted({process.rank for process in processes})), 1)}"
 
 
 def _miss_notes(misses: list[Miss]) -> list[str]:

@@ -14,7 +14,7 @@ from numscope.config.options import Count, Option, check_fields
 from numscope.config.values import parse_glob, parse_span
 from numscope.errors import InputError
 from numscope.store.attempts import CURRENT
-from numscope.store.sql.views import or_sql, query_rows
+from numscope.store.sql.views import or_sql, query_rows, sql_text
 
 # Whole numbers, a range, or text such as "0,10-20,500-".
 Spans = int | str | Sequence[int | str] | None
@@ -189,7 +189,3 @@ def steps_without(where: Filter, lost: Collection[int], end: int | None, kept: l
         if bisect.bisect_left(kept, low) < bisect.bisect_right(kept, high)
     ]
     return ",".join(named[:MAX_SPANS])
-
-
-def sql_text(value: str) -> str:
-    return "'" + value.replace("'", "''") + "'"

@@ -9,6 +9,7 @@ import numpy as np
 from numscope.analysis.engine import Result, Scope, public_analysis, raw
 from numscope.analysis.engine.groups import non_finite_notes
 from numscope.analysis.engine.schemes import find_scheme, recipe_option
+from numscope.analysis.precision.columns import decibels
 from numscope.analysis.precision.measuring import history
 from numscope.config.options import Option
 from numscope.config.values import integer
@@ -119,7 +120,7 @@ class _Maps(raw.PerTensor[BlockLoss]):
         def worst(values: np.ndarray) -> WorstBlock:
             i, j = np.unravel_index(values.argmax(), values.shape)
             return WorstBlock(
-                int(tops[i]), int(lefts[j]), float(_decibels(ratio[i, j])), shares[i, j]
+                int(tops[i]), int(lefts[j]), float(decibels(ratio[i, j])), shares[i, j]
             )
 
         return BlockLoss(
@@ -131,7 +132,7 @@ class _Maps(raw.PerTensor[BlockLoss]):
             sqnr_db=sqnr_db(signal.sum(), noise.sum()),
             lowest_sqnr=worst(ratio),
             largest_error=worst(noise),
-            sqnr_db_map=_decibels(cells(np.maximum, ratio)).tolist(),
+            sqnr_db_map=decibels(cells(np.maximum, ratio)).tolist(),
             error_pct_map=cells(np.add, shares).tolist(),
         )
 
@@ -158,8 +159,3 @@ def _energies(x: raw.Tensor, y: raw.Tensor, tops: np.ndarray, lefts: np.ndarray)
             squares = np.add.reduceat(part.nan_to_num(0, 0, 0).numpy() ** 2, lefts, 1)
             found[index, own] = np.add.reduceat(squares, tops[own] - rows.start, 0)
     return found
-
-
-def _decibels(ratio: np.ndarray) -> np.ndarray:
-    with np.errstate(divide="ignore"):
-        return -10 * np.log10(ratio) + 0.0

@@ -1,7 +1,6 @@
 """Compares settings of one recipe: MX rules and block sizes, or delayed scaling's history."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 import math
@@ -18,8 +17,9 @@ from numscope.analysis.precision.overflow import Exact, Overflow, measure_or_ref
 from numscope.config.options import Option
 from numscope.config.values import integer
 from numscope.errors import InputError
-from numscope.formats import RECIPES, Gemm, Recipe, Scaling, Scheme, parse_scheme
-from numscope.formats.options import MAX_BLOCK, with_options
+from numscope.formats import Gemm, Recipe, Scaling, Scheme, parse_scheme
+from numscope.formats.names import add_options
+from numscope.formats.options import MAX_BLOCK
 
 _Rule = Literal["floor", "ceil", "even", "rceil", "max_minus_1"]
 _Block = integer(ge=1, le=MAX_BLOCK)
@@ -82,7 +82,9 @@ def mx_scaling(
     if base.scaling is not Scaling.MX:
         raise InputError(f"{base.name} is no MX recipe. Use one such as mxfp8, mxfp6 or mxfp4.")
     pairs = itertools.product(blocks, rules)
-    schemes = [parse_scheme(_varied(base, {"block": block, "rule": rule})) for block, rule in pairs]
+    schemes = [
+        parse_scheme(add_options(base, {"block": str(n), "rule": rule})) for n, rule in pairs
+    ]
     return _compare(raw.raw_scope(scope), by, schemes, exact=False)
 
 
@@ -105,20 +107,14 @@ def delayed_scaling(
         raise InputError(f"{base.name} has no history. Use te_delayed or fp8_delayed.")
     schemes: list[Scheme] = []
     for margin, history in itertools.product(margins, histories):
-        change = functools.partial(_varied_delayed, changes={"history": history, "margin": margin})
+        changes = {"history": str(history), "margin": str(margin)}
+        change = functools.partial(_varied_delayed, changes=changes)
         schemes.append(base.varied(f"{base.name} history={history} margin={margin}", change))
     return _compare(scope, by, schemes, exact)
 
 
-def _varied_delayed(recipe: Recipe, changes: Mapping[str, object]) -> Recipe:
-    return _varied(recipe, changes) if recipe.scaling is Scaling.DELAYED else recipe
-
-
-def _varied(recipe: Recipe, changes: Mapping[str, object]) -> Recipe:
-    """Change a recipe's options, and give it the name that it would be typed by."""
-    name, *pairs = recipe.name.split(":")
-    typed = dict(pair.split("=") for pair in pairs) | {k: str(v) for k, v in changes.items()}
-    return with_options(RECIPES.get(name, dataclasses.replace(recipe, name=name)), typed)
+def _varied_delayed(recipe: Recipe, changes: Mapping[str, str]) -> Recipe:
+    return add_options(recipe, changes) if recipe.scaling is Scaling.DELAYED else recipe
 
 
 def _compare(

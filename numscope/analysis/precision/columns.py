@@ -36,6 +36,12 @@ def sums(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
     return np.bincount(groups, values, count).astype(float)
 
 
+def decibels(ratios: np.ndarray) -> np.ndarray:
+    """Turn ratios of noise to signal into SQNRs."""
+    with np.errstate(divide="ignore"):
+        return -10 * np.log10(ratios) + 0.0
+
+
 def present(groups: np.ndarray, count: int) -> np.ndarray:
     """Tell which of `count` groups occur."""
     return np.bincount(groups, minlength=count) > 0

@@ -14,7 +14,7 @@ from numscope.analysis.engine.groups import DEFAULT_BY, execution_order
 from numscope.analysis.engine.schemes import Recipes
 from numscope.analysis.engine.tasks.grouping import Grouping
 from numscope.analysis.engine.tasks.map_reduce import FAN_IN, MapReduce, SegmentTask
-from numscope.analysis.precision.columns import empty_rows, numbered, positions
+from numscope.analysis.precision.columns import decibels, empty_rows, numbered, positions
 from numscope.analysis.precision.measuring.caveats import APPROXIMATE
 from numscope.analysis.precision.measuring.totals import ErrorTotals
 from numscope.analysis.precision.overflow import Gap, review, split_by_recipe, totals_job
@@ -265,7 +265,7 @@ def _error_rows(
     rows["non_finite"] = column("any_non_finite") > 0
     with np.errstate(divide="ignore", invalid="ignore"):
         rows["stretch"] = column("bias_energy") / column("signal_energy")
-        figures = {"sqnr": -10 * np.log10(column("noise")) + 0.0}
+        figures = {"sqnr": decibels(column("noise"))}
     # Tensors that hold nothing but NaN, inf and zero have no SQNR.
     is_empty = column("non_finite") & (column(ENERGIES[0]) == 0) & (column("noise") == 0)
     figures["sqnr"][is_empty] = math.nan

@@ -9,6 +9,7 @@ import numpy as np
 from numscope.analysis.engine import Result, Scope, pooling, public_analysis, raw
 from numscope.analysis.engine.groups import DEFAULT_BY, By, Group, group_fields, in_order
 from numscope.analysis.engine.schemes import MAX_MANTISSA_BITS, find_recipe, recipe_option
+from numscope.analysis.precision.overflow import noise_db
 from numscope.config.options import Option
 from numscope.config.values import integer
 from numscope.errors import InputError
@@ -146,9 +147,9 @@ def _sweep(
             ScalePoint(
                 exponent=exponent,
                 mse=own["squared"] / n,
-                sqnr_db=_decibels(signal, own["squared"]),
+                sqnr_db=noise_db(own["squared"] / signal),
                 cosine=min(1.0, own["product"] / norms) if norms else None,
-                psnr_db=_decibels(amax**2 * n, own["squared"]),
+                psnr_db=noise_db(own["squared"] / n / amax**2),
                 mean_error=own["absolute"] / n,
                 max_error=own["most"],
                 **{f"{name}_pct": 100 * own[name] / nonzero for name in _SUMS[4:7]},
@@ -163,7 +164,3 @@ def _sweep(
         points=tuple(points),
         exact=not figures["rounded"],
     )
-
-
-def _decibels(power: float, noise: float) -> float:
-    return 10 * math.log10(power / noise) if noise else math.inf

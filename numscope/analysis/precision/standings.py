@@ -13,6 +13,7 @@ from numscope.analysis.engine.interface import Answered, answered
 from numscope.analysis.engine.outline import no_match, run_outline
 from numscope.analysis.engine.schemes import Recipes, find_scheme, find_schemes, mean_bits
 from numscope.analysis.engine.versions import memoized
+from numscope.analysis.precision.columns import decibels
 from numscope.analysis.precision.grading.answer import listed
 from numscope.analysis.precision.grading.evidence import scored_gemms
 from numscope.analysis.precision.layer_errors import ErrorRow, LayerErrors, layer_errors, mean_gain
@@ -153,8 +154,7 @@ def _standing(
 ) -> GemmStanding:
     rows, energies = found.rows[recipe][chosen], found.energies[recipe][chosen]
     ratios = energies[:, 1:] / energies[:, :1]
-    with np.errstate(divide="ignore"):
-        sqnrs = -10 * np.log10(ratios.sum(1)) + 0.0
+    sqnrs = decibels(ratios.sum(1))
     noises, worst = ratios.mean(0).tolist(), ErrorRow._make(rows.item(sqnrs.argmin()))
     noise, product = sum(noises), Gemm.FPROP if gemm == OTHER else Gemm(gemm)
     overflow, underflow, rounding = (100 * own / noise if noise else 0.0 for own in noises)

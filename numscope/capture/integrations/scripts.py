@@ -1,8 +1,9 @@
 """Runs a training script unchanged, and attaches to the model that it trains."""
 
+import contextlib
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,7 +24,7 @@ from numscope.tracing.clock import StepClock, StepListener
 from numscope.tracing.error_log import log
 from numscope.tracing.layers import is_matrix
 from numscope.tracing.optimizers import optimized_parameters, parameter_ids
-from numscope.tracing.runtime import find_instances
+from numscope.tracing.runtime import find_instances, patched
 from numscope.tracing.trainers.megatron import chunks_in_call
 
 # The Python frames from a follower's `join_call` up to torch's call of the module.
@@ -101,11 +102,8 @@ def run_as_main(script: str, arguments: Sequence[str]) -> None:
 
 def run_with(follower: ModelFollower, script: str, arguments: Sequence[str]) -> None:
     """Run a script, and tell `follower` of its model."""
-    finder = _ModelFinder(follower)
-    try:
+    with _ModelFinder(follower).searching():
         run_as_main(script, arguments)
-    finally:
-        finder.stop()
 
 
 class _Capturer:
@@ -184,24 +182,26 @@ class _ModelFinder:
     """
 
     def __init__(self, follower: ModelFollower) -> None:
-        self._follower, self._construct = follower, Optimizer.__init__
-        self._chunks: list[nn.Module] = []
-        self._handle: Any = None
+        self._follower, self._chunks = follower, list[nn.Module]()
+
+    @contextlib.contextmanager
+    def searching(self) -> Iterator[None]:
+        original = Optimizer.__init__
 
         def construct(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            self._construct(optimizer, *args, **kwargs)
+            original(optimizer, *args, **kwargs)
             if not self._chunks:
                 self._start_around(parameter_ids(optimizer))
             if self._chunks:
                 self._report_other_models(optimizer)
 
-        Optimizer.__init__ = construct  # type: ignore[method-assign, assignment]
         self._hook()
         torch_private.watch_compiling(self._unhook, self._hook, True)
-
-    def stop(self) -> None:
-        Optimizer.__init__ = self._construct  # type: ignore[method-assign]
-        self._stop_searching()
+        try:
+            with patched(Optimizer, "__init__", construct):
+                yield
+        finally:
+            self._stop_searching()
 
     def _stop_searching(self) -> None:
         torch_private.watch_compiling(self._unhook, self._hook, False)

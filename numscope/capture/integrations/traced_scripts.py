@@ -17,6 +17,7 @@ from numscope.capture.tracer import trace
 from numscope.errors import InputError
 from numscope.store import layout
 from numscope.tracing import torch_private
+from numscope.tracing.layers import unwrapped_model
 from numscope.tracing.runtime import patched
 from numscope.tracing.trainers.megatron import chunks_in_call
 
@@ -66,5 +67,4 @@ def trace_script(
                 raise
     if not models:
         raise InputError("The script called no model in this process, so NOTHING IS TRACED.")
-    inner = (getattr(models[0], name, None) for name in torch_private.WRAPPER_ATTRIBUTES)
-    return type(next((own for own in inner if own is not None), models[0])).__name__
+    return type(unwrapped_model(models[0])).__name__

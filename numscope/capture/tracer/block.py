@@ -15,8 +15,7 @@ from numscope.capture.agent import is_disabled
 from numscope.capture.tracer.calls import CallTracer
 from numscope.capture.tracer.recording import Recording
 from numscope.capture.tracer.settings import TraceSettings
-from numscope.config.documents import Document
-from numscope.config.options import record_spec
+from numscope.config.options import read_keywords
 from numscope.config.settings import Settings
 from numscope.errors import InputError
 from numscope.schema.jobs import Details
@@ -50,7 +49,7 @@ def trace(
     layout.run_folder(run)
     if not isinstance(store, str | os.PathLike | None):
         raise InputError(f"A trace's store is a folder or an s3:// URL, not {str(store)[:80]}.")
-    chosen: TraceSettings = Document({}).merged({}, settings).read(record_spec(TraceSettings))
+    chosen = read_keywords(TraceSettings, settings)
     layers = Layers(chunks, Settings(include=chosen.include, exclude=chosen.exclude))
     layers.check_patterns()
     job, rank, world_size = _find_job(run)

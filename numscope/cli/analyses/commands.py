@@ -104,12 +104,10 @@ def report(
             metavar="FILE",
             help="Write a report: one self-contained .html file, or .md with its figures in a "
             "folder beside it. It may be repeated.",
-            show_default=False,
         ),
     ] = None,
     figures: Annotated[
-        Path | None,
-        typer.Option(metavar="FOLDER", help="Write the figures here.", show_default=False),
+        Path | None, typer.Option(metavar="FOLDER", help="Write the figures here.")
     ] = None,
     figure_format: Annotated[
         FigureFormat, typer.Option(help="For files of figures. PNG has 300 DPI.")

@@ -1,7 +1,7 @@
 """`numscope diff`."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,6 +18,7 @@ from numscope.cli.printing import (
 )
 from numscope.config.user_files import expanded
 from numscope.display import progress
+from numscope.display.text import list_some
 from numscope.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,10 +29,8 @@ _STATUSES = {"equal": 0, "different": 1, "unknown": NO_ANSWER}
 
 
 def diff(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A trace.", show_default=False)],
-    other: Annotated[
-        str, typer.Argument(metavar="OTHER", help="The trace to compare with.", show_default=False)
-    ],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A trace.")],
+    other: Annotated[str, typer.Argument(metavar="OTHER", help="The trace to compare with.")],
     store: StoreOption = None,
     other_store: Annotated[
         str | None, typer.Option(metavar="PATH", help="OTHER's store. Default: the same.")
@@ -119,7 +118,11 @@ def _print_result(found: "DiffResult", with_modules: bool) -> None:
         print()
         _print_modules(found)
     sides = (found.run, found.unmatched), (found.other, found.other_unmatched)
-    remarks = [f"Unmatched in {run}: {_some(names)}." for run, names in sides if names]
+    remarks = [
+        f"Unmatched in {run}: {list_some(map(_name, names), _LISTED)}."
+        for run, names in sides
+        if names
+    ]
     remarks += [note for note in found.notes if note not in found.answer]
     if remarks:
         print()
@@ -137,9 +140,9 @@ def _print_finding(first: "Finding", answer: str) -> None:
     ]
     channels = f"{len(first.channels):,} of {first.channel_count:,}: {_spans(first.channels)}"
     lines = {
-        "Module": f"{first.module or '(the model itself)'}, {first.direction}",
+        "Module": f"{_name(first.module)}, {first.direction}",
         "Other": first.other_module if first.other_module != first.module else "",
-        "Tokens": f"{len(first.tokens):,} of {first.token_count:,}: {_some(tokens, '; ', 3)}"
+        "Tokens": f"{len(first.tokens):,} of {first.token_count:,}: {list_some(tokens, 3, '; ')}"
         * bool(tokens),
         "Channels": channels * bool(first.channels),
         "Hints": " ".join(hint for hint in first.hints if hint not in answer),
@@ -179,13 +182,9 @@ def _share(value: float | None) -> str:
     return "-" if value is None else f"{100 * value:.3g}%"
 
 
-def _some(words: Sequence[str], separator: str = ", ", most: int = _LISTED) -> str:
-    more = f" and {len(words) - most:,} more" if len(words) > most else ""
-    return separator.join(word or "(the model itself)" for word in words[:most]) + more
-
-
 def _spans(numbers: Iterable[int]) -> str:
     """Write 0, 1, 2, 7 as 0-2, 7."""
     runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
     spans = ([number for _, number in run] for _, run in runs)
-    return _some([f"{own[0]}-{own[-1]}" if own[1:] else str(own[0]) for own in spans])
+    words = (f"{own[0]}-{own[-1]}" if own[1:] else str(own[0]) for own in spans)
+    return list_some(words, _LISTED)

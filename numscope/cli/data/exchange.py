@@ -45,10 +45,7 @@ def import_(
     names = DEFAULT_RECIPES if recipes is None else [n for n in recipes.split(",") if n.strip()]
     run = path.absolute().name if run is None else run
     with progress.showing("Importing"):
-        report = progress.report_and_log
-        result = import_path(
-            path, store, run, recipes=names, raw=raw, step=step, jobs=jobs, progress=report
-        )
+        result = import_path(path, store, run, recipes=names, raw=raw, step=step, jobs=jobs)
     if json:
         print_json(result)
     left_out = defaultdict(list)
@@ -102,7 +99,7 @@ def export(
     from numscope.exchange.exporter import RowChoice, export_file
 
     with progress.showing("Exporting"):
-        counts = export_file(store, RowChoice(table, run, where, sql), target, progress.report)
+        counts = export_file(store, RowChoice(table, run, where, sql), target)
     if json:
         print_json({"file": str(target), **counts})
         return

@@ -27,11 +27,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer(cls=WholeHelpGroup, rich_markup_mode=None)
 
-RunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help="The run's name.", show_default=False)
-]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
 OptionalRunArgument = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="Default: every run.", show_default=False)
+    str | None, typer.Argument(metavar="[RUN]", help="Default: every run.")
 ]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 _LIST = "List the runs with their sizes", ["runs"]
@@ -45,11 +43,11 @@ def runs(context: typer.Context, store: StoreOption = None, json: JsonOption = F
     """
     from numscope.store.maintenance.removal import run_sizes
 
-    # These options may come before a command's name as well as after it.
-    context.obj = store, json
     if context.invoked_subcommand:
+        # These options may come before a command's name as well as after it.
+        context.default_map = {context.invoked_subcommand: {"store": store, "json": json}}
         return
-    with _opened(context, store) as opened, progress.showing("Listing the runs"):
+    with _opened(store) as opened, progress.showing("Listing the runs"):
         sizes = run_sizes(opened)
     if json:
         print_json(sizes)
@@ -67,7 +65,6 @@ def runs(context: typer.Context, store: StoreOption = None, json: JsonOption = F
 
 @app.command()
 def verify(
-    context: typer.Context,
     run: OptionalRunArgument = None,
     discard: Annotated[
         bool, typer.Option("--discard", help="Remove what is damaged, to read the rest again.")
@@ -81,7 +78,7 @@ def verify(
     """
     from numscope.store.maintenance import verification
 
-    with _opened(context, store) as opened, progress.showing("Verifying"):
+    with _opened(store) as opened, progress.showing("Verifying"):
         results = verification.verify(opened, run, discard)
     lines = []
     for result in results:
@@ -94,19 +91,14 @@ def verify(
     then = _LIST
     if damaged:
         why = "Restore the files from a copy, or else give up what is damaged"
-        then = (
-            why,
-            ["runs", "verify", "--discard", *["--"] * damaged[0].startswith("-"), damaged[0]],
-        )
-    _report(context, store, json, results, lines, then, any(result.faults for result in results))
+        dashes = ["--"] * damaged[0].startswith("-")
+        then = why, ["runs", "verify", "--discard", *dashes, damaged[0]]
+    _report(store, json, results, lines, then, any(result.faults for result in results))
 
 
 @app.command()
 def compact(
-    context: typer.Context,
-    run: OptionalRunArgument = None,
-    store: StoreOption = None,
-    json: JsonOption = False,
+    run: OptionalRunArgument = None, store: StoreOption = None, json: JsonOption = False
 ) -> None:
     """Build the caches that make SQL and the dashboard fast. `numscope serve` does this too.
 
@@ -116,7 +108,7 @@ def compact(
     from numscope.store.read.store import list_runs
     from numscope.web.summaries import build_summaries, is_long
 
-    with _opened(context, store) as opened, progress.showing("Compacting"):
+    with _opened(store) as opened, progress.showing("Compacting"):
         results = compaction.compact(opened, run)
         sound = {result.run for result in results if not result.faults}
         long = {own.name: own for own in list_runs(opened) if own.name in sound and is_long(own)}
@@ -129,12 +121,11 @@ def compact(
         lines += [f"  {fault}" for fault in result.faults]
     failed = any(result.faults for result in results)
     then = ("Find all that is damaged", ["runs", "verify"]) if failed else _LIST
-    _report(context, store, json, results, lines, then, failed)
+    _report(store, json, results, lines, then, failed)
 
 
 @app.command()
 def prune(
-    context: typer.Context,
     run: RunArgument,
     before_step: Annotated[
         int | None, typer.Option(metavar="STEP", help="Keep this step and later ones.")
@@ -154,7 +145,7 @@ def prune(
 
     if leftovers and before_step is not None:
         raise InputError("--leftovers removes no step's tensors. Leave out --before-step.")
-    with _opened(context, store) as opened:
+    with _opened(store) as opened:
         if leftovers:
             with progress.showing("Pruning"):
                 freed = removal.prune_leftovers(opened, run)
@@ -162,16 +153,12 @@ def prune(
             _confirm(yes, f"Remove raw tensors of {run!r}?")
             with progress.showing("Pruning"):
                 freed = removal.prune_raw(opened, run, before_step)
-    _report_freed(context, store, json, run, freed)
+    _report_freed(store, json, run, freed)
 
 
 @app.command()
 def delete(
-    context: typer.Context,
-    run: RunArgument,
-    yes: YesOption = False,
-    store: StoreOption = None,
-    json: JsonOption = False,
+    run: RunArgument, yes: YesOption = False, store: StoreOption = None, json: JsonOption = False
 ) -> None:
     """Delete a run. One that is still being written is refused.
 
@@ -179,19 +166,19 @@ def delete(
     """
     from numscope.store.maintenance.removal import delete_run
 
-    with _opened(context, store) as opened:
+    with _opened(store) as opened:
         _confirm(yes, f"Delete {run!r}?")
         with progress.showing("Deleting"):
             freed = delete_run(opened, run)
-    _report_freed(context, store, json, run, freed)
+    _report_freed(store, json, run, freed)
 
 
 @contextlib.contextmanager
-def _opened(context: typer.Context, store: str | None) -> Iterator["Store"]:
+def _opened(store: str | None) -> Iterator["Store"]:
     from numscope.store.read.store import open_store
 
     try:
-        yield open_store(context.obj[0] if store is None else store)
+        yield open_store(store)
     except NumscopeError:
         raise
     except OSError as error:
@@ -204,15 +191,12 @@ def _confirm(yes: bool, question: str) -> None:
         typer.confirm(question, abort=True, err=True)
 
 
-def _report_freed(
-    context: typer.Context, store: str | None, json: bool, run: str, freed: int
-) -> None:
+def _report_freed(store: str | None, json: bool, run: str, freed: int) -> None:
     data = {"run": run, "freed_bytes": freed}
-    _report(context, store, json, data, [f"{run}: freed {decimal(freed)}"])
+    _report(store, json, data, [f"{run}: freed {decimal(freed)}"])
 
 
 def _report(
-    context: typer.Context,
     store: str | None,
     json: bool,
     data: object,
@@ -220,11 +204,11 @@ def _report(
     then: tuple[str, list[str]] = _LIST,
     failed: bool = False,
 ) -> None:
-    if json or context.obj[1]:
+    if json:
         print_json(data)
     else:
         print_text("\n".join(map(visible, lines)), indent=2)
-        print_next(*then, context.obj[0] if store is None else store)
+        print_next(*then, store)
     if failed:
         raise typer.Exit(1)
 

@@ -18,9 +18,7 @@ TABLE_ROWS = 2000
 
 
 def sql(
-    query: Annotated[
-        str, typer.Argument(help="DuckDB SQL, or - to read it from stdin.", show_default=False)
-    ],
+    query: Annotated[str, typer.Argument(help="DuckDB SQL, or - to read it from stdin.")],
     store: StoreOption = None,
     json: JsonOption = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,

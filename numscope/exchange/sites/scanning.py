@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
+from numscope.display.progress import report_and_log
 from numscope.errors import InputError
 from numscope.exchange.entries import (
-    Progress,
     Skipped,
     SourceFile,
     SourceTensor,
@@ -36,7 +36,7 @@ _Found = SourceTensor | Skipped | ForkDump | CheckpointFile
 
 
 def scan_files(
-    files: Mapping[Path, str], step: int | None, jobs: int, progress: Progress
+    files: Mapping[Path, str], step: int | None, jobs: int
 ) -> tuple[list[SourceTensor], list[Skipped]]:
     """Find the tensors in the files. `step` is for files that are not dumps of a known step."""
 
@@ -58,7 +58,7 @@ def scan_files(
                     checkpoints[item.file.path.parent].append(item)
                 else:
                     found.append(item)
-            progress("Reading files", done, len(files))
+            report_and_log("Reading files", done, len(files))
     finally:
         pool.shutdown(cancel_futures=True)
     for shards in checkpoints.values():

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from numscope.display.text import list_some
 from numscope.errors import InputError, NumscopeError
 from numscope.formats import parse_scheme
 from numscope.simulation.adaptive.options import Options
@@ -16,7 +17,6 @@ from numscope.simulation.adaptive.ranks import Ranks, WorstLayers
 from numscope.simulation.adaptive.snapshot_storage import SnapshotFolder
 from numscope.simulation.adaptive.snapshots import Snapshots
 from numscope.simulation.adaptive.state import TrainingState
-from numscope.simulation.coverage import list_some
 from numscope.simulation.simulator import Simulator
 from numscope.tracing.error_log import log
 

@@ -10,6 +10,7 @@ import torch
 from numscope.config.user_files import expanded
 from numscope.errors import InputError, StoreError
 from numscope.simulation.adaptive.state import Tree
+from numscope.store.filesystem.files import sync_folder
 
 
 class SnapshotFolder(MutableMapping[int, Tree]):
@@ -40,11 +41,7 @@ class SnapshotFolder(MutableMapping[int, Tree]):
             self._check_loadable()
             self._unfinished.replace(self._path(step))
             # The new name must be durable before an older snapshot is dropped.
-            folder = os.open(self._folder, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            sync_folder(self._folder)
         except (OSError, RuntimeError) as error:
             raise self._failure(error) from error
         finally:

@@ -1,5 +1,6 @@
 """Reads the commands that a script is about to run, as no guard follows it into those."""
 
+import contextlib
 import glob
 import itertools
 import os
@@ -54,12 +55,10 @@ def _split(line: str) -> list[list[str]]:
     lexer = shlex.shlex(line.replace("\n", ";"), posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     calls: list[list[str]] = [[]]
-    try:
+    with contextlib.suppress(ValueError):  # The shell will refuse it too.
         for word in lexer:
             if set(word) <= set(";&|()"):
                 calls.append([])
             else:
                 calls[-1].append(word)
-    except ValueError:  # The shell will refuse it too.
-        pass
     return [call for call in calls if call]

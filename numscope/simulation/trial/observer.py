@@ -1,11 +1,10 @@
 """Follows a script's training in one run: its loss, its first weights and each step's inputs."""
 
 import contextlib
-import dataclasses
 import functools
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 from weakref import WeakSet
 
@@ -32,7 +31,7 @@ from numscope.tracing.runtime import patched
 from numscope.tracing.stack import Frame, ModuleListener, ModuleStack, ObservingMode
 from numscope.tracing.te import gemms
 from numscope.tracing.te.weights import runs_te_gemms
-from numscope.tracing.tensors import dense_values, is_wrapper, local
+from numscope.tracing.tensors import dense_values, is_wrapper, local, tensors_in
 from numscope.tracing.trainers.backward import SCHEDULES, before_backward
 
 # A noise run multiplies each first weight, and each step's gradients, by 1 plus a uniform number
@@ -126,7 +125,7 @@ class Observer(StepListener, ModuleListener):
                 self._before_training()
             # A later part of the model gets activations, which the recipe changes.
             takes_data = layer.parent is None or self._awaits_batch
-            for tensor in _tensors_in(arguments):
+            for tensor in tensors_in(arguments):
                 if not tensor.requires_grad and (takes_data or not tensor.is_floating_point()):
                     self._inputs = _digest(tensor, self._inputs or 0)
         self._has_trained, self._awaits_batch = True, False
@@ -223,7 +222,7 @@ class Observer(StepListener, ModuleListener):
     def _note_loss(self, tensors: Any, scale: Tensor | None) -> None:
         self._awaits_batch = True
         with torch_private.Isolated():
-            for tensor in _tensors_in(tensors):
+            for tensor in tensors_in(tensors):
                 if (loss := dense_values(tensor)).numel() == 1:
                     loss = loss.reshape(()).to(torch.float32, copy=True)
                     self._losses.append(loss if scale is None else loss / scale.to(loss.device))
@@ -231,7 +230,7 @@ class Observer(StepListener, ModuleListener):
     def _note_output(self, output: Any) -> None:
         """Keep whether the model gave NaN: a script may stop on that before it calls backward."""
         with torch_private.Isolated():
-            floats = (x for x in _tensors_in(output) if x.is_floating_point() and not x.is_nested)
+            floats = (x for x in tensors_in(output) if x.is_floating_point() and not x.is_nested)
             if (first := next(floats, None)) is not None:
                 # Not -inf, which masks logits.
                 self._gave_nan = ~(dense_values(first) < torch.inf).all()
@@ -260,19 +259,6 @@ class Observer(StepListener, ModuleListener):
             generator = torch.Generator(x.device).manual_seed(zlib.crc32(seed.encode()))
             factors = torch.empty(x.shape, dtype=torch.float32, device=x.device)
             x.data.mul_(factors.uniform_(1 - size, 1 + size, generator=generator))
-
-
-def _tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-        return
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    if depth and isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors_in(item, depth - 1)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -12,7 +12,7 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -23,7 +23,7 @@ from numscope.config.plan_file import load_plan
 from numscope.config.recipes import defining_recipes, read_scheme
 from numscope.config.user_files import expanded
 from numscope.config.values import is_none
-from numscope.display.progress import report, showing
+from numscope.display.progress import Progress, report, showing
 from numscope.errors import InputError
 from numscope.formats import Recipe, Scheme, parse_scheme, scheme_definition
 from numscope.simulation.trial.comparison import MIN_NOISE_RUNS, compare, find_obstacle
@@ -39,8 +39,6 @@ POLL_SECONDS = 0.1
 # Once one rank has ended, another that takes no step for so long is waiting for it in vain.
 STRAGGLER_SECONDS = 120
 TAIL_LINES = 20
-
-Progress = Callable[[str, int, int], None]
 
 
 def trial(

@@ -136,7 +136,7 @@ class LocalFiles(Files):
             with contextlib.suppress(OSError):
                 draft.unlink()
         if sync:
-            _sync_folder(target.parent)
+            sync_folder(target.parent)
 
 
 class _AlreadyPublished(FileExistsError):
@@ -157,10 +157,10 @@ def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync_folder(folder.parent)
+        sync_folder(folder.parent)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     if os.name == "nt":
         return
     handle = os.open(folder, os.O_RDONLY)

@@ -40,7 +40,7 @@ def view_sql(name: str) -> str:
 
 def read_parquet(connection: Connection, paths: list[str], schema: pa.Schema) -> str:
     # DuckDB reads a path as a glob.
-    listed = ", ".join(_literal(re.sub(r"([*?\[])", r"[\1]", path)) for path in paths)
+    listed = ", ".join(sql_text(re.sub(r"([*?\[])", r"[\1]", path)) for path in paths)
     # Older parts and packs have statistics of floats, which leave NaN out.
     return f"read_parquet([{listed}], hive_partitioning = false, can_have_nan = true)"
 
@@ -101,7 +101,7 @@ def translate_error(error: Exception) -> NumscopeError:
 
 def _superseded_sql(snapshot: Snapshot) -> str:
     tests = [
-        f"r = {_literal(run)} AND a < {attempt} AND s BETWEEN {first} AND {last}"
+        f"r = {sql_text(run)} AND a < {attempt} AND s BETWEEN {first} AND {last}"
         for run, repeats in snapshot.repeats.items()
         for attempt, first, last in repeats
     ]
@@ -144,9 +144,9 @@ def _failing_row(run: str, message: str, schema: pa.Schema) -> str:
 
     Its other columns fail too: were they NULL, a filter on any of them would prune it.
     """
-    fail = f"error({_literal(_STORE_ERROR + message)})"
+    fail = f"error({sql_text(_STORE_ERROR + message)})"
     columns = ", ".join(f'{fail} AS "{name}"' for name in schema.names if name != "run")
-    return f"SELECT {_literal(run)} AS run, {columns} FROM range(1) WHERE {fail}"
+    return f"SELECT {sql_text(run)} AS run, {columns} FROM range(1) WHERE {fail}"
 
 
 def _load_table(connection: Connection, name: str, rows: pa.Table) -> str:
@@ -157,7 +157,7 @@ def _load_table(connection: Connection, name: str, rows: pa.Table) -> str:
     return f"stored.{name}"
 
 
-def _literal(text: str) -> str:
+def sql_text(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
