@@ -24,7 +24,7 @@ from numscope.formats.recipes import ALIASES
 from numscope.formats.roles import ROLES
 from numscope.schema.sink import Sink
 from numscope.schema.tables import TABLES
-from numscope.simulation.adaptive.options import Options
+from numscope.simulation.adaptive.controller import Options
 from numscope.store.layout import FORMAT_VERSION
 from numscope.store.read.store import create_store
 from tests.cli.tree import command_tree

@@ -25,7 +25,7 @@ from numscope.analysis.precision.grading.results import Thresholds
 from numscope.analysis.precision.loss_scale import loss_scale
 from numscope.analysis.precision.optimizer import optimizer
 from numscope.analysis.precision.overflow import overflow
-from numscope.analysis.precision.real_scales import real_scales
+from numscope.analysis.precision.real_scales.answer import real_scales
 from numscope.analysis.precision.scaling import scaling
 from numscope.analysis.precision.verdicts import verdicts
 

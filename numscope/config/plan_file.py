@@ -211,7 +211,7 @@ def _without_empty_blocks(value: Any) -> Any:
     return {key: block or None for key, block in value.items()} if is_mapping else value or {}
 
 
-_GEMMS = {
+_GEMMS: dict[str, Parser] = {
     "recipe": lambda value: None if is_none(value) else read_scheme(value),
     **{gemm.value: functools.partial(compose_gemm, gemm, read=read_scheme) for gemm in Gemm},
 }

@@ -8,21 +8,3 @@ from numscope.formats.operand_casts import OperandCast, casts_for_role
 from numscope.formats.recipes import DEFAULT_RECIPES, RECIPES, Recipe, Scaling
 from numscope.formats.roles import Gemm
 from numscope.formats.schemes import Scheme
-
-__all__ = [
-    "DEFAULT_RECIPES",
-    "PRESETS",
-    "RECIPES",
-    "ElementFormat",
-    "Gemm",
-    "OperandCast",
-    "Recipe",
-    "Scaling",
-    "Scheme",
-    "casts_for_role",
-    "define_recipe",
-    "define_scheme",
-    "parse_recipe",
-    "parse_scheme",
-    "scheme_definition",
-]

@@ -5,7 +5,3 @@ GEMM as capture does, and puts one of the `replacements` in its place. `calls` h
 recipes, seeds and scales, and `replays` hands the same calls to a checkpoint's second pass.
 `adaptive` rolls a diverging run back and raises its precision.
 """
-
-from numscope.simulation.handle import simulate
-
-__all__ = ["simulate"]

@@ -14,8 +14,7 @@ from numscope.config.plan_file import load_plan
 from numscope.config.settings import Settings
 from numscope.errors import InputError
 from numscope.formats import Recipe, Scheme
-from numscope.simulation.adaptive.controller import Controller
-from numscope.simulation.adaptive.options import Options
+from numscope.simulation.adaptive.controller import Controller, Options
 from numscope.simulation.coverage import Rounded
 from numscope.simulation.simulator import Simulator
 from numscope.tracing.layers import model_chunks

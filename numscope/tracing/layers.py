@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -9,7 +10,7 @@ from string import digits
 from typing import Any
 
 import torch
-from torch import nn
+from torch import distributed, nn
 
 from numscope.config.settings import Section, Settings
 from numscope.config.values import Numbers
@@ -22,7 +23,6 @@ from numscope.schema.naming import ModulePlace, describe
 from numscope.tracing import torch_private
 from numscope.tracing.adapters import Adapter, AttentionAdapter, LinearAdapter, find_adapter
 from numscope.tracing.sharding import note_owner
-from numscope.tracing.stages import chunks_per_rank, unmatched_on_all_ranks
 
 # These keep the model in `.module`.
 _WRAPPER_CLASSES = {
@@ -34,6 +34,7 @@ _WRAPPER_CLASSES = {
 }
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _NO_PRODUCT = (nn.Embedding, nn.EmbeddingBag, torch_private.Convolution, nn.LayerNorm)
+_SIZES = ("pipeline_model_parallel_size", "expert_model_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -374,3 +375,29 @@ def _explain_no_match(key: str, pattern: str, names: list[str]) -> str:
         hint = f" Patterns match whole names: try '*{pattern}*'."
     examples = ", ".join(map(repr, itertools.islice((n for n in reversed(names) if n), 3)))
     return f"The {key} pattern {pattern!r} matches no module.{hint} Names look like: {examples}."
+
+
+def chunks_per_rank(models: Iterable[nn.Module]) -> int:
+    """Return how many chunks Megatron gives each rank, or 0 if a rank has every layer."""
+    for config in (getattr(model, "config", None) for model in models):
+        if any((getattr(config, size, 1) or 1) > 1 for size in _SIZES):
+            return getattr(config, "virtual_pipeline_model_parallel_size", 1) or 1
+    return 0
+
+
+def unmatched_on_all_ranks(patterns: Sequence[str], names: Sequence[str]) -> set[str]:
+    """Return the patterns that match no name on any rank.
+
+    No rank waits for another, so only the last one to ask is told.
+    """
+    if not (patterns and distributed.is_initialized()):
+        return set()
+    store, rank = torch_private.default_store(), distributed.get_rank()
+    key = f"numscope/patterns/{zlib.crc32(ascii(patterns).encode())}"
+    key += f"/{store.add(f'{key}/turn/{rank}', 1)}"
+    own = set(Globs(patterns).unmatched(names))
+    store.set(f"{key}/{rank}", bytes(pattern not in own for pattern in patterns))
+    if store.add(key, 1) < (size := distributed.get_world_size()):
+        return set()
+    found = store.multi_get([f"{key}/{other}" for other in range(size)])
+    return {pattern for pattern, *matched in zip(patterns, *found, strict=True) if not any(matched)}

@@ -13,7 +13,7 @@ from numscope.display.glossary import TERMS
 from numscope.formats import PRESETS, RECIPES
 from numscope.formats.options import OPTIONS
 from numscope.schema.tables import TABLES
-from numscope.simulation.adaptive.options import Options
+from numscope.simulation.adaptive.controller import Options
 from numscope.store import parts
 from tests.docs import pages
 

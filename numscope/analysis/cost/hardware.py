@@ -13,7 +13,11 @@ WIDE_BYTES = 2
 _BY_ROW, _BY_TENSOR = (hardware_kind(parse_recipe(name))[1] for name in ("fp8_rowwise", "fp8"))
 
 
-def gemm_shape(gemm: Gemm, tokens: int, inputs: int, outputs: int) -> tuple[int, int, int]:
+# A product's rows, depth and columns.
+Shape = tuple[int, int, int]
+
+
+def gemm_shape(gemm: Gemm, tokens: int, inputs: int, outputs: int) -> Shape:
     """The rows, depth and columns of one of a linear layer's products."""
     return {
         Gemm.FPROP: (tokens, inputs, outputs),
@@ -23,36 +27,22 @@ def gemm_shape(gemm: Gemm, tokens: int, inputs: int, outputs: int) -> tuple[int,
 
 
 def gemm_seconds(
-    card: Card,
-    rows: int,
-    depth: int,
-    cols: int,
-    pair: Operands,
-    shares: Sequence[float] = (1, 1, 1),
+    card: Card, shape: Shape, pair: Operands, shares: Sequence[float] = (1, 1, 1)
 ) -> float:
     """The time of (rows × depth) by (depth × cols): that of its FLOPs or its bytes, if longer."""
     rate = native_tflops(card, pair) or card.tflops["bf16"]
-    moved = gemm_bytes(card, rows, depth, cols, pair, shares)
-    return max(2 * rows * depth * cols / (rate * 1e12), moved / (card.memory_gb_per_s * 1e9))
+    moved = gemm_bytes(card, shape, pair, shares)
+    return max(2 * math.prod(shape) / (rate * 1e12), moved / (card.memory_gb_per_s * 1e9))
 
 
-def gemm_bytes(
-    card: Card,
-    rows: int,
-    depth: int,
-    cols: int,
-    pair: Operands,
-    shares: Sequence[float] = (1, 1, 1),
-) -> float:
+def gemm_bytes(card: Card, shape: Shape, pair: Operands, shares: Sequence[float]) -> float:
     """Each operand is read once and the result written once; in bf16, if the card lacks them.
 
     `shares` says how much of the two operands and of the result is in memory, as patches are not.
     """
-    left, right, _ = pair if native_tflops(card, pair) else Operands()
-    operands = (
-        shares[0] * rows * left.bits_per_value + shares[1] * cols * right.bits_per_value
-    ) / 8
-    return depth * operands + shares[2] * rows * cols * WIDE_BYTES
+    (rows, depth, cols), (left, right, _) = shape, pair if native_tflops(card, pair) else Operands()
+    bits = shares[0] * rows * left.bits_per_value + shares[1] * cols * right.bits_per_value
+    return depth * bits / 8 + shares[2] * rows * cols * WIDE_BYTES
 
 
 def cast_bytes(

@@ -69,15 +69,13 @@ def _add_gemms(
     for gemm, pair in zip(Gemm, matrix.pairs, strict=True):
         if gemm is Gemm.DGRAD and not matrix.has_dgrad:
             continue
-        times, shape = (
-            forwards if gemm is Gemm.FPROP else 1,
-            gemm_shape(gemm, each, inputs, outputs),
-        )
+        times = forwards if gemm is Gemm.FPROP else 1
+        shape = gemm_shape(gemm, each, inputs, outputs)
         shares = [share if role == "input" else 1 for role in gemm.operands]
         shares.append(share if gemm is Gemm.DGRAD else 1)
         work["flops", "gemms"] += times * 2 * rows * inputs * outputs
-        work["traffic", "gemms"] += times * count * gemm_bytes(job.card, *shape, pair, shares)
-        work["seconds", "gemms"] += times * count * gemm_seconds(job.card, *shape, pair, shares)
+        work["traffic", "gemms"] += times * count * gemm_bytes(job.card, shape, pair, shares)
+        work["seconds", "gemms"] += times * count * gemm_seconds(job.card, shape, pair, shares)
         if native_tflops(job.card, matrix.pairs[0]):
             values = shares[1] * shape[1] * shape[2]
             work["traffic", "casts"] += count * widening_bytes(job.card, pair, values)

@@ -69,8 +69,8 @@ def _seconds(card: Card, gemm: ScoredGemm, pair: Operands) -> float:
     total, kind = 0.0, Gemm(gemm.key.gemm)
     rounded = [pair.left] if pair.reuses_forward else [pair.left, pair.right]
     for calls, tokens, inputs, outputs in gemm.shapes.values():
-        rows, depth, cols = gemm_shape(kind, max(1, round(tokens / calls)), inputs, outputs)
-        total += calls * gemm_seconds(card, rows, depth, cols, pair)
+        _, depth, cols = shape = gemm_shape(kind, max(1, round(tokens / calls)), inputs, outputs)
+        total += calls * gemm_seconds(card, shape, pair)
         # A weight is cast once a step.
         values = {"input": tokens * inputs, "grad_output": tokens * outputs}
         values["weight"] = inputs * outputs * (1 if gemm.key.product == "linear" else calls)

@@ -30,7 +30,7 @@ from numscope.analysis.precision.grading.results import (
 )
 from numscope.analysis.precision.layer_errors import LayerErrors, layer_errors
 from numscope.analysis.precision.overflow import Exact
-from numscope.analysis.precision.real_scales import real_scales, verdict_caveats
+from numscope.analysis.precision.real_scales.answer import real_scales, verdict_caveats
 from numscope.analysis.precision.verdict_table import roll_up, roll_up_recipes
 from numscope.config.options import Option
 

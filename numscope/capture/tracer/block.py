@@ -13,8 +13,7 @@ from torch import distributed, nn
 
 from numscope.capture.agent import is_disabled
 from numscope.capture.tracer.calls import CallTracer
-from numscope.capture.tracer.recording import Recording
-from numscope.capture.tracer.settings import TraceSettings
+from numscope.capture.tracer.recording import Recording, TraceSettings
 from numscope.config.options import read_keywords
 from numscope.config.settings import Settings
 from numscope.errors import InputError

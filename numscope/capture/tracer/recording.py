@@ -3,13 +3,16 @@
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import google_crc32c
 import torch
 from torch import nn
 
-from numscope.capture.tracer.settings import TraceSettings
+from numscope.config.options import setting
+from numscope.config.specs import GLOBS
+from numscope.config.values import parse_size
 from numscope.kernels.reference.sketch import sketch
 from numscope.schema.traces import WHOLE_WEIGHT_VALUES, Ending, Shard
 from numscope.store.write.traces import Described, TraceWriter, tensor_bytes
@@ -21,6 +24,16 @@ from numscope.tracing.tensors import dense_values
 Result = TypeVar("Result")
 # The fields of a `TracedTensor`.
 Stored = tuple[tuple[int, ...], str, str | None, list[Shard], bool]
+
+
+@dataclass(frozen=True)
+class TraceSettings:
+    passes: int = setting(128, "Record no more passes than this", ge=1)
+    budget: int = setting(4 * 10**9, "Keep no more than this, for each rank", parse_size)
+    include: tuple[str, ...] | None = setting(None, "Globs on module names", GLOBS)
+    exclude: tuple[str, ...] = setting((), "Globs on module names to leave out", GLOBS)
+    weights: bool = setting(False, "Keep all weights and their gradients whole")
+    strict: bool = setting(False, "Raise failures of tracing, instead of logging them")
 
 
 class Recording:

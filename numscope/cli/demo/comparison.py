@@ -16,7 +16,7 @@ from numscope.cli.printing import print_table, print_text
 from numscope.config.plan import Plan
 from numscope.config.plan_file import load_plan
 from numscope.errors import InputError
-from numscope.simulation import simulate
+from numscope.simulation.handle import simulate
 
 HELD_OUT_BATCHES = 8
 

@@ -1,5 +1,5 @@
 """Simulates a plan's key `optimizer` around the steps of the user's own, unchanged optimizer.
 
-`updates` rounds the gradients before each step, and the moments and weights after it. `moments`
-works out Adam's new moments. `ranks` rounds each rank's gradient before DDP reduces it.
+`updates` rounds the gradients before each step, and the moments and weights after it. `ranks`
+rounds each rank's gradient before DDP reduces it.
 """

@@ -1,7 +1,8 @@
 """Rounds the gradients before each step of an optimizer, and its moments and weights after it."""
 
+import inspect
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,16 +12,22 @@ from torch.optim import Optimizer
 
 from numscope.config.plan import Plan
 from numscope.errors import InputError
-from numscope.formats.optimizer import WHY_UNPACKED, StateFormat, is_packable
-from numscope.kernels.optimizer.storage import Packed, rounded
+from numscope.formats.optimizer import WHY_UNPACKED, OptimizerPlan, StateFormat, is_packable
+from numscope.kernels.optimizer.storage import Packed, pack, rounded
 from numscope.kernels.optimizer.traffic import reduced
 from numscope.kernels.transfer import is_recording
 from numscope.simulation.coverage import Coverage
-from numscope.simulation.optimizer.moments import is_torch_adam, next_moments
 from numscope.simulation.optimizer.ranks import Reduction
 from numscope.tracing import torch_private
 from numscope.tracing.clock import StepClock, StepListener
-from numscope.tracing.optimizers import find_gradient, is_skipped, parameter_ids, wraps_another
+from numscope.tracing.optimizers import (
+    decays_apart,
+    find_gradient,
+    is_skipped,
+    parameter_ids,
+    unscaled_gradient,
+    wraps_another,
+)
 from numscope.tracing.runtime import find_instances
 from numscope.tracing.tensors import is_wrapper, local
 
@@ -182,3 +189,43 @@ def _check(optimizer: Optimizer, parameter: torch.Tensor, needs_float32: bool) -
 
 def _refusal(optimizer: Optimizer, why: str, fix: str) -> InputError:
     return InputError(f"Cannot simulate this {type(optimizer).__name__}: {why}. {fix}.")
+
+
+def is_torch_adam(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer steps as torch's Adam or AdamW does."""
+    step = inspect.unwrap(type(optimizer).step)
+    return step.__module__ in ("torch.optim.adam", "torch.optim.adamw")
+
+
+def next_moments(
+    optimizer: Optimizer,
+    group: Mapping[str, Any],
+    parameter: torch.Tensor,
+    plan: OptimizerPlan,
+    noise: torch.Generator,
+) -> Iterator[tuple[str, Packed]]:
+    """Yield each key of the parameter's state that the plan rounds, with its next value.
+
+    Rounding what torch leaves in the state would be simpler. But torch orders the arithmetic in
+    its own way, and one last bit of a block's maximum changes every value of the block.
+    """
+    state, (beta1, beta2) = optimizer.state.get(parameter, {}), group["betas"]
+    gradient = unscaled_gradient(optimizer, local(find_gradient(parameter)))
+    gradient = -gradient if group["maximize"] else gradient
+    if group["weight_decay"] and not decays_apart(optimizer, group):
+        gradient = gradient + group["weight_decay"] * local(parameter)
+
+    def old(key: str) -> torch.Tensor:
+        return local(state[key]) if key in state else torch.zeros_like(gradient)
+
+    new = {}
+    if plan.exp_avg:
+        new["exp_avg"] = old("exp_avg").lerp(gradient, 1 - beta1)
+    if plan.exp_avg_sq:
+        new["exp_avg_sq"] = old("exp_avg_sq").lerp(gradient.square(), 1 - beta2)
+        if group["amsgrad"]:
+            new["max_exp_avg_sq"] = old("max_exp_avg_sq").maximum(new["exp_avg_sq"])
+    for key, x in new.items():
+        held = plan.formats[key.removeprefix("max_")]
+        is_held = held.holds_moment(x.numel())
+        yield key, pack(x, held, noise, key == "exp_avg") if is_held else Packed(x.shape, x)

@@ -25,32 +25,3 @@ from numscope.tracing.gemms.finders import (
     traceable_multi_head_attention,
 )
 from numscope.tracing.gemms.weights import Weight, find_weight, note_constant, op_name
-
-__all__ = [
-    "MATMULS",
-    "Activations",
-    "AttentionKernel",
-    "Found",
-    "Gather",
-    "Gathered",
-    "Grouped",
-    "Linear",
-    "NoGemm",
-    "Rearranged",
-    "ScoreProduct",
-    "Softmax",
-    "Softmaxed",
-    "Weight",
-    "cut_rows",
-    "find_scores",
-    "find_weight",
-    "finder_for",
-    "may_have_weight",
-    "note_constant",
-    "note_scores",
-    "op_name",
-    "remember_gather",
-    "take_softmaxed",
-    "tensor_operands",
-    "traceable_multi_head_attention",
-]

@@ -11,14 +11,14 @@ from numscope.formats import parse_recipe
 def speedup(card, left, right=None, size=8192):
     pair = Operands(parse_recipe(left), parse_recipe(right or left))
     card, shape = load_card(card), (size, 8192, 8192)
-    return gemm_seconds(card, *shape, Operands()) / gemm_seconds(card, *shape, pair)
+    return gemm_seconds(card, shape, Operands()) / gemm_seconds(card, shape, pair)
 
 
 def test_a_large_gemm_takes_its_flops_and_a_thin_one_its_bytes():
     card = load_card("H100")
-    assert gemm_seconds(card, 8192, 8192, 8192, Operands()) == pytest.approx(2 * 8192**3 / 989e12)
+    assert gemm_seconds(card, (8192,) * 3, Operands()) == pytest.approx(2 * 8192**3 / 989e12)
     moved = 2 * (8192**2 + 2 * 8192)
-    assert gemm_seconds(card, 1, 8192, 8192, Operands()) == pytest.approx(moved / 3.35e12)
+    assert gemm_seconds(card, (1, 8192, 8192), Operands()) == pytest.approx(moved / 3.35e12)
 
 
 @pytest.mark.quick
