@@ -4,34 +4,65 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from numscope.capture import raw
+from numscope.capture import raw, repeats
 from numscope.capture.coverage import WeightUses
 from numscope.capture.output.record_queue import RecordQueue
 from numscope.capture.real_scales.recorder import RealScales
-from numscope.capture.repeats import Repeats
 from numscope.capture.scores.scorer import Scorer
 from numscope.config.settings import Settings
-from numscope.formats import OperandCast, Scaling, casts_for_role
+from numscope.formats import OperandCast, Scaling, Scheme, casts_for_role
 from numscope.formats.roles import RoleKind, role_named, role_names
 from numscope.health.signals.operands import OperandSignals
 from numscope.kernels.delayed import AmaxHistory
 from numscope.kernels.heads import Pieces, reduce_heads, reduce_pieces
 from numscope.kernels.padding import Unpadded
-from numscope.kernels.reduction import Pending, Reduction
+from numscope.kernels.reduction import Pending, Reduction, Result
 from numscope.kernels.transfer import Transfer
 from numscope.schema.jobs import Identity
 from numscope.schema.records import Site, TensorRecord
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
-from numscope.tracing.sharding import Placement, find_placement
+from numscope.tracing.sharding import find_placement
 from numscope.tracing.tensors import OperandView, as_gemm_operand, as_pieces, scalar_copy
 
 Statistic = Callable[[torch.Tensor], Any]
 _WEIGHT_ROLES = ("weight", "grad_weight", *role_names(RoleKind.PARAMETER))
+
+
+class _Kind(NamedTuple):
+    """What all tensors of one role have in common, under one choice of recipes."""
+
+    casts: tuple[OperandCast, ...]
+    delayed: list[OperandCast]
+    direction: str | None
+    phase: str | None
+    is_operand: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(role: str, schemes: tuple[Scheme, ...], multiplied: bool) -> _Kind:
+    casts, declared = casts_for_role(role, schemes, multiplied), role_named(role)
+    delayed = [cast for cast in casts if cast.recipe.scaling is Scaling.DELAYED]
+    is_operand = declared.kind is RoleKind.OPERAND and multiplied
+    return _Kind(casts, delayed, declared.direction, declared.phase, is_operand)
+
+
+class _Sampled:
+    """A reduction whose amax histories have missed steps, so that their errors are not exact."""
+
+    def __init__(self, whole: Pending, kind: _Kind) -> None:
+        self._whole, self._kind, self.device_bytes = whole, kind, whole.device_bytes
+
+    def result(self) -> Result:
+        summary, errors = self._whole.result()
+        return summary, tuple(
+            dataclasses.replace(error, exact=False) if cast in self._kind.delayed else error
+            for cast, error in zip(self._kind.casts, errors, strict=True)
+        )
 
 
 class Recorder:
@@ -47,7 +78,7 @@ class Recorder:
         self._order = itertools.count()
         self._histories: dict[Hashable, AmaxHistory] = {}
         self._reduce = functools.partial(Reduction, defer=queue.batches.add)
-        self._repeats = Repeats(self._reduce)
+        self._repeats = repeats.Repeats(self._reduce)
         self._raw_bytes = {"raw_budget": 0, "trigger_budget": 0}
         # Modules whose values a trigger keeps on this step.
         self.triggered: frozenset[str] = frozenset()
@@ -96,10 +127,10 @@ class Recorder:
     def _record(
         self, call: LayerCall, role: str, tensor: torch.Tensor | Pieces, view: OperandView
     ) -> None:
-        casts = casts_for_role(role, call.layer.policy.schemes, call.kind != "module")
-        delayed = [cast for cast in casts if cast.recipe.scaling is Scaling.DELAYED]
-        histories = {cast: self._history(call, role, cast) for cast in delayed}
-        site = self._site(call, role, tensor, view.transposed)
+        kind = _kind_of(role, call.layer.policy.schemes, call.kind != "module")
+        casts, delayed = kind.casts, kind.delayed
+        histories = {cast: self._history(call, role, cast) for cast in delayed} if delayed else {}
+        site = self._site(call, role, kind, tensor, view.transposed)
         if view.spans and isinstance(tensor, torch.Tensor):
             tensor = as_pieces(tensor, view)
         if isinstance(tensor, Pieces) and (whole := tensor.as_one()) is not None:
@@ -127,74 +158,63 @@ class Recorder:
                 reduction = Unpadded(reduction, x, real)
             if self._statistics or call.layer.policy.raw or self.triggered:
                 extras = self._user_statistics(x, site) | self._raw(call, x)
-        loss_scale = self.loss_scale if site.direction == "backward" else view.loss_scale
-        if loss_scale is not None:
-            extras["loss_scale"] = loss_scale.to(device, non_blocking=True)
-
         if call.kind == "linear" and call.parameter_name:
             self.multiplied.add(call.parameter_name)
         self.step_has_records |= site.direction is not None
-        sampled = bool(delayed) and not self.saw_every_step
+        if delayed and not self.saw_every_step:
+            reduction = _Sampled(reduction, kind)
+        size = reduction.device_bytes
+        loss_scale = self.loss_scale if site.direction == "backward" else view.loss_scale
+        if loss_scale is None and not extras and repeats.answers_at_once(device):
+            # That is quicker here, in a warm cache, than in a thread that must take the GIL.
+            self.queue.put_tensor([TensorRecord(site, *reduction.result())], size)
+            return
+        # The scale may be on a GPU where the tensor is not, as when gradients are offloaded.
+        scale = None if loss_scale is None else (Transfer(loss_scale.device), loss_scale)
         transfer = Transfer(device) if extras else None
-        raw_recipe = self._settings.raw_recipe.name if "packed" in extras else None
+        finish = functools.partial(self._finish, site, reduction, scale, transfer, extras)
+        self.queue.put_tensor(finish, size + sum(extra.nbytes for extra in extras.values()))
 
-        def finish() -> TensorRecord:
-            summary, errors = reduction.result()
-            if sampled:
-                errors = tuple(
-                    dataclasses.replace(error, exact=False) if cast in delayed else error
-                    for cast, error in zip(casts, errors, strict=True)
-                )
-            if transfer is None:
-                return TensorRecord(site, summary, errors)
-            found = dict(zip(extras, transfer.fetch(*extras.values()), strict=True))
-            scale = found.pop("loss_scale", None)
-            words = found.pop("raw", found.pop("packed", None))
-            return TensorRecord(
-                site if scale is None else dataclasses.replace(site, loss_scale=scale.item()),
-                summary,
-                errors,
-                tuple((key.removeprefix("statistic "), v.item()) for key, v in found.items()),
-                None if words is None else words.numpy(),
-                raw_recipe,
-            )
+    def _finish(
+        self,
+        site: Site,
+        reduction: Pending,
+        scale: tuple[Transfer, torch.Tensor] | None,
+        transfer: Transfer | None,
+        extras: dict[str, torch.Tensor],
+    ) -> TensorRecord:
+        """Make the record, on the writer's thread, which may wait for the device."""
+        if scale:
+            site.loss_scale = scale[0].fetch(scale[1])[0].item()
+        found = dict(zip(extras, transfer.fetch(*extras.values()), strict=True)) if transfer else {}
+        words = found.pop("raw", found.pop("packed", None))
+        return TensorRecord(
+            site,
+            *reduction.result(),
+            tuple((key.removeprefix("statistic "), v.item()) for key, v in found.items()),
+            None if words is None else words.numpy(),
+            self._settings.raw_recipe.name if "packed" in extras else None,
+        )
 
-        size = reduction.device_bytes + sum(extra.nbytes for extra in extras.values())
-        self.queue.put_tensor(finish, size)
-
-    def _site(self, call: LayerCall, role: str, tensor: Any, transposed: bool) -> Site:
-        identity, place = self.identity, call.layer.place
-        layout: Placement = (None, None)
+    def _site(self, call: LayerCall, role: str, kind: _Kind, tensor: Any, transposed: bool) -> Site:
+        identity, layer, batch = self.identity, call.layer, call.batch
+        placement = shard = None
         if identity.world_size > 1:
-            layout = find_placement(
+            placement, shard = find_placement(
                 tensor, role, call.parameter, transposed, identity.rank, call.placement
             )
-        declared = role_named(role)
         # A module with several products needs the name on every role, to tell them apart.
-        is_one_product = call.layer.is_linear or call.layer.is_convolution
-        only_weight = is_one_product and call.parameter_name == call.layer.full_name("weight")
+        name, is_one_product = call.parameter_name, layer.is_linear or layer.is_convolution
+        if role not in _WEIGHT_ROLES and is_one_product and name == layer.full_name("weight"):
+            name = None
+        component = "attention_core" if call.kind == "attention" else layer.place.component
+        # In the order of the fields, as keywords take three times as long.
         return Site(
-            attempt=identity.attempt,
-            step=call.batch.step,
-            micro_batch=call.batch.number,
-            rank=identity.rank,
-            module=call.layer.name,
-            role=role,
-            execution_order=next(self._order),
-            name=call.parameter_name if role in _WEIGHT_ROLES or not only_weight else None,
-            call=call.number,
-            expert=call.any_expert,
-            layer=place.layer,
-            component="attention_core" if call.kind == "attention" else place.component,
-            direction=declared.direction,
-            phase=declared.phase,
-            placement=layout[0],
-            shard=layout[1],
-            tokens=call.tokens,
-            training=call.batch.training,
-            recomputed=call.recomputed,
-            is_operand=declared.kind is RoleKind.OPERAND and call.kind != "module",
-        )
+            identity.attempt, batch.step, batch.number, identity.rank, layer.name, role,
+            next(self._order), name, call.number, call.any_expert, layer.place.layer, component,
+            kind.direction, kind.phase, placement, shard, None, call.tokens, batch.training,
+            call.recomputed, kind.is_operand,
+        )  # fmt: skip
 
     def _history(self, call: LayerCall, role: str, cast: OperandCast) -> AmaxHistory:
         key = call.layer.name, call.parameter_name, call.expert, call.batch.training, role, cast

@@ -82,7 +82,7 @@ class Repeats:
         key = place, torch_private.tensor_version(given), x.dtype, casts
         if first := self._weights.get(key):
             repeat = _Repeat(self._reduce(x), first, name, self._changing)
-            if not answers_at_once(x) or repeat.is_same():
+            if not answers_at_once(x.device) or repeat.is_same():
                 return repeat
             self._changing.add(name)
         reduction = _Shared(self._reduce(x, casts))
@@ -91,6 +91,6 @@ class Repeats:
         return reduction
 
 
-def answers_at_once(x: torch.Tensor) -> bool:
+def answers_at_once(device: torch.device) -> bool:
     """Whether a result can be read with no wait for a device."""
-    return not x.is_cuda
+    return device.type != "cuda"

@@ -51,7 +51,7 @@ def casts_for_role(
     if found.kind is RoleKind.OPERAND and multiplied:
         return HashedOnce(cast for scheme in schemes for cast in _operand_casts(found, scheme))
     dtypes = [s.recipe for s in schemes if s.recipe and s.recipe.is_layer_dtype]
-    return tuple(OperandCast(recipe.name, recipe) for recipe in dtypes)
+    return HashedOnce(OperandCast(recipe.name, recipe) for recipe in dtypes)
 
 
 def unrounded_in(role: str, scheme: Scheme) -> list[Gemm | None]:

@@ -1,11 +1,11 @@
 """Diagnoses a run while it trains, from the records that pass through the writer's thread."""
 
 import math
+import operator
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -53,17 +53,22 @@ def alerting_kinds(settings: Settings) -> dict[str, Kind]:
     return {name: KINDS[name] for name in names}
 
 
-class _Row:
-    """Reads each column of one row from the first of several records that has it."""
+def _row_of(*kinds: type) -> Any:
+    """Make a type of row that reads each column from the first of several records that has it."""
+    parts = {f"part{index}": kind for index, kind in enumerate(kinds)}
+    columns = {
+        name: property(operator.attrgetter(f"{part}.{name}"))
+        for part, kind in reversed(parts.items())
+        for name in dir(kind)
+        if not name.startswith("_")
+    }
+    return type("Row", (namedtuple("Parts", parts),), columns | {"__slots__": ()})
 
-    def __init__(self, *parts: Any) -> None:
-        self._parts = parts
 
-    def __getattr__(self, column: str) -> Any:
-        for part in self._parts:
-            if (value := getattr(part, column, self)) is not self:
-                return value
-        return None
+_Statistic = namedtuple("_Statistic", ["name", "value"])
+_TensorRow = _row_of(records.Site, records.Summary)
+_ErrorRow = _row_of(records.QuantizationStats, records.Site)
+_StatisticRow = _row_of(_Statistic, records.Site)
 
 
 class _Gatherer:
@@ -189,13 +194,13 @@ class Diagnoser:
 
     def _rows(self, record: records.Record) -> Iterator[tuple[str, Any]]:
         if isinstance(record, records.TensorRecord):
-            yield "tensors", _Row(record.site, record.summary)
+            yield "tensors", _TensorRow(record.site, record.summary)
             for error in (
                 record.errors if self._listening("format_errors", record.site.role) else ()
             ):
-                yield "format_errors", _Row(error, record.site)
-            for name, value in record.statistics:
-                yield "statistics", _Row(SimpleNamespace(name=name, value=value), record.site)
+                yield "format_errors", _ErrorRow(error, record.site)
+            for statistic in record.statistics:
+                yield "statistics", _StatisticRow(_Statistic(*statistic), record.site)
         elif table := _TABLES.get(type(record)):
             yield table, record
 

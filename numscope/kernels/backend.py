@@ -6,7 +6,7 @@ Results stay on the matrix's device, and no method waits for it.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -21,16 +21,19 @@ ENCODINGS = {
     torch.float32: Encoding.FP32_TOP16,
 }
 # float32 holds these dtypes only in part.
-_WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
+_WIDE = {torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64}
+
+# A tensor. From the CPU's `reduce` it may be a NumPy array, which takes far less time to make.
+Values = Any
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class TensorStats:
     """The moments and the fingerprint of a matrix, which its first read gives."""
 
-    moments: Tensor
+    moments: Values
     # The fingerprint, as rising count * 2^16 + pattern. A device pads it with zeros to 65,536.
-    entries: Tensor
+    entries: Values
 
 
 class Work(NamedTuple):
@@ -43,9 +46,9 @@ class Work(NamedTuple):
 class Reduced(NamedTuple):
     stats: TensorStats
     # A row of totals for each rotated cast, then for each other.
-    errors: Tensor
+    errors: Values
     # For each rotated cast, the moments of the values that it rounded.
-    rotated_moments: list[Tensor]
+    rotated_moments: list[Values]
 
 
 class Backend(Protocol):
@@ -114,7 +117,7 @@ def pieces(
             yield slice(row, min(row + height, rows)), slice(col, min(col + width, cols))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Matrix:
     """A tensor as a matrix: its last dimension is the columns, and all others are the rows."""
 
@@ -147,7 +150,7 @@ def check_tensor(tensor: object) -> Tensor:
             f"{type(tensor).__name__} keeps its values in other tensors. Pass a plain tensor, "
             "such as a DTensor's to_local()."
         )
-    return tensor.detach().resolve_neg()
+    return tensor.detach().resolve_neg() if tensor.is_neg() else tensor.detach()
 
 
 def check_axis(axis: int, dims: int) -> int:
@@ -162,12 +165,13 @@ def check_axis(axis: int, dims: int) -> int:
 
 
 def as_matrix(tensor: Tensor) -> Matrix:
-    exact = tensor.dtype not in _WIDE
-    if tensor.dtype == torch.float64:
+    dtype = tensor.dtype
+    exact = dtype not in _WIDE
+    if dtype is torch.float64:
         # What float32 cannot hold stays huge or tiny, so that it counts as over- or underflow.
         held = tensor.abs().clamp(2.0**-149, torch.finfo(torch.float32).max).copysign(tensor)
         tensor = torch.where(tensor.isfinite() & (tensor != 0), held, tensor)
-    if tensor.dtype not in ENCODINGS:
+    if dtype not in ENCODINGS:
         tensor = tensor.float()
     if not (tensor.is_cpu or tensor.is_cuda):
         tensor = tensor.cpu()
@@ -176,6 +180,6 @@ def as_matrix(tensor: Tensor) -> Matrix:
         tensor = tensor.reshape(math.prod(tensor.shape[:-1]), cols)
     if tensor.is_contiguous():
         return Matrix(tensor, False, exact)
-    if tensor.t().is_contiguous():
-        return Matrix(tensor.t(), True, exact)
+    if (flipped := tensor.t()).is_contiguous():
+        return Matrix(flipped, True, exact)
     return Matrix(tensor.contiguous(), False, exact)

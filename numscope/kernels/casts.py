@@ -131,10 +131,7 @@ class Cast:
 
     def starting_at(self, row: int, col: int) -> "Cast":
         """The same cast for a piece of the matrix, drawing the noise of its place in the whole."""
-        if self.rounding != STOCHASTIC:
-            return self
-        start = self.noise_start + row * self.noise_row + col * self.noise_col
-        return replace(self, noise_start=start % 2**32)
+        return self.reseeded(row * self.noise_row + col * self.noise_col)
 
     def reseeded(self, seed: int) -> "Cast":
         """The same cast with other noise, for the next value of a tensor."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,19 +13,19 @@ import torch
 from numscope.formats import OperandCast, Recipe, Scaling
 from numscope.kernels import totals
 from numscope.kernels.backend import Backend, Reduced, TensorStats, Work, as_matrix
-from numscope.kernels.casts import Cast, lower
+from numscope.kernels.casts import Cast, Casts, lower
 from numscope.kernels.delayed import AmaxHistory
 from numscope.kernels.reference.backend import compute_moments
 from numscope.kernels.rotation import Rotated, quantize_rows
 from numscope.kernels.selection import backend_for
 from numscope.kernels.transfer import Transfer
 from numscope.schema.fingerprint import PATTERNS, Encoding
-from numscope.schema.records import QuantizationStats, Summary
+from numscope.schema.records import PackedErrors, QuantizationStats, Summary
 
 # Most fingerprints fit in this many entries, and then leave the device in one copy.
 FIRST_COPY = 8192
 
-Result = tuple[Summary, tuple[QuantizationStats, ...]]
+Result = tuple[Summary, Sequence[QuantizationStats]]
 
 
 class Pending(Protocol):
@@ -39,11 +39,15 @@ class Pending(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class _Plan:
+    """All that a reduction needs, and that does not depend on the values."""
+
     work: Work
     # Delayed scaling takes a call of its own, after the moments have gone into its history.
     delayed: tuple[tuple[OperandCast, Cast], ...]
-    # For each operand cast: its cast, and its row among the errors of `work` and then `delayed`.
-    places: tuple[tuple[Cast, int], ...]
+    # These have an item for each operand cast.
+    names: tuple[tuple[Any, ...], ...]
+    uses: tuple[totals.Use, ...]
+    casts: Casts
 
 
 class Reduction:
@@ -55,6 +59,9 @@ class Reduction:
     """
 
     _later: Future[tuple[Reduced, Transfer]] | None = None
+    _transfer: Transfer | None = None
+    # The moments of values that float32 cannot hold come from the tensor itself.
+    _true: Sequence[torch.Tensor] = ()
 
     def __init__(
         self,
@@ -66,31 +73,32 @@ class Reduction:
         defer: Callable[[Backend, torch.Tensor, Work], Future | None] | None = None,
     ) -> None:
         matrix = as_matrix(tensor)
-        data, device = matrix.data, matrix.data.device
-        self._dtype, self._shape = tensor.dtype, tensor.shape
-        self._encoding, self._exact, self._size = matrix.encoding, matrix.exact, tuple(data.shape)
-        self._uses = operand_casts
-        self._plan = _plan(operand_casts, matrix.encoding, matrix.flipped)
-        # The moments of values that float32 cannot hold come from the tensor itself.
-        is_rounded = not matrix.exact and data.numel()
-        self._true_moments = [compute_moments(tensor.to(device))] if is_rounded else []
-        if not data.numel():
-            self._measure_nothing()
+        data, encoding = matrix.data, matrix.encoding
+        device, size = data.device, data.shape
+        self._about = tensor.dtype, tensor.shape, size, encoding, matrix.exact
+        self._plan = _plan(operand_casts, encoding, matrix.flipped)
+        if 0 in size:
+            stats = TensorStats(np.array(totals.NO_MOMENTS), np.empty(0, np.int64))
+            errors = np.array([totals.NO_ERRORS] * len(operand_casts))
+            self._found = Reduced(stats, errors, [stats.moments] * len(self._plan.work.rotated))
             return
+        if not matrix.exact:
+            self._true = [compute_moments(tensor.to(device))]
         backend = backend or backend_for(device)
         if defer and extent is None and not self._plan.delayed:
             self._later = defer(backend, data, self._plan.work)
             if self._later:
                 return
         [found] = backend.reduce([data], self._plan.work, extent)
-        moments, delayed = found.stats.moments, []
         for operand_cast, cast in self._plan.delayed:
+            stats = TensorStats(*map(_as_tensor, (found.stats.moments, found.stats.entries)))
             history = (histories or {}).get(operand_cast) or AmaxHistory()
-            past = history.advance(moments if extent is None else extent, operand_cast.recipe)
-            delayed.append(backend.errors(data, found.stats, (cast,), past))
-        if delayed:
-            found = found._replace(errors=torch.cat([found.errors, *delayed]))
-        self._found, self._transfer = found, Transfer(device)
+            past = history.advance(stats.moments if extent is None else extent, operand_cast.recipe)
+            rows = [_as_tensor(found.errors), backend.errors(data, stats, (cast,), past)]
+            found = found._replace(errors=torch.cat(rows))
+        self._found = found
+        if data.is_cuda:
+            self._transfer = Transfer(device)
 
     @property
     def device_bytes(self) -> int:
@@ -98,31 +106,26 @@ class Reduction:
 
     def result(self) -> Result:
         found, transfer = self._later.result(0) if self._later else (self._found, self._transfer)
-        fetch, (stats, errors, rotated) = transfer.fetch, found
-        entries, moments = stats.entries, [*rotated, stats.moments, *self._true_moments]
-        if entries.is_cuda:
-            entries, errors, *moments = fetch(entries[:FIRST_COPY], errors, *moments)
-            if entries[-1]:
-                entries = torch.cat([entries, *fetch(stats.entries[FIRST_COPY:])])
-        packed = entries.numpy()
-        fingerprint = totals.unpack_fingerprint(self._encoding, packed[: np.count_nonzero(packed)])
-        dtype, shape = str(self._dtype).removeprefix("torch."), tuple(self._shape)
-        rows, sums = errors.tolist(), [part.tolist() for part in moments]
-        blocks = _block_counts(self._plan, self._size)
-        return totals.to_summary(sums[-1], dtype, shape, fingerprint), tuple(
-            totals.to_quantization_stats(
-                rows[row], sums[min(row, len(rotated))], operand_cast, count, self._exact
-            )
-            for operand_cast, (_, row), count in zip(
-                self._uses, self._plan.places, blocks, strict=True
-            )
+        (stats, errors, rotated), (dtype, shape, size, encoding, exact) = found, self._about
+        plan, entries, moments = self._plan, stats.entries, [*rotated, stats.moments, *self._true]
+        if not isinstance(entries, np.ndarray):
+            if transfer and entries.is_cuda:
+                entries, errors, *moments = transfer.fetch(entries[:FIRST_COPY], errors, *moments)
+                if entries[-1]:
+                    entries = torch.cat([entries, *transfer.fetch(stats.entries[FIRST_COPY:])])
+            entries = entries.numpy()
+            entries = entries[: np.count_nonzero(entries)]
+        fingerprint = totals.unpack_fingerprint(encoding, entries)
+        sums = [part.tolist() for part in moments]
+        uses = zip(plan.uses, _block_counts(plan, size), strict=True)
+        return (
+            totals.to_summary(sums[-1], _dtype_name(dtype), tuple(shape), fingerprint),
+            PackedErrors(plan.names, totals.pack_errors(uses, errors.tolist(), sums, exact)),
         )
 
-    def _measure_nothing(self) -> None:
-        host = functools.partial(torch.tensor, dtype=torch.float64, device="cpu")
-        stats = TensorStats(host(totals.NO_MOMENTS), host([]).long())
-        self._found = Reduced(stats, host([totals.NO_ERRORS] * len(self._uses)), [])
-        self._transfer = Transfer(stats.entries.device)
+
+def _as_tensor(values: Any) -> torch.Tensor:
+    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
 
 
 def rounded(
@@ -204,16 +207,27 @@ def _plan(operand_casts: tuple[OperandCast, ...], encoding: Encoding, flipped: b
     # Operand casts that need only the values share a row if their casts are the same.
     shared = tuple(dict.fromkeys(casts[use] for use in casts if use not in rotated + delayed))
     rows: list[OperandCast | Cast] = [*rotated, *shared, *delayed]
+    places = [rows.index(use if use in rows else casts[use]) for use in operand_casts]
     return _Plan(
         Work(shared, tuple((casts[use], _data_axis(use.axis, flipped)) for use in rotated)),
         tuple((use, casts[use]) for use in delayed),
-        tuple((casts[u], rows.index(u if u in rows else casts[u])) for u in operand_casts),
+        tuple((u.scheme, u.recipe.name, u.axis, u.gemm and u.gemm.value) for u in operand_casts),
+        tuple(
+            totals.Use(row, min(row, len(rotated)), use.recipe.scaling is not Scaling.NONE)
+            for use, row in zip(operand_casts, places, strict=True)
+        ),
+        tuple(casts[use] for use in operand_casts),
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def _block_counts(plan: _Plan, size: tuple[int, int]) -> list[int | None]:
-    return [None if cast.per_tensor else cast.tile_count(*size) for cast, _ in plan.places]
+def _block_counts(plan: _Plan, size: torch.Size) -> list[int | None]:
+    return [None if cast.per_tensor else cast.tile_count(*size) for cast in plan.casts]
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _cast(recipe: Recipe, axis: int | None, encoding: Encoding, flipped: bool) -> Cast:

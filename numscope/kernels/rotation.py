@@ -1,7 +1,7 @@
 """Recipes with a Hadamard transform: the usual kernels, on one rotated piece at a time."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as functional
@@ -21,18 +21,18 @@ class Rotated:
 
     def __init__(self, backend: Backend, matrix: torch.Tensor, axis: int, cast: Cast) -> None:
         self._backend, self._matrix, self._axis, self._cast = backend, matrix, axis, cast
-        self._where = list(pieces(matrix.shape, cast.span(*matrix.shape), PIECE))
         self._kept: list[tuple[Where, torch.Tensor, TensorStats]] = []
         # Scales need the extremes of every piece first. Only a lone piece is worth keeping.
-        if len(self._where) == 1:
-            self._kept = list(self._pieces())
+        if matrix.numel() <= PIECE:
+            self._kept = [((slice(0, None),) * 2, *self._read(matrix))]
         self.moments = _merged(
             [stats.moments for _, _, stats in self._pieces()], totals.MOMENT_SUMS
         )
 
     def errors(self) -> torch.Tensor:
+        """The totals of its errors, as a matrix of one row."""
         rows = [
-            self._backend.errors(piece, stats, (self._cast_at(where),), self.moments)[0]
+            self._backend.errors(piece, stats, (self._cast_at(where),), self.moments)
             for where, piece, stats in self._pieces()
         ]
         return _merged(rows, totals.ERROR_SUMS)
@@ -53,20 +53,27 @@ class Rotated:
     def _cast_at(self, where: Where) -> Cast:
         return self._cast.starting_at(where[0].start, where[1].start)
 
-    def _pieces(self) -> Iterator[tuple[Where, torch.Tensor, TensorStats]]:
-        if self._kept:
-            yield from self._kept
-            return
-        for where in self._where:
-            piece = self._matrix[where]
-            if missing := -piece.shape[self._axis] % self._cast.hadamard:
-                piece = functional.pad(piece, (0, missing) if self._axis else (0, 0, 0, missing))
-            rotated = self._rotate(piece.contiguous(), inverse=False)
-            yield where, rotated, self._backend.read_stats(rotated)
+    def _pieces(self) -> Iterable[tuple[Where, torch.Tensor, TensorStats]]:
+        shape = self._matrix.shape
+        return self._kept or (
+            (where, *self._read(self._matrix[where].contiguous()))
+            for where in pieces(shape, self._cast.span(*shape), PIECE)
+        )
+
+    def _read(self, piece: torch.Tensor) -> tuple[torch.Tensor, TensorStats]:
+        if missing := -piece.shape[self._axis] % self._cast.hadamard:
+            piece = functional.pad(piece, (0, missing) if self._axis else (0, 0, 0, missing))
+        rotated = self._rotate(piece, inverse=False)
+        return rotated, self._backend.read_stats(rotated)
+
+
+def is_one_piece(matrix: torch.Tensor, cast: Cast, axis: int) -> bool:
+    """Whether the matrix can be rotated at once, and with no padding."""
+    return matrix.numel() <= PIECE and not matrix.shape[axis] % cast.hadamard
 
 
 def _merged(rows: list[torch.Tensor], sums: int) -> torch.Tensor:
-    return rows[0] if len(rows) == 1 else merge_totals(torch.stack(rows), sums)
+    return rows[0] if len(rows) == 1 else merge_totals(torch.stack(rows, -2), sums)
 
 
 def reduce_separately(
@@ -78,7 +85,7 @@ def reduce_separately(
         stats, rows, moments = backend.read_stats(matrix), [], []
         for cast, axis in work.rotated:
             rotated = Rotated(backend, matrix, axis, cast)
-            rows.append(rotated.errors()[None])
+            rows.append(rotated.errors())
             moments.append(rotated.moments)
         if work.casts:
             whole = stats.moments if extent is None else extent

@@ -5,14 +5,15 @@ are held negated. Counts are exact up to 2^53.
 """
 
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numscope.formats import OperandCast, Scaling
 from numscope.schema.fingerprint import Encoding, Fingerprint
-from numscope.schema.records import KERNEL_FIGURES, QuantizationStats, Summary, error_energy
+from numscope.schema.records import KERNEL_FIGURES, Summary
 
 # Moments of a tensor. M2 to M4 are sums of powers of the distance from the mean.
 ZEROS, NANS, INFS, FINITE, SUM, L1, SQUARES, M2, M3, M4, MAX, NEG_MIN, NEG_AMIN = range(13)
@@ -26,6 +27,9 @@ UNDERFLOW_ENERGY, OVERFLOW_ENERGY = _slot("underflow_energy"), _slot("overflow_e
 ROUNDING_ENERGY, BIAS_ENERGY = _slot("rounding_energy"), _slot("bias_energy")
 ZERO_BLOCKS, SCALE_MAX, NEG_SCALE_MIN, ERROR_SLOTS = (len(KERNEL_FIGURES) + i for i in range(4))
 ERROR_SUMS = SCALE_MAX
+# Its counts are declared together, and then its energies.
+_COUNTS = list(KERNEL_FIGURES.values()).count(int)
+_NO_PAIR = math.nan, math.nan
 
 NO_MOMENTS = (0.0,) * MOMENT_SUMS + (-math.inf,) * (MOMENT_SLOTS - MOMENT_SUMS)
 NO_ERRORS = (0.0,) * ERROR_SUMS + (-math.inf,) * (ERROR_SLOTS - ERROR_SUMS)
@@ -39,55 +43,49 @@ def unpack_fingerprint(encoding: Encoding, entries: NDArray[np.int64]) -> Finger
 def to_summary(
     moments: Sequence[float], dtype: str, shape: tuple[int, ...], fingerprint: Fingerprint
 ) -> Summary:
-    count = moments[FINITE]
-    low, high = -moments[NEG_MIN], moments[MAX]
+    zeros, nans, infs, count, total, l1, squares, m2, m3, m4, high, neg_low, neg_amin = moments
+    low = -neg_low
     # Rounding in the mean would give a constant tensor a spread.
-    variance = moments[M2] / count if high > low else 0.0
-    has_shape = 0 < variance * variance < math.inf
+    variance = m2 / count if high > low else 0.0
+    minimum = maximum = amax = mean = std = rms = skewness = kurtosis = None
+    if count:
+        minimum, maximum, amax, mean = low, high, max(abs(low), abs(high)), total / count
+        std, rms = math.sqrt(variance), math.sqrt(squares / count)
+    if 0 < variance * variance < math.inf:
+        skewness, kurtosis = m3 / count / variance**1.5, m4 / count / variance**2
+    amin, l2 = -neg_amin if count > zeros else None, math.sqrt(squares)
     return Summary(
-        dtype=dtype,
-        shape=shape,
-        numel=math.prod(shape),
-        zeros=int(moments[ZEROS]),
-        nans=int(moments[NANS]),
-        infs=int(moments[INFS]),
-        min=low if count else None,
-        max=high if count else None,
-        amax=max(abs(low), abs(high)) if count else None,
-        amin_nonzero=-moments[NEG_AMIN] if count > moments[ZEROS] else None,
-        mean=moments[SUM] / count if count else None,
-        std=math.sqrt(variance) if count else None,
-        rms=math.sqrt(moments[SQUARES] / count) if count else None,
-        l1=moments[L1],
-        l2=math.sqrt(moments[SQUARES]),
-        skewness=moments[M3] / count / variance**1.5 if has_shape else None,
-        kurtosis=moments[M4] / count / variance**2 if has_shape else None,
-        fingerprint=fingerprint,
-    )
+        dtype, shape, math.prod(shape), int(zeros), int(nans), int(infs), minimum, maximum, amax,
+        amin, mean, std, rms, l1, l2, skewness, kurtosis, fingerprint=fingerprint,
+    )  # fmt: skip
 
 
-def to_quantization_stats(
-    errors: Sequence[float],
-    moments: Sequence[float],
-    operand_cast: OperandCast,
-    blocks: int | None,
+class Use(NamedTuple):
+    """Where the figures of one `QuantizationStats` come from."""
+
+    # Which row of errors is its own, and which moments are those of the values that it rounds.
+    errors: int
+    moments: int
+    is_scaled: bool
+
+
+def pack_errors(
+    uses: Iterable[tuple[Use, int | None]],
+    errors: list[list[float]],
+    moments: list[list[float]],
     exact: bool,
-) -> QuantizationStats:
-    figures = {name: kind(errors[slot]) for slot, (name, kind) in enumerate(KERNEL_FIGURES.items())}
-    scaled = operand_cast.recipe.scaling is not Scaling.NONE and math.isfinite(errors[SCALE_MAX])
-    return QuantizationStats(
-        recipe=operand_cast.scheme,
-        operand_recipe=operand_cast.recipe.name,
-        axis=operand_cast.axis,
-        gemm=operand_cast.gemm and operand_cast.gemm.value,
-        numel=int(moments[FINITE] + moments[NANS] + moments[INFS]),
-        nonzero=int(moments[FINITE] - moments[ZEROS]),
-        signal_energy=moments[SQUARES],
-        error_energy=error_energy(figures),
-        **figures,
-        blocks=blocks,
-        zero_blocks=None if blocks is None else int(errors[ZERO_BLOCKS]),
-        scale_min=-errors[NEG_SCALE_MIN] if scaled else None,
-        scale_max=errors[SCALE_MAX] if scaled else None,
-        exact=exact,
-    )
+) -> bytes:
+    """Return the figures of `PackedErrors`. Each use comes with its number of blocks."""
+    figures: list[float] = []
+    for (row, source, is_scaled), blocks in uses:
+        own, sums = errors[row], moments[source]
+        figures += sums[FINITE] + sums[NANS] + sums[INFS], sums[FINITE] - sums[ZEROS]
+        figures += own[:_COUNTS]
+        energy = own[UNDERFLOW_ENERGY] + own[OVERFLOW_ENERGY] + own[ROUNDING_ENERGY]
+        figures += sums[SQUARES], energy
+        figures += own[_COUNTS:ZERO_BLOCKS]
+        figures += _NO_PAIR if blocks is None else (blocks, own[ZERO_BLOCKS])
+        has_scales = is_scaled and math.isfinite(own[SCALE_MAX])
+        figures += (-own[NEG_SCALE_MIN], own[SCALE_MAX]) if has_scales else _NO_PAIR
+        figures.append(exact)
+    return struct.pack(f"{len(figures)}d", *figures)

@@ -20,7 +20,7 @@ class Encoding(StrEnum):
     FP32_TOP16 = "fp32_top16"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Fingerprint:
     """`patterns` rise, and `counts` are above zero. Add fingerprints to merge their tensors."""
 

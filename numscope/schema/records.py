@@ -4,9 +4,11 @@ No record is ever changed. The most numerous are not `frozen`, which would tripl
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import operator
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from numscope.schema.columns import ALL, MAX, MIN, SUM, column, declared_columns
 from numscope.schema.fingerprint import Fingerprint
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Summary:
     """Statistics of a tensor. They cover its finite values, and are None where it has none."""
 
@@ -101,6 +103,43 @@ KERNEL_FIGURES = {
     column.name: column.type for column in declared_columns(QuantizationStats) if column.slot
 }
 
+# The fields that say which rounding a `QuantizationStats` is of. Its figures follow them.
+ERROR_NAMES = ("recipe", "operand_recipe", "axis", "gemm")
+# Each figure's type, and whether it may be None.
+ERROR_FIGURES = {
+    own.name: ((get_args(own.type) or [own.type])[0], bool(get_args(own.type)))
+    for own in fields(QuantizationStats)[len(ERROR_NAMES) :]
+}
+_ROW = struct.Struct(f"{len(ERROR_FIGURES)}d")
+
+
+@dataclass(slots=True)
+class PackedErrors(Sequence[QuantizationStats]):
+    """A tensor's errors, with objects only on demand. On the way to a store, none is made."""
+
+    names: Sequence[tuple[Any, ...]]
+    # A row of float64 for each, with NaN for None.
+    figures: bytes
+
+    @classmethod
+    def of(cls, errors: Sequence[QuantizationStats]) -> "PackedErrors":
+        if type(errors) is cls:
+            return errors
+        figures = np.array(list(map(operator.attrgetter(*ERROR_FIGURES), errors)), float)
+        return cls(list(map(operator.attrgetter(*ERROR_NAMES), errors)), figures.tobytes())
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def __iter__(self) -> Iterator[QuantizationStats]:
+        for names, row in zip(self.names, _ROW.iter_unpack(self.figures), strict=True):
+            typed = zip(row, ERROR_FIGURES.values(), strict=True)
+            figures = [None if may_lack and x != x else kind(x) for x, (kind, may_lack) in typed]
+            yield QuantizationStats(*names, *figures)
+
 
 def error_energy(figures: Mapping[str, Any]) -> Any:
     return figures["underflow_energy"] + figures["overflow_energy"] + figures["rounding_energy"]
@@ -168,11 +207,11 @@ class Site:
     )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TensorRecord:
     site: Site
     summary: Summary
-    errors: tuple[QuantizationStats, ...] = ()
+    errors: Sequence[QuantizationStats] = ()
     # Statistics that users registered, as (name, value).
     statistics: tuple[tuple[str, float], ...] = ()
     # The tensor's bits in row-major order, as unsigned integers of its own width. With a
@@ -182,19 +221,20 @@ class TensorRecord:
 
 
 @dataclass(frozen=True, slots=True)
-class Scalar:
+class _OfStep:
     attempt: int = column("Rises when a resume repeats steps")
     step: int = column("Optimizer step")
     rank: int = column("Process")
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar(_OfStep):
     name: str = column("The keyword given to `log`, or one of capture's own, such as `lr`")
     value: float = column("Its value")
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
-    attempt: int = column("Rises when a resume repeats steps")
-    step: int = column("Optimizer step")
-    rank: int = column("Process")
+class Event(_OfStep):
     time: float = column("Seconds since 1970, UTC")
     kind: str = column("What happened, such as `capture_error`")
     message: str = column("The same, in words")
@@ -228,12 +268,9 @@ class Watched:
 
 
 @dataclass(frozen=True, slots=True)
-class Signal:
+class Signal(_OfStep):
     """One small figure that a diagnosis reads."""
 
-    attempt: int = column("Rises when a resume repeats steps")
-    step: int = column("Optimizer step")
-    rank: int = column("Process")
     name: str = column("What was measured, such as `attention_logit`")
     module: str = column("As in `named_modules()`, without wrapper prefixes; empty for the model")
     value: float = column("The figure")
@@ -244,12 +281,9 @@ class Signal:
 
 
 @dataclass(frozen=True, slots=True)
-class GradientPiece:
+class GradientPiece(_OfStep):
     """One rank's share of a gradient, without the loss scale and before clipping."""
 
-    attempt: int = column("Rises when a resume repeats steps")
-    step: int = column("Optimizer step")
-    rank: int = column("Process")
     level: str = column("`parameter`; or `model`, for all of a rank's that are sharded alike")
     name: str = column("The parameter; for `model`, the first of them")
     module: str | None = column("The parameter's module")
@@ -401,12 +435,9 @@ class RealScale:
 
 
 @dataclass(frozen=True, slots=True)
-class Missed:
+class Missed(_OfStep):
     """Something that capture was asked to record on one step, and did not."""
 
-    attempt: int = column("Rises when a resume repeats steps")
-    step: int = column("Optimizer step")
-    rank: int = column("Process")
     cause: str = column(
         "`unsupported`: capture cannot see it; `failed`: capture raised an error; `dropped`: the "
         "store could not take it; `interrupted`: the job was stopped in its only captured step"

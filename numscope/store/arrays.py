@@ -35,14 +35,21 @@ _CRC = {"name": "crc32c"}
 
 def write_fingerprints(files: Files, path: str, fingerprints: list[Fingerprint]) -> None:
     """Write each fingerprint as the gaps between its patterns, which compress well, then counts."""
-    halves: list[np.ndarray] = []
-    for fingerprint in fingerprints:
-        gaps = fingerprint.patterns.copy()
-        gaps[1:] -= fingerprint.patterns[:-1]
-        halves += [gaps, fingerprint.counts]
-    words = np.concatenate(halves)
-    dtype = np.uint32 if words.max(initial=0) < 2**32 else np.uint64
-    _write_array(files, path, words.astype(dtype), chunk=2**17, shuffle="bitshuffle")
+    # A NumPy call for each would hand the GIL back and forth between the writer and training.
+    patterns = _joined([own.patterns for own in fingerprints], np.uint16)
+    counts = _joined([own.counts for own in fingerprints], np.int64)
+    lengths = np.array([len(own.patterns) for own in fingerprints])
+    gaps, firsts = patterns.copy(), (lengths.cumsum() - lengths)[lengths > 0]
+    gaps[1:] -= patterns[:-1]
+    gaps[firsts] = patterns[firsts]
+    is_count = np.tile([False, True], len(lengths)).repeat(lengths.repeat(2))
+    words = np.empty(len(is_count), np.uint32 if counts.max(initial=0) < 2**32 else np.uint64)
+    words[~is_count], words[is_count] = gaps, counts
+    _write_array(files, path, words, chunk=2**17, shuffle="bitshuffle")
+
+
+def _joined(arrays: list[np.ndarray], dtype: type) -> np.ndarray:
+    return np.frombuffer(b"".join([np.ascontiguousarray(own, dtype) for own in arrays]), dtype)
 
 
 def write_raw(files: Files, path: str, tensors: list[np.ndarray]) -> None:

@@ -7,14 +7,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from numscope.schema.columns import Column, declared_columns
 from numscope.schema.records import (
+    ERROR_FIGURES,
+    ERROR_NAMES,
     Event,
     GradientPiece,
     Missed,
+    PackedErrors,
     QuantizationStats,
     RealScale,
     Scalar,
@@ -71,7 +75,7 @@ ORIGIN = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ImportedRecord(TensorRecord):
     """A tensor and the file that it came from, so that an import can stop and run again."""
 
@@ -128,19 +132,29 @@ def local_paths(
 
 def tensor_columns(records: Sequence[TensorRecord]) -> dict[str, Any]:
     """Return the columns of `tensors` that come from the records themselves."""
-    errors = by_column([error for record in records for error in record.errors], QuantizationStats)
-    offsets = [0, *itertools.accumulate(len(record.errors) for record in records)]
-    flat = pa.StructArray.from_arrays(
-        [pa.array(errors[field.name], field.type) for field in _ERROR], fields=list(_ERROR)
-    )
     return {
         **by_column([record.site for record in records], Site),
         **by_column([record.summary for record in records], Summary),
         "raw_recipe": [record.raw_recipe for record in records],
         **{c.name: [getattr(record, c.name, None) for record in records] for c in ORIGIN},
-        "errors": pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), flat),
+        "errors": _error_lists([PackedErrors.of(record.errors) for record in records]),
         "statistics": [record.statistics for record in records],
     }
+
+
+def _error_lists(errors: list[PackedErrors]) -> pa.Array:
+    names = [row for own in errors for row in own.names]
+    columns = [
+        pa.array(list(map(operator.itemgetter(at), names)), _ERROR[at].type)
+        for at in range(len(ERROR_NAMES))
+    ]
+    figures = np.frombuffer(b"".join([own.figures for own in errors]))
+    by_figure = figures.reshape(-1, len(ERROR_FIGURES)).T
+    for values, (kind, may_lack) in zip(by_figure, ERROR_FIGURES.values(), strict=True):
+        lacking = np.isnan(values) & may_lack
+        columns.append(pa.array(np.where(lacking, 0, values).astype(kind), mask=lacking))
+    offsets = pa.array([0, *itertools.accumulate(len(own.names) for own in errors)], pa.int32())
+    return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(columns, fields=_ERROR))
 
 
 def by_column(rows: Sequence[object], record: type) -> dict[str, list[Any]]:

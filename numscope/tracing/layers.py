@@ -53,15 +53,18 @@ class Policies:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._sections = settings, Globs(settings.layers or ())
         self._raw = Globs(() if isinstance(settings.raw, bool) else settings.raw)
+        # Layers share these, as each is hashed on first use.
+        self._schemes: dict[str | None, tuple[Scheme, ...]] = {}
 
     def of(self, name: str) -> Policy:
         settings, pattern = self._settings, self._sections.first(name)
         section = Section() if pattern is None else (settings.layers or {})[pattern]
         roles = settings.roles if section.roles is None else section.roles
+        schemes = settings.recipes if section.recipes is None else section.recipes
         raw = settings.raw is True or self._raw.matches(name)
         return Policy(
             roles=None if roles is None else frozenset(roles),
-            schemes=HashedOnce(settings.recipes if section.recipes is None else section.recipes),
+            schemes=self._schemes.setdefault(pattern, HashedOnce(schemes)),
             raw=raw if section.raw is None else section.raw,
             steps=section.steps,
         )

@@ -78,7 +78,8 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
 def as_gemm_operand(
     tensor: torch.Tensor, view: OperandView, span: range | None = None
 ) -> torch.Tensor:
-    x, shape = check_tensor(dense_values(tensor)), view.shape
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    x, shape = check_tensor(tensor if is_dense else dense_values(tensor)), view.shape
     if view.transposed:
         x = x.transpose(-2, -1)
     if shape is not None and x.shape != shape and x.numel() == torch.Size(shape).numel():

@@ -59,9 +59,11 @@ class RecordQueue:
             writer.Entry(lambda: Scalar(*moment, name, float(transfer.fetch(value)[0])), moment)
         )
 
-    def put_tensor(self, finish: writer.Finish, size: int, after: Batches | None = None) -> None:
+    def put_tensor(
+        self, records: list[Record] | writer.Finish, size: int, after: Batches | None = None
+    ) -> None:
         self.used = True
-        entry = writer.Entry(finish, self._moment(), size)
+        entry = writer.Entry(records, self._moment(), size)
         (after or self.batches).after_launch(lambda: self._put_or_hold(entry))
 
     def launch(self) -> None:

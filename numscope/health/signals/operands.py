@@ -53,8 +53,9 @@ class OperandSignals:
             return
         if x.shape[-1] < MIN_CHANNELS or (rows := x.shape[:-1].numel()) < MIN_ROWS:
             return
-        # Whole sequences are taken first, so that flattening never copies the whole tensor.
-        first = x[: -(-MAX_ROWS * len(x) // rows)].reshape(-1, x.shape[-1])[:MAX_ROWS]
+        if rows > MAX_ROWS:
+            # Whole sequences are taken first, so that flattening never copies the whole tensor.
+            x = x[: -(-MAX_ROWS * len(x) // rows)].flatten(0, -2)[:MAX_ROWS]
         step = self._output.step
 
         def describe(peaks: np.ndarray) -> list[dict[str, Any]]:
@@ -67,7 +68,7 @@ class OperandSignals:
                 self._levels[module], self._suspects[module] = ratio, step + SUSPECT_STEPS
             return [{"name": "channel_ratio", "value": ratio, "index": int(peaks.argmax())}]
 
-        self._put(module, first.abs().amax(0), describe)
+        self._put(module, x.abs().amax(tuple(range(x.dim() - 1))), describe)
 
     def clipping(self, module: str, role: str, x: torch.Tensor, rounded: torch.Tensor) -> None:
         """Store what an operand lost above the largest of its rounded values."""

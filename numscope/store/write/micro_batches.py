@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from numscope.schema.columns import SUM, declared_columns
 from numscope.schema.fingerprint import Fingerprint
 from numscope.schema.merging import merge_errors, merge_summaries
-from numscope.schema.records import Site, TensorRecord
+from numscope.schema.records import PackedErrors, Site, TensorRecord
 
 _VARYING = ("micro_batch", "execution_order", "tokens")
 _site_key = operator.attrgetter(*(c.name for c in declared_columns(Site) if c.name not in _VARYING))
-_cast_key = operator.attrgetter("recipe", "operand_recipe", "axis", "gemm")
 
 
 @dataclass
@@ -37,7 +36,7 @@ class MicroBatchMerger:
         if site.micro_batch is None or record.raw is not None or record.statistics:
             return [*finished, record]
         summary = record.summary
-        key = _site_key(site), summary.dtype, tuple(map(_cast_key, record.errors))
+        key = _site_key(site), summary.dtype, tuple(PackedErrors.of(record.errors).names)
         if not (group := self._groups.get(key)):
             whole = dataclasses.replace(record, site=dataclasses.replace(site, micro_batch=None))
             self._groups[key] = _Group(whole, [summary.fingerprint])

@@ -1,5 +1,9 @@
 """Writes that fail and are retried, and names that a file system would refuse."""
 
+import math
+from dataclasses import asdict, replace
+
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -59,3 +63,17 @@ def test_odd_names_stay_text_and_stay_inside_the_store(place):
 def test_a_name_that_is_not_unicode_is_kept_escaped(tmp_path):
     writer_for(tmp_path).write([record_of(torch.ones(1), module="a\udc80")])
     assert rows(numscope.open(tmp_path), "select module from tensors") == [("a\\udc80",)]
+
+
+def test_packed_errors_and_objects_are_stored_alike_in_one_part(tmp_path):
+    """Capture hands over packed errors, and a merge objects. Only None may become NULL."""
+    x, recipes = torch.arange(96.0).reshape(3, 32), ["bf16", "fp8", "te_nvfp4"]
+    packed, empty = record_of(x, recipes), record_of(x[:0], recipes)
+    odd = replace(packed.errors[0], bias_energy=math.nan, numel=2**40 + 1, exact=False)
+    records = [packed, empty, replace(packed, errors=(odd, *packed.errors)), record_of(-x)]
+    writer_for(tmp_path).write(records)
+    [part] = tmp_path.glob("runs/run/tensors/*.parquet")
+    stored = pq.read_table(part)["errors"].to_pylist()
+    assert repr(stored) == repr([list(map(asdict, record.errors)) for record in records])
+    assert (stored[0][0]["blocks"], stored[0][0]["scale_max"]) == (None, None)
+    assert (stored[0][2]["blocks"], stored[0][2]["nonzero"]) == (6, 95)

@@ -287,4 +287,4 @@ def _by_raw_tensor(
     delayed = [cast for cast in peaks if cast.recipe.scaling is Scaling.DELAYED]
     histories = {cast: history.history_at(cast.recipe, peaks[cast]) for cast in delayed}
     reduce = reduce_heads if raw.has_heads(row) else Reduction
-    return reduce(segment.tensor(row), tuple(peaks), histories).result()[1]
+    return tuple(reduce(segment.tensor(row), tuple(peaks), histories).result()[1])
