@@ -1,8 +1,9 @@
 """What a GPU would be asked to do, counted without one: python -m benchmarks.launches
 
-`operand` runs the kernels in Triton's interpreter, and counts launches and bytes. `scores` counts
-what scores add to a step of layers of real sizes, whose values it does not compute. `build` builds
-the kernels of a first captured step for sm_90, with an empty cache.
+`operand` runs the kernels in Triton's interpreter, and counts launches and bytes. `reads` does so
+for a layer's samples. `scores` counts what scores add to a step of layers of real sizes, whose
+values it does not compute. `build` builds the kernels of a first captured step for sm_90, with an
+empty cache.
 """
 
 import collections
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from unittest import mock
 
 import torch
@@ -21,10 +22,12 @@ from benchmarks.timing import report
 from numscope.capture import Capture, MemorySink
 from numscope.capture.output.record_queue import RecordQueue
 from numscope.capture.scores import sampling, stacks
+from numscope.capture.scores.layers import ROLES, LayerSampler, Recipes
 from numscope.config.settings import Settings
-from numscope.formats import DEFAULT_RECIPES, casts_for_role, parse_scheme
+from numscope.formats import DEFAULT_RECIPES, Gemm, casts_for_role, parse_scheme
 from numscope.kernels import reduction
 from numscope.kernels.backend import Backend
+from numscope.kernels.delayed import WarmHistory
 from numscope.kernels.reduction import Reduction
 from tests.kernels.traffic import Hollow, Traffic
 
@@ -59,6 +62,30 @@ def operand() -> None:
             report(f"GPU reads, {what}", traffic.reads, "", at_most=2)
 
 
+def sampling_traffic(names: Sequence[str], dtype: torch.dtype = torch.bfloat16) -> Traffic:
+    """Count what it takes to sample a layer, which is all that its scores read of its operands."""
+    from tests.kernels.engines import engine_named
+
+    shapes = (96, 80), (112, 80), (96, 112)
+    operands = {role: torch.randn(own).to(dtype) for role, own in zip(ROLES, shapes, strict=True)}
+    recipes = Recipes([*map(parse_scheme, names)], list(Gemm), True)
+    traffic = Traffic(engine_named("triton").backend, *operands.values())
+    with as_on_a_gpu(traffic.backend):
+        # The first layer of a step also makes the random numbers that the others share.
+        for counting in (contextlib.nullcontext(), traffic):
+            with counting:
+                LayerSampler(operands, 0, False, True).sample(recipes, lambda *_: WarmHistory())
+    return traffic
+
+
+def reads() -> None:
+    traffic = sampling_traffic(DEFAULT_RECIPES)
+    launches = traffic.launches + traffic.torch_ops
+    report("GPU launches that sample a layer", launches.total(), "", detail=str(dict(launches)))
+    for role, count in zip(ROLES, traffic.reads_of_each, strict=True):
+        report(f"GPU reads for scores, {role}", count, "")
+
+
 @contextlib.contextmanager
 def as_on_a_gpu(backend: Backend, reserved: int = RESERVED) -> Iterator[None]:
     """Have capture treat the CPU's tensors as a GPU's, and give them to `backend`."""
@@ -86,14 +113,14 @@ class Layers(torch.nn.ModuleList):
 @contextlib.contextmanager
 def _keeping_no_tensors() -> Iterator[None]:
     """Tensors that are made under `Hollow` hold no values, so later work must not reuse them."""
-    from numscope.kernels.gpu import backend
-
     try:
         yield
     finally:
-        backend._ZEROS.clear()
-        for cached in (backend.cast_table, sampling.every_line, sampling._signs, sampling._luck):
-            cached.cache_clear()
+        for name, module in [*sys.modules.items()]:
+            if name.startswith(("numscope.kernels.gpu.", "numscope.capture.scores.")):
+                for own in vars(module).values():
+                    if hasattr(own, "cache_clear") and own.__module__ == name:
+                        own.cache_clear()
 
 
 def queued(shapes: list[Shape], launch: Callable, **settings: bool) -> collections.Counter[str]:
@@ -114,7 +141,6 @@ def queued(shapes: list[Shape], launch: Callable, **settings: bool) -> collectio
         optimizer = torch.optim.SGD(model.parameters())
         with Capture([model], Settings(store=MemorySink(), every=1, strict=True, **settings)):
             for counting in (contextlib.nullcontext(), traffic):
-                traffic.launches.clear()
                 with counting:
                     model().backward()
                     optimizer.step()
@@ -155,8 +181,8 @@ def build() -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["operand", "scores", "build"]:
+    for part in sys.argv[1:] or ["operand", "reads", "scores", "build"]:
         # Triton reads this as it is imported, and cannot compile once its interpreter is on.
-        interprets = {"TRITON_INTERPRET": str(int(part == "operand"))}
+        interprets = {"TRITON_INTERPRET": str(int(part in ("operand", "reads")))}
         code = f"from benchmarks.launches import {part}; {part}()"
         subprocess.run([sys.executable, "-c", code], env=os.environ | interprets, check=True)

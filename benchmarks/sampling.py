@@ -38,7 +38,7 @@ def scores(layers: list[dict[str, Tensor]], seed: int) -> np.ndarray:
     """By GEMM, layer and recipe."""
     recipes = sampled_layers.Recipes([parse_scheme(name) for name in RECIPES], list(Gemm), True)
     samplers = (sampled_layers.LayerSampler(operands, seed, False) for operands in layers)
-    each = (own.sample(recipes, None, lambda *_: WarmHistory(), False) for own in samplers)
+    each = (own.sample(recipes, lambda *_: WarmHistory()) for own in samplers)
     return np.array([energies.weigh(own)["sums"][..., 0].tolist() for own in each]).swapaxes(0, 1)
 
 

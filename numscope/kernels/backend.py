@@ -51,6 +51,21 @@ class Reduced(NamedTuple):
     rotated_moments: list[Values]
 
 
+class LineSums(NamedTuple):
+    """What scores take from one read of a matrix, in float32. Use only what was asked for."""
+
+    # left · matrix, which is empty if `left` is.
+    product: Tensor
+    # The sum of the squares of each row, or of each column.
+    energies: Tensor
+    # weights · matrix², where each value is squared. With stretches, left² · matrix² follows it.
+    squares: Tensor
+    # The norms of the product's rows: over each stretch of the matrix's rows, then over all.
+    norms: Tensor
+    # The moments that scales need. It is None where that takes another read.
+    extent: Tensor | None
+
+
 class Backend(Protocol):
     """The operations of a back end.
 
@@ -92,6 +107,15 @@ class Backend(Protocol):
 
         Return them, highest first, and how many lines each stands for. There are more than `count`
         sizes, and `luck` is uniform in (0, 1]. Both are contiguous float32.
+        """
+
+    def sum_lines(
+        self, matrix: Tensor, left: Tensor, axis: int | None, weights: Tensor | None, stretches: int
+    ) -> LineSums:
+        """Multiply a matrix of any layout and dtype, and add up its squares along `axis`.
+
+        `left` may have no rows. `weights` has a float32 for each of the matrix's rows. Stretches
+        need it, and axis 0 does not take it.
         """
 
 

@@ -9,10 +9,18 @@ import torch
 from torch import Tensor
 
 from numscope.display import progress
-from numscope.kernels.backend import Backend, Reduced, TensorStats, Work, is_aligned
+from numscope.kernels.backend import (
+    Backend,
+    LineSums,
+    Reduced,
+    TensorStats,
+    Work,
+    as_matrix,
+    is_aligned,
+)
 from numscope.kernels.casts import Cast, Casts
 from numscope.kernels.reference.backend import ReferenceBackend, compute_moments
-from numscope.kernels.totals import INFS, NANS
+from numscope.kernels.totals import INFS, MAX, NANS, NEG_MIN
 
 log = logging.getLogger("numscope")
 Result = TypeVar("Result")
@@ -86,6 +94,26 @@ class SelfChecking:
 
         probes = [(("draw",), probe)]
         return self._run([sizes[None]], probes, lambda b: b.draw(sizes, luck, count), 1e-5)
+
+    def sum_lines(
+        self, matrix: Tensor, left: Tensor, axis: int | None, weights: Tensor | None, stretches: int
+    ) -> LineSums:
+        def probe(backend: Backend, x: Tensor) -> list[Tensor]:
+            # With one sign no sum cancels. Only the last rows have a NaN and an inf.
+            own, results = -x[16:-16].abs(), []
+            for each in (own, own.mT):
+                factors = (each.mT[:72] * -0.5).float()
+                found = backend.sum_lines(each, factors.to(x.dtype), 1, factors[0].contiguous(), 3)
+                results += [*found[:-1], *backend.sum_lines(each, factors, 0, None, 0)[:2]]
+            for each in (own, x):
+                extent = backend.sum_lines(each, each.mT[:0], None, None, 0).extent
+                extent = compute_moments(each) if extent is None else extent
+                results += [extent[MAX : NEG_MIN + 1], extent[NANS : INFS + 1] > 0]
+            return results
+
+        own = as_matrix(matrix)
+        given = own.data.mT if own.flipped else own.data, left, axis, weights, stretches
+        return self._run([own.data], [(("sum_lines",), probe)], lambda b: b.sum_lines(*given), 1e-4)
 
     def hadamard(self, matrix: Tensor, axis: int, inverse: bool, size: int) -> Tensor:
         def probe(backend: Backend, x: Tensor) -> list[Tensor]:

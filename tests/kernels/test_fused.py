@@ -7,6 +7,7 @@ from numscope.formats import DEFAULT_RECIPES, casts_for_role, parse_recipe, pars
 from numscope.kernels.backend import ENCODINGS, Work
 from numscope.kernels.casts import lower
 from numscope.kernels.reduction import Reduction
+from numscope.kernels.totals import INFS, MAX, NANS, NEG_MIN
 from tests.kernels.engines import (
     REFERENCE,
     assert_same_bits,
@@ -128,6 +129,48 @@ def test_a_draw_takes_one_launch_and_the_lines_of_the_reference(total, count, sp
     wanted = REFERENCE.backend.draw(sizes, luck, count)
     assert torch.equal(lines.cpu(), wanted[0])
     torch.testing.assert_close(weights.cpu(), wanted[1], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "flipped", "count", "stretches"),
+    [
+        ((75, 144), torch.bfloat16, False, 70, 4),
+        ((272, 130), torch.float32, True, 9, 0),
+        ((48, 5), torch.float16, True, 3, 5),
+        ((1, 7), torch.float64, False, 1, 8),
+    ],
+)
+def test_one_read_gives_the_sums_of_lines_that_float64_does(
+    shape, dtype, flipped, count, stretches
+):
+    engine, x = engine_named("triton"), heavy_tailed(*shape, torch.float16).to(dtype)
+    left, weights = heavy_tailed(count, len(x), seed=1), torch.linspace(1, 2, len(x))
+    given = [
+        own.to(engine.device) for own in (x.mT.contiguous().mT if flipped else x, left, weights)
+    ]
+    x, left, size = x.double(), left.double(), -(-len(x) // max(1, stretches))
+    parts = [a @ b for a, b in zip(left.split(size, 1), x.split(size), strict=True)]
+    factors = torch.cat([weights[None], left.square()[: count * bool(stretches)]])
+    for backend in (engine.backend, REFERENCE.backend):
+        found = backend.sum_lines(*given[:2], 1, given[2], stretches)
+        product, energies, squares, norms = (own.double().cpu() for own in found[:4])
+        assert ((product - left @ x).abs() <= 1e-5 * left.abs() @ x.abs()).all()
+        torch.testing.assert_close(energies, x.square().sum(1), rtol=1e-5, atol=0)
+        torch.testing.assert_close(squares, factors @ x.square(), rtol=1e-5, atol=0)
+        if stretches:
+            wanted = torch.stack([*parts, left @ x]).norm(dim=-1)
+            torch.testing.assert_close(norms, wanted, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("specials", [(), (math.nan,), (math.inf,), (math.nan, -math.inf)])
+def test_that_read_gives_the_finite_extremes_and_spoils_only_a_nans_own_lines(specials):
+    engine, x = engine_named("triton"), heavy_tailed(37, 130).abs() + 1
+    x[-1, 130 - len(specials) :] = torch.tensor(specials)
+    there, finite = x.to(engine.device), x[x.isfinite()]
+    found = engine.backend.sum_lines(there, there.mT[:0], 0, None, 0)
+    ends = found.extent[[MAX, NEG_MIN, NANS, INFS]].tolist()
+    assert ends == [finite.max(), -finite.min(), x.isnan().any(), x.isinf().any()]
+    torch.testing.assert_close(found.energies.cpu(), x.float().square().sum(0), equal_nan=True)
 
 
 def test_a_draw_among_ties_takes_each_line_once():

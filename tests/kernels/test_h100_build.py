@@ -32,7 +32,7 @@ def builds(report, kernel=None, **constants):
 
 def test_every_kernel_builds_for_sm_90_and_fits_a_multiprocessor(report):
     kernels = {"count_patterns", "summarize", "apply_casts", "sweep", "rotate", "line_maxima"}
-    kernels |= {"draw"}
+    kernels |= {"draw", "sum_lines"}
     assert {entry["kernel"] for entry in builds(report)} == kernels
     for entry in builds(report):
         assert entry["static_shared_bytes"] + entry["shared_bytes"] <= 227 * 1024
@@ -41,9 +41,9 @@ def test_every_kernel_builds_for_sm_90_and_fits_a_multiprocessor(report):
 
 def test_recipes_sizes_and_batches_need_no_build_of_their_own(report):
     # Two ways to count patterns for each of three dtypes; then one build for each of summarize,
-    # measure, quantize, rotate back and draw.
-    assert report["totals"]["default recipes"] == 11
-    assert report["totals"]["more recipes and shapes"] == 11
+    # measure, quantize, rotate back, draw and sum lines.
+    assert report["totals"]["default recipes"] == 12
+    assert report["totals"]["more recipes and shapes"] == 12
 
 
 def test_default_recipes_on_bfloat16_and_float32_are_all_built_ahead(report):

@@ -52,6 +52,8 @@ def sample(engine):
     assert_same_bits(got.cpu(), REFERENCE.backend.quantize_stack(stack, casts, extents))
     got = engine.backend.draw(x[0].abs().to(engine.device), luck.to(engine.device), 8)
     torch.testing.assert_close(got, REFERENCE.backend.draw(x[0].abs(), luck, 8), check_device=False)
+    got = engine.backend.sum_lines(x.to(engine.device), x.mT[:0].to(engine.device), 1, None, 0)
+    torch.testing.assert_close(got.energies.cpu(), x.square().sum(1), rtol=1e-5, atol=0)
 
 
 def test_sound_kernels_pass_their_check(fast, caplog):
@@ -73,6 +75,7 @@ def test_sound_kernels_pass_their_check(fast, caplog):
         ("hadamard", lambda found: found.flip(0)),
         ("quantize_stack", lambda found: found.flip(-1)),
         ("draw", lambda found: (found[0], found[1] * 1.001)),
+        ("sum_lines", lambda found: found._replace(energies=found.energies * 1.001)),
         ("errors", refuse_to_build),
     ],
 )

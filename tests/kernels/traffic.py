@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -43,23 +44,34 @@ class Traffic(TorchDispatchMode):
     def __init__(self, backend, *operands):
         super().__init__()
         self.launches, self.torch_ops = collections.Counter(), collections.Counter()
-        self._launch, self._operands, self._loaded = backend.launch, operands, 0
+        self._launch, self._operands, self._loaded = backend.launch, operands, [0] * len(operands)
         self.backend = dataclasses.replace(backend, launch=self._count_launch)
 
     @property
     def reads(self):
-        return self._loaded / sum(x.nbytes for x in self._operands)
+        return sum(self._loaded) / sum(x.nbytes for x in self._operands)
+
+    @property
+    def reads_of_each(self):
+        return [size / x.nbytes for size, x in zip(self._loaded, self._operands, strict=True)]
+
+    def __enter__(self):
+        self.launches.clear()
+        self._loaded = [0] * len(self._operands)
+        return super().__enter__()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if _is_kernel(op):
-            self.torch_ops[op.overloadpacket.__name__] += 1
-            for x in filter(torch.is_tensor, args):
-                self._loaded += x.nbytes * bool(self._inside(x.data_ptr()))
+            self.torch_ops[name := op.overloadpacket.__name__] += 1
+            # A sample's own lines are no read of the whole.
+            for x in filter(torch.is_tensor, () if name == "index_select" else args):
+                self._note(np.array(x.data_ptr()), x.nbytes)
         return op(*args, **(kwargs or {}))
 
-    def _inside(self, addresses):
-        spans = ((x.data_ptr(), x.data_ptr() + x.nbytes) for x in self._operands)
-        return sum((addresses >= start) & (addresses < end) for start, end in spans)
+    def _note(self, addresses, size):
+        for index, x in enumerate(self._operands):
+            inside = (addresses >= x.data_ptr()) & (addresses < x.data_ptr() + x.nbytes)
+            self._loaded[index] += int(inside.sum()) * size
 
     def _count_launch(self, kernel, *args, **constants):
         self.launches[kernel.fn.__name__] += 1
@@ -75,8 +87,7 @@ class Traffic(TorchDispatchMode):
 
         def counted(builder, pointers, mask, *args):
             values = load(builder, pointers, mask, *args)
-            read = self._inside(pointers.data) * mask.data.astype(bool)
-            self._loaded += int(read.sum()) * values.data.itemsize
+            self._note(pointers.data[mask.data.astype(bool)], values.data.itemsize)
             return values
 
         return mock.patch.object(InterpreterBuilder, "create_masked_load", counted)

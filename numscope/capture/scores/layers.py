@@ -13,7 +13,7 @@ from torch import Tensor
 
 from numscope.capture.scores import sampling
 from numscope.capture.scores.errors import Lines, Operand, Pair
-from numscope.capture.scores.sampling import LINES, Sample, times, times_squares
+from numscope.capture.scores.sampling import LINES, Sample, sum_lines
 from numscope.formats import Gemm, Recipe, Scaling, Scheme
 from numscope.kernels.delayed import AmaxHistory
 from numscope.kernels.reduction import find_extents
@@ -107,9 +107,16 @@ class LayerSampler:
     Calls with one `seed` have sketches that add up, as over a step's micro-batches and ranks.
     """
 
-    def __init__(self, operands: dict[str, Tensor], seed: int, is_last: bool) -> None:
-        self._operands, self._seed = operands, seed
-        x, w, g = self._x, self._w, self._g = [sampling.widened(operands[r]) for r in ROLES]
+    def __init__(
+        self,
+        operands: dict[str, Tensor],
+        seed: int,
+        is_last: bool,
+        sketches: bool = False,
+        tangents: Tangents | None = None,
+    ) -> None:
+        self._seed, self._tangents = seed, tangents
+        x, w, g = self._x, self._w, self._g = [operands[role] for role in ROLES]
         working = max(MIN_WORKING, int(WORKING_SHARE * (x.numel() + w.numel() + g.numel())))
         # A feature's values are as many as the tokens, which may dwarf a narrow layer.
         features = min(LINES, max(LINES // 4, working // (2 * len(x))))
@@ -123,42 +130,58 @@ class LayerSampler:
                 return sampling.every_line(len(sizes), count if pads else len(sizes), x.device)
             return sampling.draw(sizes, seed + turn, count)
 
+        # Each read needs what those before it gave, so only the input is read twice.
+        signs = sampling.signs(x.shape[1], seed, x.device) if sketches else None
+        projected, self._x_rows, *_, x_extent = sum_lines(x.mT, signs, axis=0)
+        gradient, self._g_rows, squares, _, g_extent = sum_lines(g, projected, 1, self._x_rows)
+        self._g_columns, gradients = squares[0], [gradient]
+        if sketches and tangents:
+            gradients.append(sum_lines(tangents.grad_output, projected).product)
+            gradients.append(sum_lines(g, sum_lines(tangents.input.mT, signs).product).product)
+        del projected
+        self._tokens = draw(self._x_rows * self._g_rows, 0, count, pads=not is_last)
+        self._g_tokens = self._tokens.of(g)
+        # A CPU would save no read by multiplying now, and would hold the product for longer.
+        left = None if w.is_cpu else self._g_tokens
+        self._grad_input, self._w_rows, *_, w_extent = sum_lines(w, left, axis=1)
+        self._sketches = self._sketch(gradients) if sketches else None
+        del gradient, gradients
         # A row's size stands for how far training can move it. Single values would not: a zero
         # has a gradient like any other.
-        norms, lengths = sampling.row_norms(x, w, g), (len(x), len(w), len(g))
-        self._w_norms = norms[len(x) : -len(g)]
-        self._x_rows, self._w_rows, self._g_rows = norms.square().split(lengths)
-        self._g_columns = times_squares(self._x_rows, g)
-        self._tokens = draw(self._x_rows * self._g_rows, 0, count, pads=not is_last)
         self._outputs = draw(self._w_rows * self._g_columns, 1, features)
-        given = operands["grad_output"]
-        self._g_lines = self._tokens.of(given), self._outputs.of(given.mT)
-        self._g_tokens, self._g_outputs = (lines.float() for lines in self._g_lines)
-        # One pass over the input's squares serves the sample of its features, and fprop.
-        by_token = g.new_empty((len(self._g_outputs) + 1, len(g)), dtype=torch.float32)
-        by_token[0] = self._g_rows
-        torch.square(self._g_outputs, out=by_token[1:])
-        self._by_feature = times_squares(by_token, x)
+        self._g_outputs = self._outputs.of(g.mT)
+        _, _, self._by_feature, self._gradient_norms, _ = sum_lines(
+            x, self._g_outputs, weights=self._g_rows, stretches=STRETCHES
+        )
         self._inputs = draw(self._by_feature[0], 2, features)
+        self._extents = [
+            find_extents([matrix])[0] if extent is None else extent
+            for matrix, extent in ((x, x_extent), (w, w_extent), (g, g_extent))
+        ]
 
-    def sample(
-        self, recipes: Recipes, tangents: Tangents | None, histories: Histories, sketches: bool
-    ) -> SampledLayer:
+    def sample(self, recipes: Recipes, histories: Histories) -> SampledLayer:
         """On a CPU, the result must be weighed before any operand changes."""
-        tokens, outputs, inputs = self._tokens, self._outputs, self._inputs
-        matrices = [self._operands[role] for role in ROLES]
+        tokens, outputs, inputs, tangents = (
+            self._tokens,
+            self._outputs,
+            self._inputs,
+            self._tangents,
+        )
+        matrices = self._x, self._w, self._g
         x, w, g = (
             Operand(matrix, extent, functools.partial(histories, role))
-            for role, matrix, extent in zip(ROLES, matrices, find_extents(matrices), strict=True)
+            for role, matrix, extent in zip(ROLES, matrices, self._extents, strict=True)
         )
-        x_tokens, (g_tokens, g_outputs) = tokens.of(matrices[0]), self._g_lines
+        x_tokens, g_tokens, g_outputs = tokens.of(self._x), self._g_tokens, self._g_outputs
 
         def of_gemm(gemm: Gemm) -> SampledGemm:
             left, right = zip(*(pair.roundings for pair in recipes.pairs[gemm]), strict=True)
             if gemm is Gemm.FPROP:
                 lines = x.lines(tokens, False, left, x_tokens), w.lines(outputs, False, right)
                 probed = tangents and self._probed(tangents.grad_output, outputs, self._w, self._x)
-                return SampledGemm(*lines, times(self._g_tokens, self._w), probed)
+                is_due = not len(self._grad_input)
+                grad_input = sum_lines(self._w, g_tokens).product if is_due else self._grad_input
+                return SampledGemm(*lines, grad_input, probed)
             if gemm is Gemm.DGRAD:
                 lines = g.lines(tokens, False, left, g_tokens), w.lines(inputs, True, right)
                 probed = tangents and self._probed(tangents.input, inputs, self._w.mT, self._g)
@@ -180,32 +203,24 @@ class LayerSampler:
             self._g_columns,
             self._by_feature[0],
             self._by_feature[1:],
-            sampling.norms_by_stretch(self._g_outputs, self._x, STRETCHES),
-            self._sketches(tangents) if sketches else None,
+            self._gradient_norms,
+            self._sketches,
         )
 
     def _probed(self, tangent: Tensor, features: Sample, w: Tensor, activation: Tensor) -> Probed:
         rows, columns = self._tokens.of(tangent).float(), features.of(tangent.mT).float()
-        return Probed(times(rows, w), times(columns, activation), features.pick(rows))
+        products = sum_lines(w, rows).product, sum_lines(activation, columns).product
+        return Probed(*products, features.pick(rows))
 
-    def _sketches(self, tangents: Tangents | None) -> Tensor:
+    def _sketch(self, gradients: list[Tensor]) -> Tensor:
         """Project the weight's gradient, then what a probe weighs the weight's errors by.
 
-        Rows are weighted by the weight's norms, which `energies` turns into its RMS.
+        Each of `gradients` has been projected along the input's features already. Rows are weighted
+        by the weight's norms, which `energies` turns into its RMS.
         """
-        scales, seed = self._w_norms, self._seed
-
-        def of_tokens(x: Tensor, g: Tensor, *moved: Tensor) -> Tensor:
-            x, g = sampling.project(x, seed), sampling.project(g, seed + 1, scales)
-            if not moved:
-                return (x * g).sum(0, keepdim=True)
-            x_moved = sampling.project(moved[0], seed)
-            g_moved = sampling.project(moved[1], seed + 1, scales)
-            return torch.stack([x * g, x * g_moved, x_moved * g]).sum(1)
-
-        tokens = sampling.piece_size(self._x) // (4 * sampling.SKETCH)
-        pieces = (matrix.split(tokens) for matrix in (self._x, self._g, *(tangents or ())))
-        return functools.reduce(Tensor.add_, map(of_tokens, *pieces))
+        signs = sampling.signs(len(self._w), self._seed + 1, self._w.device)
+        stack = torch.stack(gradients) if len(gradients) > 1 else gradients[0][None]
+        return stack.mul_(signs) @ self._w_rows.sqrt()
 
     def labelled(self, is_cut: bool) -> Tensor:
         """Count the tokens with a gradient. Beside that, give their weight in a cross-entropy.
@@ -213,7 +228,7 @@ class LayerSampler:
         The weight is 0 unless the gradient looks like that of logits: one value against the rest.
         If the vocabulary `is_cut` among ranks, that one value may be on another.
         """
-        rows = self._g_tokens
+        rows = self._g_tokens.float()
         sizes = rows.abs()
         peak = sizes.amax(1)
         fits = (sizes.sum(1) <= 2.5 * peak) & (rows.sum(1).abs() <= 0.1 * peak)
@@ -228,7 +243,7 @@ class LayerSampler:
         The loss is taken to be a sum over tokens: of a mean squared error, or of a softmax's
         divergence if the gradient's rows add up to zero.
         """
-        rows, width = self._g_tokens, self._g.shape[1]
+        rows, width = self._g_tokens.float(), self._g.shape[1]
         is_softmax = rows.sum(1).abs().sum() <= 0.01 * rows.abs().sum()
         squared_curvature = torch.where(is_softmax, max(0.2 / width, 4 / width**2), 4 / width**2)
         return squared_curvature / self._g_rows.sum().double()

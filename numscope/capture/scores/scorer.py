@@ -19,7 +19,7 @@ from numscope.capture.scores.layers import (
 )
 from numscope.capture.scores.operands import Held, Holder
 from numscope.capture.scores.rows import make_rows
-from numscope.capture.scores.sampling import ERROR_SKETCH, row_norms
+from numscope.capture.scores.sampling import ERROR_SKETCH, sum_lines
 from numscope.capture.scores.stacks import find_room, held_bytes, stack_key, weigh_together
 from numscope.formats import Gemm, Recipe
 from numscope.kernels.delayed import AmaxHistory, SingleStepHistory, WarmHistory
@@ -240,9 +240,8 @@ class Scorer:
             histories = self._delayed_histories(call) if is_linear else lambda *_: WarmHistory()
             is_last = is_linear and _is_last(call, goes_on)
             for operands in samples:
-                sampler = LayerSampler(operands, 3 * batch.step, is_last)
-                sampled = sampler.sample(recipes, tangents, histories, sketches=is_linear)
-                pending.append(self._weigh(sampled, batch.step))
+                sampler = LayerSampler(operands, 3 * batch.step, is_last, is_linear, tangents)
+                pending.append(self._weigh(sampler.sample(recipes, histories), batch.step))
             found = {
                 "labelled": _count_labelled(call, sampler, weight) if is_last else batch.labelled,
                 "stiffness": sampler.stiffness() if is_last else None,
@@ -340,7 +339,7 @@ def _tangents(
             for r in Tangents._fields
         )
     )
-    moved_by, size = (torch.linalg.vector_norm(row_norms(own)) for own in (tangents.input, x))
+    moved_by, size = (sum_lines(own, axis=1).energies.sum().sqrt() for own in (tangents.input, x))
     change, probe = (EPSILON * (moved_by / size)).nan_to_num(0), call.batch.probe
     # What spoils a later layer's input spoils this one's gradient.
     probe.change = change if probe.change is None else change.maximum(probe.change.to(x.device))

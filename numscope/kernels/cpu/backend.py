@@ -28,7 +28,7 @@ _NO_EXTENT = np.array(totals.NO_MOMENTS)
 class NumbaBackend:
     name = "numba"
     quantize_stack = quantize_separately
-    draw = staticmethod(sampling.draw)
+    draw, sum_lines = staticmethod(sampling.draw), staticmethod(sampling.sum_lines)
 
     def reduce(
         self, matrices: Sequence[Tensor], work: Work, extent: Tensor | None

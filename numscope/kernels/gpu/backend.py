@@ -13,7 +13,15 @@ from torch import Tensor
 
 from numscope.formats import parse_recipe
 from numscope.kernels import totals
-from numscope.kernels.backend import Reduced, TensorStats, Work, is_aligned, merge_totals
+from numscope.kernels.backend import (
+    LineSums,
+    Reduced,
+    TensorStats,
+    Work,
+    as_matrix,
+    is_aligned,
+    merge_totals,
+)
 from numscope.kernels.casts import STOCHASTIC, Cast, Casts, lower
 from numscope.kernels.gpu import hadamard, lines, priorities, sweep, tensor_stats, tiles
 from numscope.kernels.gpu.cast_table import Task, cast_table, fits_table
@@ -34,6 +42,8 @@ THREADS = 512
 # The values of a run that a thread rounds at a time. With 4, a cast takes 3% fewer instructions,
 # but 152 bytes of registers spill in place of 88.
 PART = 2
+# The fewest rows that are worth a program of their own, when lines are summed.
+MIN_STRETCH = 128
 # Hashes and keys wrap around on purpose, which TRITON_DEBUG=1 would else trap.
 _BUILD_OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False}
 
@@ -147,6 +157,7 @@ class TritonBackend:
                 builder.quantize(x, cast, builder.read_stats(x).moments)
                 builder.hadamard(x, -1, inverse=dtype == torch.float32, size=16)
             builder.draw(x[0], x[1], 8)
+            builder.sum_lines(x, x, 1, None, 0)
 
     def reduce(
         self, matrices: Sequence[Tensor], work: Work, extent: Tensor | None
@@ -242,6 +253,39 @@ class TritonBackend:
             chosen, weights, num_warps=16,
         )  # fmt: skip
         return chosen, weights
+
+    def sum_lines(
+        self, matrix: Tensor, left: Tensor, axis: int | None, weights: Tensor | None, stretches: int
+    ) -> LineSums:
+        (rows, cols), count, found = matrix.shape, len(left), as_matrix(matrix)
+        batch, left = _Batch([found.data]), (left if left.dtype in _DTYPES else left.float())
+        strips, blocks = -(-cols // lines.COLS.value), max(1, -(-count // lines.LEFT.value))
+        # Rows are split only to fill the card, as each split has its own part of every sum.
+        splits = stretches or max(1, min(2 * self.multiprocessors // strips, rows // MIN_STRETCH))
+        stretch = -(-rows // splits)
+        splits, squared = -(-rows // stretch), count * bool(stretches)
+        if splits > 1 and splits + strips * blocks >= PATTERNS:
+            return sampling.sum_lines(matrix, left, axis, weights, stretches)
+        empty = functools.partial(matrix.new_empty, dtype=torch.float32)
+        sums = empty((count, cols)), empty((1 + squared, cols)), empty(rows * (axis == 1))
+        pairs = [
+            (own, empty((parts, *own.shape)) if parts > 1 else own)
+            for own, parts in zip(sums, (splits, splits, strips), strict=True)
+        ]
+        extent, norms = batch.empty(_MOMENTS)[0], empty((strips, splits + 1, count))
+        with _zeros(batch) as (arrivals, _):
+            self.launch(
+                lines.sum_lines, (strips, splits, blocks), batch.place[0], rows, cols, batch.dtype,
+                int(found.flipped), _words(left.contiguous()), count, _DTYPES[left.dtype],
+                sums[1] if weights is None else weights, int(weights is not None), squared,
+                int(axis == 1), stretch, *pairs[0], *pairs[1], *pairs[2],
+                extent, empty((strips, splits, blocks, ROW.value)), norms, arrivals,
+                # Three products on tensor cores are about as exact as one in float32.
+                ALIGNED=batch.aligned, PRECISION="tf32x3" if self.ptx else "ieee", num_warps=8,
+            )  # fmt: skip
+        product, squares, energies = sums
+        norms = torch.linalg.vector_norm(norms, dim=0) if stretches else empty(0)
+        return LineSums(product, squares[0] if axis == 0 else energies, squares, norms, extent)
 
     def hadamard(self, matrix: Tensor, axis: int, inverse: bool, size: int) -> Tensor:
         result = torch.empty_like(matrix, dtype=torch.float32 if inverse else torch.bfloat16)
@@ -379,8 +423,10 @@ class TritonBackend:
         return programs
 
 
-# For each device and stream, tables of patterns and counts of programs that are all zeros.
-_ZEROS: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
+@functools.cache
+def _idle_zeros(device: torch.device, stream: int) -> dict[str, tuple[Tensor, Tensor]]:
+    """A stream's tables of patterns and counts of programs, while no kernel has borrowed them."""
+    return {}
 
 
 @contextlib.contextmanager
@@ -390,16 +436,16 @@ def _zeros(batch: _Batch) -> Iterator[tuple[Tensor, Tensor]]:
     They do not come back after an error. A CUDA graph gets its own, as it may run on any stream.
     """
     x, count = batch.first, len(batch.matrices)
-    key = x.device, torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
-    is_shared = not (x.is_cuda and torch.cuda.is_current_stream_capturing())
-    zeros = _ZEROS.pop(key, None) if is_shared else None
+    stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
+    is_recorded = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    idle = {} if is_recorded else _idle_zeros(x.device, stream)
+    zeros = idle.pop("zeros", None)
     if zeros is None or len(zeros[1]) < count:
         count = triton.next_power_of_2(count)
         tables = x.new_zeros((count, PATTERNS), dtype=torch.int64)
         zeros = tables, x.new_zeros(count, dtype=torch.int32)
     yield zeros
-    if is_shared:
-        _ZEROS[key] = zeros
+    idle["zeros"] = zeros
 
 
 @functools.cache

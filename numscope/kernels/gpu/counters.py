@@ -1,4 +1,4 @@
-"""A program's own counters, in shared memory.
+"""A program's own counters, in shared memory, and the count of programs that have finished.
 
 Triton has no words for shared memory, and before 3.9 the cost of `tl.histogram` grows with its
 number of bins. So these few instructions are written in PTX. Where there is no PTX, as in the
@@ -72,3 +72,17 @@ def read_counters(counters: tl.tensor, slots: tl.tensor, PTX: tl.constexpr) -> t
     else:
         found = tl.load(counters + slots, cache_modifier=".cg")
     return found.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def is_last(arrivals: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Return whether this is the last of so many programs to get here, and leave `arrivals` at 0.
+
+    The barriers and the atomic publish what each program has stored to the one that comes last.
+    """
+    tl.debug_barrier()
+    before = tl.atomic_add(arrivals, 1, mask=programs > 1, sem="acq_rel")
+    tl.debug_barrier()
+    last = (programs > 1) & (before == programs - 1)
+    tl.store(arrivals, 0, mask=last)
+    return last | (programs == 1)

@@ -48,14 +48,12 @@ def widen(words: tl.tensor, dtype: int) -> tl.tensor:
 
 
 @triton.jit
-def load_values(
-    source: tl.tensor, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr
-) -> tl.tensor:
+def load_values(source: tl.tensor, offsets: tl.tensor, mask: tl.tensor, dtype: int) -> tl.tensor:
     """Load values as float32, with zeros where they are masked."""
-    if DTYPE == FP32:
+    if dtype == FP32:
         x = tl.load(as_floats(source) + offsets, mask=mask, other=0)
     else:
-        x = widen(tl.load(source + offsets, mask=mask, other=0), DTYPE)
+        x = widen(tl.load(source + offsets, mask=mask, other=0), dtype)
     return x
 
 

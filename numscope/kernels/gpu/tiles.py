@@ -10,6 +10,7 @@ import triton.language as tl
 
 from numscope.kernels import casts, totals
 from numscope.kernels.gpu.cast_table import FIELDS, load_cast
+from numscope.kernels.gpu.counters import is_last
 from numscope.kernels.gpu.figures import figures
 from numscope.kernels.gpu.hadamard import rotated
 from numscope.kernels.gpu.loads import FP32, as_floats, load_runs, locate, widen
@@ -122,11 +123,7 @@ def apply_casts(
     if MEASURE:
         partials += matrix * tl.num_programs(0) * _SLOTS * MAX_CASTS
         _store(sums, partials + tl.program_id(0) * _SLOTS * MAX_CASTS)
-        # The barrier and the atomic publish this program's totals to the one that comes last.
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + matrix, 1, sem="acq_rel") == tl.num_programs(0) - 1:
-            tl.debug_barrier()
-            tl.store(arrivals + matrix, 0)
+        if is_last(arrivals + matrix, tl.num_programs(0)):
             _merge(partials, table, count, result + matrix * result_stride)
 
 

@@ -21,7 +21,7 @@ class ReferenceBackend:
     name = "torch"
     reduce = reduce_separately
     quantize_stack = quantize_separately
-    draw = staticmethod(sampling.draw)
+    draw, sum_lines = staticmethod(sampling.draw), staticmethod(sampling.sum_lines)
 
     def read_stats(self, matrix: Tensor) -> TensorStats:
         table = torch.zeros(PATTERNS, dtype=torch.int64, device=matrix.device)

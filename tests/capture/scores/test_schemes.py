@@ -39,7 +39,7 @@ PARTS = [
     ],
 )
 def test_sampled_lines_are_rounded_as_in_the_whole_along_either_axis(name, across, monkeypatch):
-    monkeypatch.setattr(sampling, "CPU_PIECE", 2**12)
+    monkeypatch.setattr("numscope.kernels.reference.sampling.CPU_PIECE", 2**12)
     x, recipe = heavy_tailed(200, 300, 0), parse_recipe(name)
     sample = sampling.draw(x.square().sum(1), 0)
     roundings = [(None, False), (recipe, across)]
@@ -56,7 +56,7 @@ def test_a_sample_scores_the_newer_parts_like_the_whole_operands(monkeypatch):
 
     def scores(seed):
         sampler = layers.LayerSampler(operands, seed, False)
-        return energies.weigh(sampler.sample(recipes, None, lambda *_: None, False))["sums"][..., 0]
+        return energies.weigh(sampler.sample(recipes, lambda *_: None))["sums"][..., 0]
 
     sampled = torch.stack([scores(3 * seed) for seed in range(8)])
     monkeypatch.setattr(layers, "LINES", 256)

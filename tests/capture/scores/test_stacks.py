@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.launches import EXPERT, as_on_a_gpu, score_launches
+from benchmarks.launches import EXPERT, as_on_a_gpu, sampling_traffic, score_launches
 from benchmarks.scheme_scores import SCHEMES
 from numscope import capture
 from numscope.capture.scores import stacks
@@ -83,6 +83,12 @@ def test_tritons_kernels_give_those_scores_too():
     alone = scores(**settings)
     with as_on_a_gpu(engine_named("triton").backend):
         assert_same_scores(scores(**settings), alone)
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
+def test_scores_read_the_input_twice_and_the_other_operands_once():
+    assert sampling_traffic(["mxfp8"]).reads_of_each == [2, 1, 1]
 
 
 @pytest.mark.triton
