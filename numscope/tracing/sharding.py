@@ -10,11 +10,12 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from numscope.formats.roles import RoleKind, role_names
 from numscope.tracing import torch_private
 from numscope.tracing.runtime import find_instances
 from numscope.tracing.trainers.trainer import find_slice
 
-_WEIGHTS = ("weight", "param", "param_grad", "param_state")
+_WEIGHTS = ("weight", *role_names(RoleKind.PARAMETER))
 Placement = tuple[str | None, int | None]
 _flat_slices, _owners = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
