@@ -36,13 +36,15 @@ def query_runs(
         mistake = None
         try:
             with databases.empty_database(settings, reuse) as db:
+                if not by_user:
+                    found = db.sql(views.with_tables(db, snapshot, query), params=parameters)
+                    return found.to_arrow_table(views.BATCH_ROWS)
                 views.create_views(db, snapshot, views.read_parquet)
                 try:
                     rows = db.sql(documented_only(query), params=parameters)
                     return pa.table({}) if rows is None else rows.to_arrow_table(views.BATCH_ROWS)
                 except duckdb.Error as error:
-                    if by_user:
-                        mistake = mistakes.explain_error(db, query, error, parameters)
+                    mistake = mistakes.explain_error(db, query, error, parameters)
                     raise
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             # Some operators cannot spill, and are given all that the machine has.

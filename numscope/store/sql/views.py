@@ -1,6 +1,7 @@
 """A DuckDB connection on which the store's tables are views of a snapshot's files."""
 
 import dataclasses
+import functools
 import re
 import string
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ import duckdb
 import pyarrow as pa
 
 from numscope.errors import InputError, NumscopeError, StoreError
-from numscope.schema.columns import Column, merge_figures_sql
+from numscope.schema.columns import merge_figures_sql
 from numscope.schema.live import EARLINESS_SQL
 from numscope.schema.records import QuantizationStats, Summary
 from numscope.schema.tables import TABLES
@@ -27,6 +28,7 @@ BATCH_ROWS = 2**17
 _STORE_ERROR = "Store fault: "
 
 
+@functools.cache
 def view_sql(name: str) -> str:
     """Return the query behind a derived table, with the rules of `schema` filled in."""
     return string.Template(
@@ -54,20 +56,36 @@ def connect(snapshot: Snapshot, settings: Mapping[str, str], scan: Scan) -> Conn
 
 
 def create_views(connection: Connection, snapshot: Snapshot, scan: Scan) -> None:
+    for name, rows in _define_tables(connection, snapshot, scan).items():
+        connection.execute(f'CREATE VIEW "{name}" AS {rows}')
+
+
+def with_tables(connection: Connection, snapshot: Snapshot, select: str) -> str:
+    """Put the tables before a query. That is quicker than views, which are planned twice."""
+    tables = _define_tables(connection, snapshot, read_parquet).items()
+    defined = ", ".join(f'"{name}" AS NOT MATERIALIZED ({rows})' for name, rows in tables)
+    return f"WITH {defined} FROM ({select}\n)"
+
+
+def _define_tables(connection: Connection, snapshot: Snapshot, scan: Scan) -> dict[str, str]:
+    """Define the function `superseded`, and return the query behind each table."""
     connection.execute("CREATE SCHEMA stored")
     connection.execute(f"CREATE MACRO superseded(r, a, s) AS {_superseded_sql(snapshot)}")
+    tables, spans = {}, [f"step BETWEEN {low} AND {high}" for low, high in snapshot.steps]
     for name in snapshot.tables:
         if name in VIEW_INPUTS:
-            rows = view_sql(name)
+            rows = f"({view_sql(name)})"
         elif name == "runs":
             schema = pa.schema(parts.arrow_fields(TABLES[name].columns))
             runs = pa.Table.from_pylist(list(map(dataclasses.asdict, snapshot.runs)), schema)
-            selects = [f"FROM {_load_table(connection, 'runs', runs)}"]
-            rows = _union(selects, snapshot.sources[name], schema)
+            rows = _union([_load_table(connection, "runs", runs)], snapshot.sources[name], schema)
         else:
             rows = _stored_rows_sql(connection, snapshot, name, scan)
-        columns = ", ".join(map(_column_sql, TABLES[name].columns))
-        connection.execute(f'CREATE VIEW "{name}" AS SELECT {columns} FROM ({rows})')
+            rows += f" WHERE {or_sql(spans)}" if spans else ""
+        derived = {"has_raw": _has_raw_sql(snapshot)} if name == "tensors" else {}
+        columns = (_column_sql(c.name, derived.get(c.name, c.sql)) for c in TABLES[name].columns)
+        tables[name] = f"SELECT {', '.join(columns)} FROM {rows}"
+    return tables
 
 
 def query_rows(
@@ -112,31 +130,36 @@ def _stored_rows_sql(connection: Connection, snapshot: Snapshot, name: str, scan
     table = "tensors" if name in packs.NESTED else name
     source, schema = snapshot.sources[table], parts.SCHEMAS[table]
     flat = packs.flat_schemas(table)[name]
-    selects = []
-    if source.packs[name]:
-        selects.append(f"FROM {scan(connection, source.packs[name], flat)}")
-    columns = "* EXCLUDE (errors, statistics)" if name == "tensors" else "*"
-    if nested := packs.NESTED.get(name):
-        columns = f'{", ".join(packs.NESTED_PLACE)}, unnest("{nested}", recursive := true)'
+    sources = [scan(connection, source.packs[name], flat)] if source.packs[name] else []
     for paths in source.parts.values():
-        selects.append(f"SELECT {columns} FROM {scan(connection, paths, schema)}")
-    # The empty table gives every column its type, also one that no part has yet.
-    selects.append(f"FROM {_load_table(connection, f'no_{name}', flat.empty_table())} WHERE false")
-    rows = _union(selects, source, flat)
-    if snapshot.steps:
-        spans = [f"step BETWEEN {low} AND {high}" for low, high in snapshot.steps]
-        rows = f"FROM ({rows}) WHERE {or_sql(spans)}"
-    if name != "tensors":
-        return rows
+        rows = scan(connection, paths, schema)
+        if nested := packs.NESTED.get(name):
+            place = ", ".join(packs.NESTED_PLACE)
+            rows = f'(SELECT {place}, unnest("{nested}", recursive := true) FROM {rows})'
+        elif name == "tensors" and len(source.parts) > 1:
+            # Their fields differ from one version to the next.
+            rows = f"(SELECT * EXCLUDE (errors, statistics) FROM {rows})"
+        sources.append(rows)
+    if not source.packs[name] and parts.COLUMN_TAGS[table] not in source.parts:
+        # This gives every column its type, also one that no part has yet.
+        nulls = (_column_sql(field.name, f"NULL::{_sql_type(field.type)}") for field in flat)
+        sources.append(f"(SELECT {', '.join(nulls)} WHERE false)")
+    return _union(sources, source, flat)
+
+
+def _has_raw_sql(snapshot: Snapshot) -> str:
     if not snapshot.raw_arrays:
-        return f"SELECT *, false AS has_raw FROM ({rows})"
-    raw = _load_table(connection, "raw_arrays", pa.table({"name": snapshot.raw_arrays}))
-    return f"SELECT *, coalesce(raw_array IN (FROM {raw}), false) AS has_raw FROM ({rows})"
+        return "false"
+    # DuckDB parses a long list many times faster from text.
+    names = f"SELECT unnest(string_split({sql_text('//'.join(snapshot.raw_arrays))}, '//'))"
+    return f"coalesce(raw_array IN ({names}), false)"
 
 
-def _union(selects: list[str], source: TableFiles, schema: pa.Schema) -> str:
-    failing_rows = [_failing_row(run, message, schema) for run, message in source.errors.items()]
-    return " UNION ALL BY NAME ".join(failing_rows + selects)
+def _union(sources: list[str], source: TableFiles, schema: pa.Schema) -> str:
+    """Join what may follow FROM. Every level of nesting takes DuckDB time to plan."""
+    selects = [_failing_row(run, message, schema) for run, message in source.errors.items()]
+    selects += [f"FROM {own}" for own in sources]
+    return f"({' UNION ALL BY NAME '.join(selects)})" if selects[1:] else sources[0]
 
 
 def _failing_row(run: str, message: str, schema: pa.Schema) -> str:
@@ -157,9 +180,14 @@ def _load_table(connection: Connection, name: str, rows: pa.Table) -> str:
     return f"stored.{name}"
 
 
+def _sql_type(kind: pa.DataType) -> str:
+    """DuckDB knows Arrow's names of the types that a flat table has, but for a list."""
+    return f"{kind.value_type}[]" if pa.types.is_list(kind) else str(kind)
+
+
 def sql_text(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _column_sql(column: Column) -> str:
-    return f'{column.sql} AS "{column.name}"' if column.sql else f'"{column.name}"'
+def _column_sql(name: str, sql: str | None) -> str:
+    return f'{sql} AS "{name}"' if sql else f'"{name}"'
