@@ -2,7 +2,7 @@
 
 import functools
 import gzip
-import hashlib
+import importlib.metadata
 import json
 import mimetypes
 from typing import Any
@@ -38,12 +38,13 @@ def add_pages(app: FastAPI) -> None:
 
     @app.get("/plotly.min.js", include_in_schema=False)
     def plotly(request: Request) -> Response:
-        packed, tag = _packed_plotly()
+        tag = f'W/"{importlib.metadata.version("plotly")}"'
         headers = _ASK_FIRST | {"ETag": tag, "Vary": "Accept-Encoding"}
         if tag in request.headers.get("if-none-match", ""):
             return Response(status_code=304, headers=headers)
         if "gzip" in request.headers.get("accept-encoding", ""):
-            return Response(packed, 200, headers | {"Content-Encoding": "gzip"}, "text/javascript")
+            headers["Content-Encoding"] = "gzip"
+            return Response(_packed_plotly(), 200, headers, "text/javascript")
         return FileResponse(web.plotly_script(), headers=headers, media_type="text/javascript")
 
     @app.get("/glossary.js", include_in_schema=False)
@@ -55,6 +56,6 @@ def add_pages(app: FastAPI) -> None:
 
 
 @functools.cache
-def _packed_plotly() -> tuple[bytes, str]:
-    script = web.plotly_script().read_bytes()
-    return gzip.compress(script, 6), f'W/"{hashlib.sha256(script).hexdigest()[:16]}"'
+def _packed_plotly() -> bytes:
+    # A higher level saves a tenth of the size, and takes over twice as long.
+    return gzip.compress(web.plotly_script().read_bytes(), 3)

@@ -1,5 +1,6 @@
 """Serves the application: on loopback, or with a token on any other address."""
 
+import gc
 import os
 import socket
 
@@ -10,6 +11,7 @@ from numscope.api.app import create_app
 from numscope.display import progress
 from numscope.errors import InputError
 from numscope.store.read.store import Store
+from numscope.store.without_pandas import do_without_pandas
 
 HOST = "127.0.0.1"
 # Requests that wait for an analysis are then cut off, and it is cancelled.
@@ -36,6 +38,7 @@ def serve(
     scheduler: str | None = None,
     heartbeat: float | None = None,
 ) -> None:
+    do_without_pandas()
     with listener:
         address, port = listener.getsockname()[:2]
         needed = token_for(address, token)
@@ -49,6 +52,8 @@ def serve(
         config = uvicorn.Config(
             app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS
         )
+        # Collections would walk all that is loaded by now, many times during the first answers.
+        gc.freeze()
         # The page shows the progress of its own requests.
         with progress.showing(None):
             uvicorn.Server(config).run([listener])

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from numscope.errors import InputError, StoreError
+from numscope.store.answer_memo import once_per_answer
 from numscope.store.filesystem.files import Files
 
 FORMAT_VERSION = 1
@@ -149,16 +150,18 @@ class PartName:
         return cls(first_id, rows, attempt, first_step, last_step, match[6], int(match[7], 16))
 
 
-def committed(files: Files, folder: str, table: str) -> set[str]:
+@once_per_answer
+def committed(files: Files, folder: str, table: str) -> frozenset[str]:
     """List the names of a table's parts. Lost parts are listed too, and reading one fails."""
-    receipts = files.names(f"{folder}/receipts/{table}")
-    return {name.removesuffix(".done") for name in receipts}.union(files.names(f"{folder}/{table}"))
+    receipts = [name.removesuffix(".done") for name in files.names(f"{folder}/receipts/{table}")]
+    return frozenset(receipts + files.names(f"{folder}/{table}"))
 
 
 def parse_parts(names: Iterable[str]) -> list[PartName]:
     return [part for part in map(PartName.parse, sorted(names)) if part]
 
 
+@once_per_answer
 def list_parts(files: Files, folder: str, table: str) -> list[PartName]:
     return parse_parts(committed(files, folder, table))
 

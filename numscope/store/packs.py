@@ -79,7 +79,7 @@ def list_packs(files: Files, folder: str, table: str) -> list[Pack]:
 
 
 def choose(
-    files: Files, packs: Iterable[Pack], committed: set[str], flats: Collection[str]
+    files: Files, packs: Iterable[Pack], committed: Collection[str], flats: Collection[str]
 ) -> tuple[list[Pack], list[layout.PartName]]:
     """Choose sound packs that share no part, and return them with the parts that they leave.
 

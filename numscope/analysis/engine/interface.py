@@ -23,6 +23,7 @@ from numscope.display import progress
 from numscope.display.results import Displayed
 from numscope.errors import InputError
 from numscope.schema.naming import describe
+from numscope.store.answer_memo import one_answer
 from numscope.store.read.store import Store
 
 Options = ParamSpec("Options")
@@ -112,7 +113,7 @@ def public_analysis(
         if not isinstance(where, Filter | None):
             raise InputError(f"where takes an analysis.Filter, not {type(where).__name__}.")
         where = where or Filter()
-        with progress.showing("Analysing the run"):
+        with progress.showing("Analysing the run"), one_answer():
             scope = Scope(open_tensor_run(store, run, items(where, "tensor_ids")), where)
             return function(scope, *args, **options)
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from numscope.analysis.engine.tasks import cache
 from numscope.analysis.engine.tasks.summaries import step_summary
+from numscope.store.answer_memo import once_per_answer
 from numscope.store.read.run import RunReader
 
 # What an answer may read, beside the run's tables.
@@ -41,6 +42,9 @@ def data_version(run: RunReader, reads: Collection[str]) -> str:
     return cache.digest(*found)
 
 
+_version = once_per_answer(data_version)
+
+
 def memoized(*reads: str, most: int = 16) -> Callable[[Function], Function]:
     """Keep a function's results until what it `reads` changes.
 
@@ -53,13 +57,14 @@ def memoized(*reads: str, most: int = 16) -> Callable[[Function], Function]:
         @functools.wraps(function)
         def call(source: Any, *arguments: Any) -> Any:
             run = source if isinstance(source, RunReader) else source.run
-            return kept(data_version(run, reads), source, *arguments)
+            return kept(_version(run, reads), source, *arguments)
 
         return call  # type: ignore[return-value]
 
     return decorate
 
 
+@once_per_answer
 def flagged_steps(run: RunReader) -> tuple[tuple[int, int, bool], ...]:
     """The steps that were skipped or had a NaN or inf loss, as (attempt, step, skipped)."""
     parts = run.part_names("scalars")

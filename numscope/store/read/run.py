@@ -13,6 +13,7 @@ import pyarrow as pa
 from numscope.errors import StoreError
 from numscope.schema.records import Run
 from numscope.store import catalog, layout, parts
+from numscope.store.answer_memo import once_per_answer
 from numscope.store.attempts import Repeat, find_repeats
 from numscope.store.catalog import RunFolder
 from numscope.store.filesystem.files import Files
@@ -91,6 +92,7 @@ class RunReader:
         """Run SQL on tables that hold several runs of this run's store."""
         return query_runs(self.files, [run.run_folder for run in runs], query)
 
+    @once_per_answer
     def part_names(self, table: str) -> list[str]:
         """The names of a table's committed parts. Its rows change only if they do."""
         return sorted(layout.committed(self.files, self.run_folder.folder, table))
@@ -99,6 +101,7 @@ class RunReader:
         """The committed parts of a table."""
         return layout.list_parts(self.files, self.run_folder.folder, table)
 
+    @once_per_answer
     def segments(self) -> list[Segment]:
         return [Segment(self.files, self.run_folder.folder, part) for part in self.parts("tensors")]
 

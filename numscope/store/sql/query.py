@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from numscope.errors import InputError
+from numscope.store import answer_memo
 from numscope.store.catalog import RunFolder
 from numscope.store.filesystem.files import Files
 from numscope.store.sql.snapshot import tables_in, take_snapshot
@@ -54,6 +55,7 @@ def query_runs(
             if snapshot.is_whole():
                 raise mistake or views.translate_error(error) from None
         # Someone removed a pack or a run under the query.
+        answer_memo.forget()
         snapshot = take_snapshot(files, runs, snapshot.tables)
 
 

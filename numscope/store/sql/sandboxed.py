@@ -13,7 +13,6 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
-import pyarrow.dataset as ds
 
 from numscope.errors import InputError, NumscopeError, StoreError
 from numscope.schema import json_text
@@ -21,6 +20,7 @@ from numscope.schema.tables import TABLES
 from numscope.store.sql import mistakes, sandbox, views
 from numscope.store.sql.query import documented_only, row_objects, unique_names
 from numscope.store.sql.snapshot import Snapshot
+from numscope.store.without_pandas import do_without_pandas
 
 # `WITH x AS (COPY t TO 'f') SELECT 1` is a SELECT statement too, so every node is looked at.
 _QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"}
@@ -109,6 +109,8 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
 
 def _arrow_scan(connection: views.Connection, paths: list[str], schema: pa.Schema) -> str:
     """Let Arrow open the files, as COPY could overwrite any path that DuckDB may read."""
+    import pyarrow.dataset as ds  # It would import pandas before `main` can say no.
+
     options = ds.ParquetFragmentScanOptions(pre_buffer=False)
     parquet = ds.ParquetFileFormat(default_fragment_scan_options=options)
     name = f"files_{secrets.token_hex(8)}"
@@ -140,6 +142,7 @@ def _limit_thread_stacks() -> None:
 
 
 def main() -> None:
+    do_without_pandas()
     snapshot, query, limits = pickle.load(sys.stdin.buffer)
     _confine(limits)
     try:

@@ -101,12 +101,12 @@ def take_snapshot(files: Files, runs: Sequence[RunFolder], tables: list[str]) ->
 
 def _add_run(
     source: TableFiles, files: Files, run: RunFolder, table: str, flats: list[str]
-) -> set[str]:
+) -> frozenset[str]:
     """Add a run's packs and loose parts to `source`, and return the names of all its parts."""
     folder, only = run.folder, run.only.get(table)
     # Packs are listed before the parts that they were made from.
     found = packs.list_packs(files, folder, table)
-    committed = layout.committed(files, folder, table) if only is None else set(only)
+    committed = layout.committed(files, folder, table) if only is None else only
     chosen, loose = packs.choose(files, found, committed, flats)
     if run.steps:
         low, high = min(run.steps)[0], max(last for _, last in run.steps)

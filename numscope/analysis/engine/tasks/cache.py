@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from numscope.config.user_files import expanded
 from numscope.source import code_digest
+from numscope.store.answer_memo import once_per_answer
 from numscope.store.filesystem.checksums import checksum
 from numscope.store.filesystem.files import cache_folder
 
@@ -50,7 +51,7 @@ class Cache:
 
     def __init__(self) -> None:
         self._folder = expanded(cache_folder()) / "analyses"
-        self._code = code_digest(again=True)
+        self._code = _current_code()
 
     def __contains__(self, key: str) -> bool:
         return os.access(self._path(key), os.R_OK)
@@ -101,6 +102,11 @@ class Cache:
             room -= size
             if room < 0:
                 path.unlink(missing_ok=True)
+
+
+@once_per_answer
+def _current_code() -> str:
+    return code_digest(again=True)
 
 
 def _checksum_bytes(data: bytes | memoryview) -> bytes:

@@ -64,6 +64,11 @@ def _open_client() -> Any:
 
 
 def _on_this_machine(tasks: Sequence[Task], run: _Execution) -> Iterator[bytes]:
+    if len(tasks) == 1:  # As for one tensor, which takes less time than Dask takes to load.
+        result = tasks[0]()
+        run.advance(done=1)
+        yield result
+        return
     import dask
     from dask.system import CPU_COUNT
 

@@ -119,8 +119,8 @@ def step_summary(
     leaves: list[_Node | None] = []
     for span, rows, parts, contents in _ranges(run, names):
         spans, again = _clipped(wanted, span), [(r[0], _clipped([r[1:]], span)) for r in repeats]
-        facts = spans, contents, [own for own in again if own[1]], given_in(*span)
-        leaves.append(_Node(cache.digest(inputs, *facts), spans, rows, parts) if spans else None)
+        facts = inputs, spans, contents, [own for own in again if own[1]], given_in(*span)
+        leaves.append(_Node(cache.digest(facts), spans, rows, parts) if spans else None)
     if not (roots := list(filter(None, _trees(leaves)))):
         return query(((layout.NO_STEP, layout.NO_STEP),))
     is_long = len(leaves) > 1
@@ -226,7 +226,7 @@ def _tree(leaves: list[_Node | None]) -> _Node | None:
     left, right = _tree(leaves[: len(leaves) // 2]), _tree(leaves[len(leaves) // 2 :])
     if not (left and right):
         return left or right
-    key, spans = cache.digest(left.key, right.key), _joined(left.spans + right.spans)
+    key, spans = cache.digest(left.key + right.key), _joined(left.spans + right.spans)
     return _Node(key, spans, left.rows + right.rows, left.parts + right.parts, (left, right))
 
 
