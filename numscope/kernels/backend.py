@@ -102,11 +102,19 @@ class Backend(Protocol):
     def hadamard(self, matrix: Tensor, axis: int, inverse: bool, size: int) -> Tensor:
         """Rotate runs of `size` along `axis` into bfloat16, or back into float32."""
 
-    def draw(self, sizes: Tensor, luck: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def draw(
+        self,
+        sizes: Tensor,
+        luck: Tensor,
+        count: int,
+        factors: Tensor | None = None,
+        matrices: Sequence[Tensor] = (),
+    ) -> tuple[Tensor, ...]:
         """Choose the `count` lines whose share of `sizes`, divided by their `luck`, is highest.
 
         Return them, highest first, and how many lines each stands for. There are more than `count`
-        sizes, and `luck` is uniform in (0, 1]. Both are contiguous float32.
+        sizes, and `luck` is uniform in (0, 1]. Both are contiguous float32, as are `factors`, which
+        multiply the sizes. There are two `matrices` or none, and those rows of each come last.
         """
 
     def sum_lines(

@@ -85,15 +85,26 @@ class SelfChecking:
         probes = [(("quantize_stack", cast), functools.partial(probe, cast)) for cast in casts]
         return self._run([stack[0]], probes, lambda b: b.quantize_stack(stack, casts, extents))
 
-    def draw(self, sizes: Tensor, luck: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def draw(
+        self,
+        sizes: Tensor,
+        luck: Tensor,
+        count: int,
+        factors: Tensor | None = None,
+        matrices: Sequence[Tensor] = (),
+    ) -> tuple[Tensor, ...]:
         def probe(backend: Backend, x: Tensor) -> list[Tensor]:
             own = x[6:20].flatten().abs()
             generator = torch.Generator("cpu").manual_seed(0)
             spread = 1 - torch.rand(len(own), generator=generator, device="cpu", dtype=own.dtype)
-            return list(backend.draw(own, spread.to(own), 64))
+            spread, pair = (
+                spread.to(own),
+                [x[20:62].view(3, -1).mT, x[62:90].view(-1, 2).bfloat16()],
+            )
+            return list(backend.draw(own, spread, 64, spread.flip(0), pair))
 
-        probes = [(("draw",), probe)]
-        return self._run([sizes[None]], probes, lambda b: b.draw(sizes, luck, count), 1e-5)
+        given = sizes, luck, count, factors, matrices
+        return self._run([sizes[None]], [(("draw",), probe)], lambda b: b.draw(*given), 1e-5)
 
     def sum_lines(
         self, matrix: Tensor, left: Tensor, axis: int | None, weights: Tensor | None, stretches: int

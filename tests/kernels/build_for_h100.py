@@ -46,6 +46,7 @@ for dtype in (torch.bfloat16, torch.float32, torch.float16):
     backend.quantize_stack(torch.empty(3, 64, 512, dtype=dtype), (rotated,), extents)
     backend.draw(torch.empty(4096), torch.empty(4096), 64)
     x = torch.empty(256, 512, dtype=dtype)
+    backend.draw(torch.empty(256), torch.empty(256), 64, torch.empty(256), (x, x[:, 1:257].mT))
     backend.sum_lines(x.mT, x[:0], 0, None, 0)
     backend.sum_lines(x[1:], torch.empty(70, 255), 1, torch.empty(255), 8)
 triton.knobs.runtime.jit_cache_hook = None

@@ -52,7 +52,8 @@ def engine_named(name, **options):
         return Engine(TritonBackend(**options), "cuda")
     patch_language_once_a_launch()
     # The interpreter's time goes with the number of chunks, not their size.
-    return Engine(TritonBackend(**{"chunk": 2**15, "threads": 2048, "part": 16, **options}))
+    shapes = {"chunk": 2**15, "threads": 2048, "part": 16, "draw_programs": 2}
+    return Engine(TritonBackend(**shapes | options))
 
 
 def all_patterns(dtype):

@@ -122,12 +122,15 @@ def test_a_draw_takes_one_launch_and_the_lines_of_the_reference(total, count, sp
     engine, sizes = engine_named("triton"), heavy_tailed(1, total, torch.float32)[0].square()
     sizes = sizes * 0 if spoilt is None else sizes.index_fill(0, torch.tensor(7), spoilt)
     luck = 1 - torch.rand(total, generator=torch.Generator().manual_seed(0))
-    given = sizes.to(engine.device), luck.to(engine.device), count
+    matrices = heavy_tailed(3, total, torch.float32).mT, heavy_tailed(total, 9)[:, 1::2]
+    given = sizes.to(engine.device), luck.to(engine.device), count, luck.flip(0).to(engine.device)
+    there = [x.to(engine.device) for x in matrices]
     with Traffic(engine.backend) as traffic:
-        lines, weights = traffic.backend.draw(*given)
+        lines, weights, *taken = traffic.backend.draw(*given, there)
     assert traffic.launches + traffic.torch_ops == {"draw": 1}
-    wanted = REFERENCE.backend.draw(sizes, luck, count)
+    wanted = REFERENCE.backend.draw(sizes * luck.flip(0), luck, count)
     assert torch.equal(lines.cpu(), wanted[0])
+    assert all(torch.equal(got.cpu(), x[wanted[0]]) for got, x in zip(taken, matrices, strict=True))
     torch.testing.assert_close(weights.cpu(), wanted[1], rtol=1e-5, atol=0)
 
 

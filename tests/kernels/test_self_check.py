@@ -74,7 +74,7 @@ def test_sound_kernels_pass_their_check(fast, caplog):
         ("quantize", lambda found: torch.where(found.abs() < 1e-30, 1e-30, found)),
         ("hadamard", lambda found: found.flip(0)),
         ("quantize_stack", lambda found: found.flip(-1)),
-        ("draw", lambda found: (found[0], found[1] * 1.001)),
+        ("draw", lambda found: (found[0], found[1] * 1.001, *found[2:])),
         ("sum_lines", lambda found: found._replace(energies=found.energies * 1.001)),
         ("errors", refuse_to_build),
     ],

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 # These allocate, or make a tensor on the host.
 _NO_KERNEL = ("empty", "new_empty", "empty_like", "lift_fresh", "detach", "_unsafe_view")
+# These read only the lines of a sample.
+_SAMPLING = ("index_select", "draw")
 
 
 def _is_kernel(op):
@@ -63,8 +65,7 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if _is_kernel(op):
             self.torch_ops[name := op.overloadpacket.__name__] += 1
-            # A sample's own lines are no read of the whole.
-            for x in filter(torch.is_tensor, () if name == "index_select" else args):
+            for x in filter(torch.is_tensor, () if name in _SAMPLING else args):
                 self._note(np.array(x.data_ptr()), x.nbytes)
         return op(*args, **(kwargs or {}))
 
@@ -74,12 +75,12 @@ class Traffic(TorchDispatchMode):
             self._loaded[index] += int(inside.sum()) * size
 
     def _count_launch(self, kernel, *args, **constants):
-        self.launches[kernel.fn.__name__] += 1
-        with _disable_current_modes(), self._counting_loads():
+        self.launches[name := kernel.fn.__name__] += 1
+        with _disable_current_modes(), self._counting_loads(name):
             self._launch(kernel, *args, **constants)
 
-    def _counting_loads(self):
-        if not self._operands:
+    def _counting_loads(self, name):
+        if not self._operands or name in _SAMPLING:
             return contextlib.nullcontext()
         from triton.runtime.interpreter import InterpreterBuilder
 

@@ -124,11 +124,18 @@ class LayerSampler:
         count = min(4 * LINES, max(LINES, working // max(w.shape))) if is_last else LINES
         self.sampled_tokens = min(count, len(x))
 
-        def draw(sizes: Tensor, turn: int, count: int, pads: bool = False) -> Sample:
+        def draw(
+            turn: int, sizes: Tensor, factors: Tensor | None, *matrices: Tensor
+        ) -> tuple[Sample, Sequence[Tensor | None]]:
+            """Also give those rows of the matrices, but on a CPU, which takes each as it is due."""
+            size = features if turn else count
+            if x.is_cpu:
+                return sampling.draw(sizes, seed + turn, size, factors)[0], (None, None)
+            if len(sizes) > size:
+                return sampling.draw(sizes, seed + turn, size, factors, matrices)
             # To be stacked later, a sample must be a copy, of one size for any number of tokens.
-            if len(sizes) <= count and not x.is_cpu:
-                return sampling.every_line(len(sizes), count if pads else len(sizes), x.device)
-            return sampling.draw(sizes, seed + turn, count)
+            size = len(sizes) if turn or is_last else size
+            return sampling.every_line(len(sizes), size, x.device), (None, None)
 
         # Each read needs what those before it gave, so only the input is read twice.
         signs = sampling.signs(x.shape[1], seed, x.device) if sketches else None
@@ -139,8 +146,8 @@ class LayerSampler:
             gradients.append(sum_lines(tangents.grad_output, projected).product)
             gradients.append(sum_lines(g, sum_lines(tangents.input.mT, signs).product).product)
         del projected
-        self._tokens = draw(self._x_rows * self._g_rows, 0, count, pads=not is_last)
-        self._g_tokens = self._tokens.of(g)
+        self._tokens, (self._x_tokens, lines) = draw(0, self._x_rows, self._g_rows, x, g)
+        self._g_tokens = self._tokens.of(g) if lines is None else lines
         # A CPU would save no read by multiplying now, and would hold the product for longer.
         left = None if w.is_cpu else self._g_tokens
         self._grad_input, self._w_rows, *_, w_extent = sum_lines(w, left, axis=1)
@@ -148,12 +155,12 @@ class LayerSampler:
         del gradient, gradients
         # A row's size stands for how far training can move it. Single values would not: a zero
         # has a gradient like any other.
-        self._outputs = draw(self._w_rows * self._g_columns, 1, features)
-        self._g_outputs = self._outputs.of(g.mT)
+        self._outputs, (self._w_outputs, lines) = draw(1, self._w_rows, self._g_columns, w, g.mT)
+        self._g_outputs = self._outputs.of(g.mT) if lines is None else lines
         _, _, self._by_feature, self._gradient_norms, _ = sum_lines(
             x, self._g_outputs, weights=self._g_rows, stretches=STRETCHES
         )
-        self._inputs = draw(self._by_feature[0], 2, features)
+        self._inputs, self._input_lines = draw(2, self._by_feature[0], None, x.mT, w.mT)
         self._extents = [
             find_extents([matrix])[0] if extent is None else extent
             for matrix, extent in ((x, x_extent), (w, w_extent), (g, g_extent))
@@ -172,21 +179,29 @@ class LayerSampler:
             Operand(matrix, extent, functools.partial(histories, role))
             for role, matrix, extent in zip(ROLES, matrices, self._extents, strict=True)
         )
-        x_tokens, g_tokens, g_outputs = tokens.of(self._x), self._g_tokens, self._g_outputs
+        x_tokens = tokens.of(self._x) if self._x_tokens is None else self._x_tokens
+        g_tokens, g_outputs, w_outputs = self._g_tokens, self._g_outputs, self._w_outputs
+        x_inputs, w_inputs = self._input_lines
 
         def of_gemm(gemm: Gemm) -> SampledGemm:
             left, right = zip(*(pair.roundings for pair in recipes.pairs[gemm]), strict=True)
             if gemm is Gemm.FPROP:
-                lines = x.lines(tokens, False, left, x_tokens), w.lines(outputs, False, right)
+                lines = (
+                    x.lines(tokens, False, left, x_tokens),
+                    w.lines(outputs, False, right, w_outputs),
+                )
                 probed = tangents and self._probed(tangents.grad_output, outputs, self._w, self._x)
                 is_due = not len(self._grad_input)
                 grad_input = sum_lines(self._w, g_tokens).product if is_due else self._grad_input
                 return SampledGemm(*lines, grad_input, probed)
             if gemm is Gemm.DGRAD:
-                lines = g.lines(tokens, False, left, g_tokens), w.lines(inputs, True, right)
+                lines = (
+                    g.lines(tokens, False, left, g_tokens),
+                    w.lines(inputs, True, right, w_inputs),
+                )
                 probed = tangents and self._probed(tangents.input, inputs, self._w.mT, self._g)
                 return SampledGemm(*lines, None, probed)
-            lines = g.lines(outputs, True, left, g_outputs), x.lines(inputs, True, right)
+            lines = g.lines(outputs, True, left, g_outputs), x.lines(inputs, True, right, x_inputs)
             return SampledGemm(*lines, None, None)
 
         return SampledLayer(

@@ -1,6 +1,7 @@
 """Seeded samples of a matrix's lines, and random signs to project them on."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -45,18 +46,25 @@ class Sample(NamedTuple):
         return own if self.lines is None else own[self.lines]
 
 
-def draw(sizes: Tensor, seed: int, count: int = LINES) -> Sample:
+def draw(
+    sizes: Tensor,
+    seed: int,
+    count: int = LINES,
+    factors: Tensor | None = None,
+    matrices: Sequence[Tensor] = (),
+) -> tuple[Sample, list[Tensor]]:
     """Draw lines, each with a chance that follows its size. Large ones are always taken.
 
     This is priority sampling. It needs no wait for the device, and from like sizes and one seed it
-    draws nearly the same lines.
+    draws nearly the same lines. For `factors` and `matrices`, see `Backend.draw`.
     """
     total = len(sizes)
     if total <= count:
-        return Sample(None, torch.ones_like(sizes), total)
+        return Sample(None, torch.ones_like(sizes), total), [*matrices]
     # Experts have many numbers of tokens, which share a few vectors.
     luck = _luck(1 << total.bit_length(), seed, sizes.device)[:total]
-    return Sample(*backend_for(sizes.device).draw(sizes, luck, count), total)
+    lines, weights, *taken = backend_for(sizes.device).draw(sizes, luck, count, factors, matrices)
+    return Sample(lines, weights, total), taken
 
 
 @functools.lru_cache(maxsize=256)

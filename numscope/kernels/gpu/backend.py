@@ -139,6 +139,7 @@ class TritonBackend:
     threads: int = THREADS
     part: int = PART
     multiprocessors: int = MULTIPROCESSORS
+    draw_programs: int = 64
     # Whether kernels may use PTX, which only NVIDIA's GPUs run.
     ptx: bool = torch.version.hip is None and not triton.knobs.runtime.interpret
     name: str = "triton"
@@ -243,16 +244,31 @@ class TritonBackend:
             result[:, place] = quantize_separately(self, stack, (casts[place],), extents)[:, 0]
         return result
 
-    def draw(self, sizes: Tensor, luck: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        total = len(sizes)
-        if total > priorities.MAX_TOTAL or count > priorities.MAX_COUNT.value:
-            return sampling.draw(sizes, luck, count)
+    def draw(
+        self,
+        sizes: Tensor,
+        luck: Tensor,
+        count: int,
+        factors: Tensor | None = None,
+        matrices: Sequence[Tensor] = (),
+    ) -> tuple[Tensor, ...]:
+        total, has_words = len(sizes), all(x.element_size() > 1 for x in matrices)
+        if total > priorities.MAX_TOTAL or count > priorities.MAX_COUNT.value or not has_words:
+            return sampling.draw(sizes, luck, count, factors, matrices)
         chosen, weights = sizes.new_empty(count, dtype=torch.int64), sizes.new_empty(count)
+        taken = [x.new_empty((count, x.shape[1])) for x in matrices]
+        copies = [
+            (_start(x), _start(own), x.shape[1], x.element_size() // 2, *x.stride())
+            for x, own in zip(matrices, taken, strict=True)
+        ] or 2 * [(_start(weights), _start(weights), 0, 1, 0, 0)]
+        programs = min(count, self.draw_programs) if matrices else 1
         self.launch(
-            priorities.draw, (1,), sizes, luck, total, count, sampling.EVEN_CHANCE / total,
-            chosen, weights, num_warps=16,
+            priorities.draw, (programs,), sizes, sizes if factors is None else factors,
+            int(factors is not None), luck, total, count, sampling.EVEN_CHANCE / total,
+            sizes.new_empty((programs, count), dtype=torch.int32), chosen, weights,
+            *copies[0], *copies[1], num_warps=16,
         )  # fmt: skip
-        return chosen, weights
+        return chosen, weights, *taken
 
     def sum_lines(
         self, matrix: Tensor, left: Tensor, axis: int | None, weights: Tensor | None, stretches: int
@@ -272,19 +288,19 @@ class TritonBackend:
             (own, empty((parts, *own.shape)) if parts > 1 else own)
             for own, parts in zip(sums, (splits, splits, strips), strict=True)
         ]
-        extent, norms = batch.empty(_MOMENTS)[0], empty((strips, splits + 1, count))
+        extent, norms = batch.empty(_MOMENTS)[0], empty((splits + 1, count))
         with _zeros(batch) as (arrivals, _):
             self.launch(
                 lines.sum_lines, (strips, splits, blocks), batch.place[0], rows, cols, batch.dtype,
                 int(found.flipped), _words(left.contiguous()), count, _DTYPES[left.dtype],
                 sums[1] if weights is None else weights, int(weights is not None), squared,
                 int(axis == 1), stretch, *pairs[0], *pairs[1], *pairs[2],
-                extent, empty((strips, splits, blocks, ROW.value)), norms, arrivals,
+                extent, empty((strips, splits, blocks, ROW.value)),
+                norms, empty((strips, *norms.shape)), arrivals,
                 # Three products on tensor cores are about as exact as one in float32.
                 ALIGNED=batch.aligned, PRECISION="tf32x3" if self.ptx else "ieee", num_warps=8,
             )  # fmt: skip
         product, squares, energies = sums
-        norms = torch.linalg.vector_norm(norms, dim=0) if stretches else empty(0)
         return LineSums(product, squares[0] if axis == 0 else energies, squares, norms, extent)
 
     def hadamard(self, matrix: Tensor, axis: int, inverse: bool, size: int) -> Tensor:
@@ -465,6 +481,11 @@ def _signed(word: int) -> int:
 
 def _words(matrix: Tensor) -> Tensor:
     return matrix.view(-1).view(torch.int16)
+
+
+def _start(x: Tensor) -> Tensor:
+    """A pointer to 16-bit words, for a tensor of any strides."""
+    return x.as_strided((1,), (1,)).view(torch.int16)
 
 
 def _dense_shape(rows: int, cols: int, cast: Cast) -> tuple[int, int]:

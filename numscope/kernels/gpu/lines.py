@@ -51,11 +51,11 @@ def sum_lines(
     weights: tl.tensor, is_weighted: tl.tensor, squared: tl.tensor, has_energies: tl.tensor,
     stretch: tl.int64, product: tl.tensor, product_parts: tl.tensor,
     squares: tl.tensor, square_parts: tl.tensor, energies: tl.tensor, energy_parts: tl.tensor,
-    extent: tl.tensor, extent_parts: tl.tensor, norms: tl.tensor, arrivals: tl.tensor,
-    ALIGNED: tl.constexpr, PRECISION: tl.constexpr,
+    extent: tl.tensor, extent_parts: tl.tensor, norms: tl.tensor, norm_parts: tl.tensor,
+    arrivals: tl.tensor, ALIGNED: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:
     # fmt: on
-    """Write `LineSums`, with the norms of each strip apart. `source` may be `flipped`.
+    """Write the `LineSums` of a matrix, which is column-major if it is `flipped`.
 
     `left` has `count` rows, of which `squared` follow the weights in `squares`. A program reads a
     strip of columns over one `stretch` of rows, and writes its part of each sum. The last to finish
@@ -105,8 +105,9 @@ def sum_lines(
     tl.store(product_parts + split * product_size + at, by_left, inside)
     tl.store(square_parts + split * squares_size + cols + at, by_squares, has_squares)
     tl.store(square_parts + split * squares_size + col, by_weights, has_weights)
-    norms += strip * (splits + 1) * count + line
-    tl.store(norms + split * count, _norms(by_left, inside), line < count)
+    norms_size = (splits + 1) * count
+    own_norms = norm_parts + strip * norms_size + line
+    tl.store(own_norms + split * count, _energies(by_left, inside), line < count)
     slot = tl.arange(0, ROW)
     ends = tl.where(slot == _MAX, tl.max(high), tl.where(slot == _NEG_MIN, tl.min(low) * -1.0, 0.0))
     ends = tl.where(slot == _NANS, tl.max(nans).to(tl.float32), ends)
@@ -114,15 +115,19 @@ def sum_lines(
     tl.store(extent_parts + ((block * splits + split) * strips + strip) * ROW + slot, ends)
 
     if is_last(arrivals + 1 + splits + block * strips + strip, splits):
-        whole = _add_parts(product, product_parts, splits, product_size, at, inside)
-        tl.store(norms + splits * count, _norms(whole, inside), line < count)
-        _add_parts(squares, square_parts, splits, squares_size, cols + at, has_squares)
-        _add_parts(squares, square_parts, splits, squares_size, col, has_weights)
+        whole = _add_parts(product_parts, splits, product_size, at, inside)
+        tl.store(product + at, whole, inside)
+        tl.store(own_norms + splits * count, _energies(whole, inside), line < count)
+        whole = _add_parts(square_parts, splits, squares_size, cols + at, has_squares)
+        tl.store(squares + cols + at, whole, has_squares)
+        weighted = _add_parts(square_parts, splits, squares_size, col, has_weights)
+        tl.store(squares + col, weighted, has_weights)
     if has_energies > block:  # noqa: SIM102
         if is_last(arrivals + 1 + split, strips):
             while first < stop:
                 some = first + tl.arange(0, ROWS * COLS)
-                _add_parts(energies, energy_parts, strips, rows, some, some < stop)
+                added = _add_parts(energy_parts, strips, rows, some, some < stop)
+                tl.store(energies + some, added, some < stop)
                 first += ROWS * COLS
     programs = strips * splits * blocks
     if is_last(arrivals, programs):
@@ -133,6 +138,12 @@ def sum_lines(
             found = tl.load(parts, other < programs, -INF, cache_modifier=".cg")
             ends, done = tl.maximum(ends, tl.max(found, 0)), done + COLS
         tl.store(extent + slot, ends.to(tl.float64), slot < _MOMENT_SLOTS)
+        done = 0
+        while done < norms_size * (squared > 0):
+            each = done + tl.arange(0, 8 * COLS)
+            sums = _add_parts(norm_parts, strips, norms_size, each, each < norms_size)
+            tl.store(norms + each, tl.sqrt_rn(sums), each < norms_size)
+            done += 8 * COLS
 
 
 # fmt: off
@@ -150,21 +161,17 @@ def _load_tile(
 
 
 @triton.jit
-def _norms(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.sqrt_rn(tl.sum(tl.where(inside, x * x, 0.0), 0))
+def _energies(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(inside, x * x, 0.0), 0)
 
 
-# fmt: off
 @triton.jit
 def _add_parts(
-    total: tl.tensor, parts: tl.tensor, count: tl.tensor, size: tl.tensor, at: tl.tensor,
-    inside: tl.tensor,
+    parts: tl.tensor, count: tl.tensor, size: tl.tensor, at: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
-    # fmt: on
     sums, part = tl.zeros(at.shape, tl.float32), 0
     while part < count:
         # The load passes by this multiprocessor's own cache.
         sums += tl.load(parts + part * size + at, inside, 0, cache_modifier=".cg")
         part += 1
-    tl.store(total + at, sums, inside)
     return sums

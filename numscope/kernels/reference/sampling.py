@@ -1,7 +1,7 @@
 """Priority sampling of a matrix's lines, and sums of them that copy no more than a piece."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,8 +15,15 @@ EVEN_CHANCE = 0.1
 CPU_PIECE, GPU_PIECE, PIECES = 2**18, 2**24, 32
 
 
-def draw(sizes: Tensor, luck: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def draw(
+    sizes: Tensor,
+    luck: Tensor,
+    count: int,
+    factors: Tensor | None = None,
+    matrices: Sequence[Tensor] = (),
+) -> tuple[Tensor, ...]:
     """See `Backend.draw`."""
+    sizes = sizes if factors is None else sizes * factors
     shares = (sizes / sizes.sum()).nan_to_num_(0, 0).add_(EVEN_CHANCE / len(sizes))
     priorities, chosen = (shares / luck).topk(count + 1)
     chosen = chosen[:-1]
@@ -24,7 +31,11 @@ def draw(sizes: Tensor, luck: Tensor, count: int) -> tuple[Tensor, Tensor]:
     certain = own >= priorities[-1]
     # The others stand equally for what the certain ones leave, which is less noisy than threshold.
     each = (shares.sum() - (own * certain).sum()) / (~certain).sum()
-    return chosen, (each / own).masked_fill_(certain, 1)
+    return (
+        chosen,
+        (each / own).masked_fill_(certain, 1),
+        *(x.index_select(0, chosen) for x in matrices),
+    )
 
 
 def sum_lines(

@@ -41,7 +41,7 @@ PARTS = [
 def test_sampled_lines_are_rounded_as_in_the_whole_along_either_axis(name, across, monkeypatch):
     monkeypatch.setattr("numscope.kernels.reference.sampling.CPU_PIECE", 2**12)
     x, recipe = heavy_tailed(200, 300, 0), parse_recipe(name)
-    sample = sampling.draw(x.square().sum(1), 0)
+    sample, _ = sampling.draw(x.square().sum(1), 0)
     roundings = [(None, False), (recipe, across)]
     lines = Operand(x, *find_extents([x]), None).lines(sample, False, roundings)
     kept, found = lines.rounded(roundings)

@@ -192,7 +192,7 @@ def test_a_sample_of_lines_scores_like_the_whole_operands():
 )
 def test_sampled_lines_are_rounded_as_in_the_whole(recipe):
     x, recipe = heavy_tailed(700, 1000, 0), parse_recipe(recipe)
-    sample = sampling.draw(x.square().sum(1), 0)
+    sample, _ = sampling.draw(x.square().sum(1), 0)
     roundings = [(recipe, False)]
     [found] = (
         Operand(x, *find_extents([x]), None).lines(sample, False, roundings).rounded(roundings)
@@ -203,7 +203,7 @@ def test_sampled_lines_are_rounded_as_in_the_whole(recipe):
 def test_a_line_that_outweighs_the_rest_is_always_in_the_sample():
     sizes = torch.ones(10_000).index_fill(0, torch.tensor(1234), 1000)
     for seed in range(20):
-        sample = sampling.draw(sizes, seed)
+        sample, _ = sampling.draw(sizes, seed)
         assert sample.weights[sample.lines == 1234].tolist() == [1]
         assert sample.weights @ sizes[sample.lines] == pytest.approx(sizes.sum().item(), rel=1e-3)
 
