@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 
 from benchmarks.timing import report
-from numscope.capture import Capture, MemorySink
+from numscope.capture import Capture, MemorySink, repeats
 from numscope.capture.output.record_queue import RecordQueue
 from numscope.capture.scores import sampling, stacks
 from numscope.capture.scores.layers import ROLES, LayerSampler, Recipes
@@ -92,6 +92,7 @@ def as_on_a_gpu(backend: Backend, reserved: int = RESERVED) -> Iterator[None]:
     with (
         mock.patch.object(torch.Tensor, "is_cpu", False),
         mock.patch.object(reduction, "backend_for", return_value=backend),
+        mock.patch.object(repeats, "answers_at_once", return_value=False),
         mock.patch.object(stacks, "reserved_bytes", return_value=reserved),
         mock.patch.object(sampling, "backend_for", return_value=backend),
     ):
