@@ -151,7 +151,7 @@ def rounded(
         values = Rotated(backend, data, _data_axis(axis, matrix.flipped), cast).quantize()
     else:
         if extent is None and cast.needs_extent:
-            [extent] = find_extents([data], backend)
+            extent = find_extent(data, backend)
         if extent is not None and recipe.scaling is Scaling.DELAYED:
             extent = (history or AmaxHistory()).advance(extent, recipe)
         values = backend.quantize(data, cast, extent)
@@ -176,22 +176,11 @@ def rounded_rows(
     return found if rows.dim() == 3 else found[0]
 
 
-def find_extents(
-    tensors: Sequence[torch.Tensor], backend: Backend | None = None
-) -> list[torch.Tensor]:
-    """Find the extremes that scales need. On a GPU, tensors of one dtype share their launches."""
-    matrices = [as_matrix(tensor).data for tensor in tensors]
-    backend = backend or backend_for(matrices[0].device)
-    if matrices[0].is_cpu:
-        return [_extent_on_cpu(matrix, backend) for matrix in matrices]
-    alike = len({matrix.dtype for matrix in matrices}) == 1
-    batches = [matrices] if alike else [[matrix] for matrix in matrices]
-    return [own.stats.moments for batch in batches for own in backend.reduce(batch, Work(), None)]
-
-
-def _extent_on_cpu(matrix: torch.Tensor, backend: Backend) -> torch.Tensor:
-    """This is ten times as fast as `read_stats`, if every value is finite."""
-    low, high = (end.item() for end in matrix.aminmax())
+def find_extent(tensor: torch.Tensor, backend: Backend | None = None) -> torch.Tensor:
+    """Find the extremes that scales need. On a CPU, `aminmax` is ten times as fast as the stats."""
+    matrix = as_matrix(tensor).data
+    backend = backend or backend_for(matrix.device)
+    low, high = (end.item() for end in matrix.aminmax()) if matrix.is_cpu else (0, math.inf)
     if not math.isfinite(high - low):
         return backend.read_stats(matrix).moments
     extent = list(totals.NO_MOMENTS)

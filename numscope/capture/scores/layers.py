@@ -16,7 +16,7 @@ from numscope.capture.scores.errors import Lines, Operand, Pair
 from numscope.capture.scores.sampling import LINES, Sample, sum_lines
 from numscope.formats import Gemm, Recipe, Scaling, Scheme
 from numscope.kernels.delayed import AmaxHistory
-from numscope.kernels.reduction import find_extents
+from numscope.kernels.reduction import find_extent
 
 # The batch's noise is told from the gradients of this many stretches of its tokens.
 STRETCHES = 8
@@ -162,7 +162,7 @@ class LayerSampler:
         )
         self._inputs, self._input_lines = draw(2, self._by_feature[0], None, x.mT, w.mT)
         self._extents = [
-            find_extents([matrix])[0] if extent is None else extent
+            find_extent(matrix) if extent is None else extent
             for matrix, extent in ((x, x_extent), (w, w_extent), (g, g_extent))
         ]
 

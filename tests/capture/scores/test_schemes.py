@@ -12,7 +12,7 @@ from numscope.analysis.precision.scores.gemms import read_scores
 from numscope.capture.scores import energies, layers, sampling
 from numscope.capture.scores.errors import Operand
 from numscope.formats import Gemm, parse_recipe, parse_scheme
-from numscope.kernels.reduction import find_extents
+from numscope.kernels.reduction import find_extent
 from numscope.store.read.store import open_run
 from tests.capture.scores.steps import classifier, step
 from tests.capture.scores.test_scores import heavy_tailed
@@ -43,7 +43,7 @@ def test_sampled_lines_are_rounded_as_in_the_whole_along_either_axis(name, acros
     x, recipe = heavy_tailed(200, 300, 0), parse_recipe(name)
     sample, _ = sampling.draw(x.square().sum(1), 0)
     roundings = [(None, False), (recipe, across)]
-    lines = Operand(x, *find_extents([x]), None).lines(sample, False, roundings)
+    lines = Operand(x, find_extent(x), None).lines(sample, False, roundings)
     kept, found = lines.rounded(roundings)
     assert torch.equal(kept, sample.of(x))
     assert torch.equal(found, sample.of(numscope.quantize(x, recipe, axis=0 if across else -1)))

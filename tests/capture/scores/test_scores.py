@@ -8,7 +8,7 @@ from numscope.analysis.precision.scores.gemms import read_scores
 from numscope.capture.scores import sampling
 from numscope.capture.scores.errors import Operand
 from numscope.formats import parse_recipe
-from numscope.kernels.reduction import find_extents
+from numscope.kernels.reduction import find_extent
 from numscope.store.read.store import open_run
 from tests.analysis.planning.scored import scored
 from tests.capture.loops import (
@@ -194,9 +194,7 @@ def test_sampled_lines_are_rounded_as_in_the_whole(recipe):
     x, recipe = heavy_tailed(700, 1000, 0), parse_recipe(recipe)
     sample, _ = sampling.draw(x.square().sum(1), 0)
     roundings = [(recipe, False)]
-    [found] = (
-        Operand(x, *find_extents([x]), None).lines(sample, False, roundings).rounded(roundings)
-    )
+    [found] = Operand(x, find_extent(x), None).lines(sample, False, roundings).rounded(roundings)
     assert torch.equal(found, sample.of(numscope.quantize(x, recipe)))
 
 

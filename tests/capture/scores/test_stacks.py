@@ -96,7 +96,7 @@ def test_the_launches_of_an_experts_scores():
     """Only eight layers share a stack here. The benchmark has more, and so counts fewer."""
     pytest.importorskip("triton")
     counts = score_launches([(64 + 37 * n, *EXPERT[1]) for n in range(8)])
-    assert sum(counts.values()) <= 87
+    assert sum(counts.values()) <= 60
 
 
 def test_waiting_samples_and_their_stacks_take_a_twentieth_of_the_memory(stack_sizes):
