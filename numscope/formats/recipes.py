@@ -60,11 +60,14 @@ class Recipe:
         return hash(self.name)
 
     @property
+    def serves_one_axis(self) -> bool:
+        """Whether a rounded copy fits only GEMMs that sum along its axis. Square tiles fit both."""
+        return bool(self.hadamard) or (self.block != "tensor" and not self.square)
+
+    @property
     def depends_on_axis(self) -> bool:
         # A search adds up a square tile's errors along the axis first, which can turn a near tie.
-        if self.hadamard or self.search != "none":
-            return True
-        return self.block != "tensor" and not self.square
+        return self.serves_one_axis or self.search != "none"
 
     @property
     def span(self) -> Block:

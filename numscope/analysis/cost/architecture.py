@@ -22,11 +22,6 @@ def kept_format(recipe: Recipe | None) -> Recipe:
     return BF16 if not recipe or (recipe.is_layer_dtype and recipe.element.bits == 16) else recipe
 
 
-def has_axis(recipe: Recipe) -> bool:
-    """Whether a rounded copy serves only GEMMs that sum along one axis. Square tiles serve both."""
-    return bool(recipe.hadamard) or (recipe.block != "tensor" and not recipe.square)
-
-
 class Operands(NamedTuple):
     """The formats of one GEMM's two operands. An operand that is not rounded is in bf16."""
 
@@ -44,7 +39,7 @@ class Operands(NamedTuple):
     @property
     def blocks_cross_the_sum(self) -> bool:
         """Whether a reused operand's blocks run along the wrong axis for any card to apply them."""
-        return self.reuses_forward and has_axis(self.right)
+        return self.reuses_forward and self.right.serves_one_axis
 
     @property
     def bits(self) -> int:

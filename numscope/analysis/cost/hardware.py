@@ -26,23 +26,20 @@ def gemm_shape(gemm: Gemm, tokens: int, inputs: int, outputs: int) -> Shape:
     }[gemm]
 
 
-def gemm_seconds(
+def gemm_cost(
     card: Card, shape: Shape, pair: Operands, shares: Sequence[float] = (1, 1, 1)
-) -> float:
-    """The time of (rows × depth) by (depth × cols): that of its FLOPs or its bytes, if longer."""
-    rate = native_tflops(card, pair) or card.tflops["bf16"]
-    moved = gemm_bytes(card, shape, pair, shares)
-    return max(2 * math.prod(shape) / (rate * 1e12), moved / (card.memory_gb_per_s * 1e9))
+) -> tuple[float, float]:
+    """Return the bytes that a GEMM moves, and the time of those or of its FLOPs, if longer.
 
-
-def gemm_bytes(card: Card, shape: Shape, pair: Operands, shares: Sequence[float]) -> float:
-    """Each operand is read once and the result written once; in bf16, if the card lacks them.
-
+    Each operand is read once and the result written once; in bf16, if the card lacks them.
     `shares` says how much of the two operands and of the result is in memory, as patches are not.
     """
-    (rows, depth, cols), (left, right, _) = shape, pair if native_tflops(card, pair) else Operands()
+    (rows, depth, cols), rate = shape, native_tflops(card, pair)
+    left, right, _ = pair if rate else Operands()
     bits = shares[0] * rows * left.bits_per_value + shares[1] * cols * right.bits_per_value
-    return depth * bits / 8 + shares[2] * rows * cols * WIDE_BYTES
+    moved = depth * bits / 8 + shares[2] * rows * cols * WIDE_BYTES
+    multiplying = 2 * rows * depth * cols / ((rate or card.tflops["bf16"]) * 1e12)
+    return moved, max(multiplying, moved / (card.memory_gb_per_s * 1e9))
 
 
 def cast_bytes(

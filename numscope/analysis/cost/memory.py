@@ -14,7 +14,6 @@ from numscope.analysis.cost.architecture import (
     Matrix,
     ModelBlock,
     SavedTensor,
-    has_axis,
 )
 from numscope.analysis.cost.job import TrainingJob
 from numscope.analysis.cost.layout import Layout
@@ -48,7 +47,7 @@ def stored_bytes(recipe: Recipe, rows: float, cols: float, axis: int = -1) -> St
 
 def copy_key(recipe: Recipe, axis: int) -> tuple[Recipe, int]:
     """Two GEMMs can read the same copy of a tensor if this is equal for them."""
-    return recipe, axis if has_axis(recipe) else -1
+    return recipe, axis if recipe.serves_one_axis else -1
 
 
 def state_bytes(job: TrainingJob, block: ModelBlock, layout: Layout, routed: bool) -> Bytes:

@@ -7,8 +7,7 @@ from numscope.analysis.cost.architecture import BF16, AttentionShape, Matrix, Mo
 from numscope.analysis.cost.hardware import (
     RankGroup,
     cast_bytes,
-    gemm_bytes,
-    gemm_seconds,
+    gemm_cost,
     gemm_shape,
     native_tflops,
     widening_bytes,
@@ -73,9 +72,10 @@ def _add_gemms(
         shape = gemm_shape(gemm, each, inputs, outputs)
         shares = [share if role == "input" else 1 for role in gemm.operands]
         shares.append(share if gemm is Gemm.DGRAD else 1)
+        moved, seconds = gemm_cost(job.card, shape, pair, shares)
         work["flops", "gemms"] += times * 2 * rows * inputs * outputs
-        work["traffic", "gemms"] += times * count * gemm_bytes(job.card, shape, pair, shares)
-        work["seconds", "gemms"] += times * count * gemm_seconds(job.card, shape, pair, shares)
+        work["traffic", "gemms"] += times * count * moved
+        work["seconds", "gemms"] += times * count * seconds
         if native_tflops(job.card, matrix.pairs[0]):
             values = shares[1] * shape[1] * shape[2]
             work["traffic", "casts"] += count * widening_bytes(job.card, pair, values)

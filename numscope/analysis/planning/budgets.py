@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from numscope.analysis.cost.architecture import BF16, Operands
-from numscope.analysis.cost.hardware import cast_bytes, gemm_seconds, gemm_shape, widening_bytes
+from numscope.analysis.cost.hardware import cast_bytes, gemm_cost, gemm_shape, widening_bytes
 from numscope.analysis.planning.candidates import Candidates
 from numscope.analysis.precision.scores.gemms import ScoredGemm
 from numscope.config.cards import Card, CardName, load_card
@@ -70,7 +70,7 @@ def _seconds(card: Card, gemm: ScoredGemm, pair: Operands) -> float:
     rounded = [pair.left] if pair.reuses_forward else [pair.left, pair.right]
     for calls, tokens, inputs, outputs in gemm.shapes.values():
         _, depth, cols = shape = gemm_shape(kind, max(1, round(tokens / calls)), inputs, outputs)
-        total += calls * gemm_seconds(card, shape, pair)
+        _, seconds = gemm_cost(card, shape, pair)
         # A weight is cast once a step.
         values = {"input": tokens * inputs, "grad_output": tokens * outputs}
         values["weight"] = inputs * outputs * (1 if gemm.key.product == "linear" else calls)
@@ -80,7 +80,7 @@ def _seconds(card: Card, gemm: ScoredGemm, pair: Operands) -> float:
             for operand, own in zip(kind.operands, rounded, strict=False)
             if own != BF16
         )
-        total += moved / (card.memory_gb_per_s * 1e9)
+        total += calls * seconds + moved / (card.memory_gb_per_s * 1e9)
     return total
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from numscope.analysis.cost.architecture import Operands
-from numscope.analysis.cost.hardware import gemm_seconds
+from numscope.analysis.cost.hardware import gemm_cost
 from numscope.config.cards import load_card
 from numscope.formats import parse_recipe
 
@@ -11,14 +11,14 @@ from numscope.formats import parse_recipe
 def speedup(card, left, right=None, size=8192):
     pair = Operands(parse_recipe(left), parse_recipe(right or left))
     card, shape = load_card(card), (size, 8192, 8192)
-    return gemm_seconds(card, shape, Operands()) / gemm_seconds(card, shape, pair)
+    return gemm_cost(card, shape, Operands())[1] / gemm_cost(card, shape, pair)[1]
 
 
 def test_a_large_gemm_takes_its_flops_and_a_thin_one_its_bytes():
     card = load_card("H100")
-    assert gemm_seconds(card, (8192,) * 3, Operands()) == pytest.approx(2 * 8192**3 / 989e12)
+    assert gemm_cost(card, (8192,) * 3, Operands())[1] == pytest.approx(2 * 8192**3 / 989e12)
     moved = 2 * (8192**2 + 2 * 8192)
-    assert gemm_seconds(card, (1, 8192, 8192), Operands()) == pytest.approx(moved / 3.35e12)
+    assert gemm_cost(card, (1, 8192, 8192), Operands()) == pytest.approx((moved, moved / 3.35e12))
 
 
 @pytest.mark.quick
