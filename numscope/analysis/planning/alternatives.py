@@ -74,10 +74,11 @@ class Constraints:
             limits.update((gemm.key, why_not_low) for gemm in group)
         kinds, alternatives = tuple(dict.fromkeys(gemm.key.gemm for gemm in group)), []
         costs = [{name: budget.cost(gemm, name) for name in {NONE, *usable}} for gemm in group]
+        harms = [g.loss_gaps if self._candidates.aims_at_loss else g.damage for g in group]
         for by_kind in self._combinations(kinds, usable):
             recipes = {gemm.key: by_kind[gemm.key.gemm] for gemm in group}
             cost = sum(own[name] for own, name in zip(costs, recipes.values(), strict=True))
-            damage = sum(gemm.damage[recipes[gemm.key]] for gemm in group)
+            damage = sum(own[name] for own, name in zip(harms, recipes.values(), strict=True))
             alternatives.append(Alternative(recipes, cost, damage))
         return alternatives
 

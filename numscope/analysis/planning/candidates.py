@@ -22,6 +22,8 @@ class Candidates:
     ) -> None:
         self.schemes = {scheme.name: scheme for scheme in (NO_ROUNDING, *offered, *pinned)}
         self.kinds, names = tuple(kinds), [scheme.name for scheme in offered]
+        # With fprop alone the forward result is what counts, so a plan lowers the loss gap.
+        self.aims_at_loss = self.kinds == ("fprop",)
         # By name and kind of GEMM, for those that are rounded.
         self._operands = {
             (name, kind): Operands.from_scheme(scheme, Gemm(kind))

@@ -110,7 +110,7 @@ def plan(
     steps: Annotated[Any, _STEPS] = None,
     target: Annotated[str | None, _TARGET] = None,
 ) -> PlanResult:
-    """Find the plan that does the least predicted damage within a budget.
+    """Find the plan with the least damage within a budget, or for fprop alone the least loss gap.
 
     docs/reference/planning.md explains the options.
     """
@@ -181,10 +181,10 @@ def plan(
         budget.unit,
         budget.limit,
         sum(alternative.cost for alternative in chosen),
-        sum(alternative.damage for alternative in chosen),
+        sum(choice.damage for choice in choices),
         *predict(scored, assignment),
         choices,
-        _curve(groups, descent),
+        _curve(scored, groups, descent),
         tuple(dict.fromkeys(gemm.key.module for gemm in unscored)),
         len(unscored),
         sum(not gemm.shapes for gemm in unscored),
@@ -247,11 +247,8 @@ def _rescues(
 
     pairs = itertools.product(candidates.names, candidates.kinds)
     changes = {pair: change for pair in pairs if (change := candidates.rescue(*pair))}
-    rescued = [
-        gemm
-        for gemm in (itertools.chain(*grouped) if changes else ())
-        if (assignment.get(gemm.key), gemm.key.gemm) in changes
-    ]
+    gemms = list(itertools.chain(*grouped)) if changes else []
+    rescued = [gemm for gemm in gemms if (assignment.get(gemm.key), gemm.key.gemm) in changes]
     if not rescued:
         return (), None
     names = [name for name in candidates.names if all(name != other for other, _ in changes)]
@@ -269,7 +266,7 @@ def _rescues(
         if not (is_narrower and before is not None and damage > before):
             found.append(Rescue(*gemm.key, recipe, change, damage, before, otherwise.get(gemm.key)))
     found.sort(key=lambda own: own.damage - (own.plain_damage or 0.0))
-    return tuple(found), math.sqrt(sum(own.damage for own in plain)) if plain and found else None
+    return tuple(found), predict(gemms, otherwise)[1] if plain and found else None
 
 
 def _selected(
@@ -317,7 +314,7 @@ def _reasons(
 ) -> dict[GemmKey, str]:
     """Say why each GEMM that is not low is not."""
     damage, reasons = sum(alternative.damage for alternative in chosen), dict[GemmKey, str]()
-    never = _never_low(candidates)
+    never, aim = _never_low(candidates), "loss gap" if candidates.aims_at_loss else "damage"
 
     def low_keys(alternative: Alternative) -> set[GemmKey]:
         return {k for k, name in alternative.recipes.items() if (name, k.gemm) in candidates.low}
@@ -338,7 +335,7 @@ def _reasons(
                 together = f" in its {len(lowered)} GEMMs" if len(lowered) > 1 else ""
                 share = 100 * (other.damage - kept.damage) / damage
                 digits = f"{share:,.0f}" if abs(share) >= 100 else f"{share:.3g}"
-                reason = f"{other.recipes[key]}{together} would add {digits}% to the plan's damage"
+                reason = f"{other.recipes[key]}{together} would add {digits}% to the plan's {aim}"
             else:
                 reason = "the budget is met without it"
             reasons[key] = reason
@@ -346,18 +343,21 @@ def _reasons(
 
 
 def _curve(
-    groups: list[list[Alternative]], descent: list[solver.Downgrade]
+    scored: list[ScoredGemm], groups: list[list[Alternative]], descent: list[solver.Downgrade]
 ) -> tuple[CurvePoint, ...]:
+    def damage(own: Alternative) -> float:
+        return sum(by_key[key][recipe] for key, recipe in own.recipes.items())
+
     def changes(alternatives: list[Alternative]) -> tuple[tuple[str, str, str, str], ...]:
         return tuple((*key, recipe) for own in alternatives for key, recipe in own.recipes.items())
 
-    start = solver.safest(groups)
+    start, by_key = solver.safest(groups), {gemm.key: gemm.damage for gemm in scored}
     # Summed from the cheap end, where rounding would otherwise leave more than nothing.
     saved = (step.before.cost - step.after.cost for step in reversed(descent))
     cheapest = math.fsum(min(own.cost for own in group) for group in groups)
     costs = list(itertools.accumulate(saved, initial=cheapest))[::-1]
-    added = (step.after.damage - step.before.damage for step in descent)
-    damages = itertools.accumulate(added, initial=sum(own.damage for own in start))
+    added = (damage(step.after) - damage(step.before) for step in descent)
+    damages = itertools.accumulate(added, initial=sum(map(damage, start)))
     changed = [changes(start), *(changes([step.after]) for step in descent)]
     return tuple(map(CurvePoint, costs, damages, changed))
 

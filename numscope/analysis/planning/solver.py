@@ -29,6 +29,7 @@ class Alternative:
 
     recipes: Assignment
     cost: float
+    # What the plan keeps small: the GEMMs' damage, or their loss gap.
     damage: float
 
 

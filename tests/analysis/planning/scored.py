@@ -34,7 +34,7 @@ def wide_llama():
     return transformers.LlamaForCausalLM(config)
 
 
-def write_scores(folder, modules, recipes=("mxfp8",), steps=(0,), more=(), **fields):
+def write_scores(folder, modules, recipes=("mxfp8",), steps=(0,), more=(), probed=(), **fields):
     """A run whose modules each have three GEMMs of 32 × 32 × 32, written without a model."""
     shared = {"attempt": 0, "micro_batch": 0, "rank": 0, "module_type": "Linear", "name": "weight"}
     shared |= {"call": 0, "expert": None, "shard": 0, "product": "linear", "labelled_tokens": 32}
@@ -43,7 +43,7 @@ def write_scores(folder, modules, recipes=("mxfp8",), steps=(0,), more=(), **fie
     records = [
         Sensitivity(
             **shared, step=step, module=module, layer=describe(module).layer, gemm=gemm,
-            recipe=recipe, score=0.001 * (1 + index),
+            recipe=recipe, score=0.001 * (1 + index), probe_score=probed[index] if probed else None,
         )
         for step in steps
         for index, module in enumerate(modules(step) if callable(modules) else modules)

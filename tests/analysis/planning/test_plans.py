@@ -18,7 +18,7 @@ from numscope.analysis.precision.scores.gemms import GemmKey, ScoredGemm, Weight
 from numscope.config.cards import load_card
 from numscope.errors import InputError
 from numscope.formats import parse_scheme
-from tests.analysis.planning.scored import recipes_of, scored, wide_llama
+from tests.analysis.planning.scored import recipes_of, scored, wide_llama, write_scores
 from tests.capture.loops import bits, inputs, language_loss, mlp, mlp_loss, tiny, tokens, train_mlp
 from tests.command_line import numscope as command
 from tests.pretrained import DISTILGPT2, load, token_batches
@@ -103,6 +103,21 @@ def test_a_planted_fragile_layer_is_kept_high_and_says_why(tmp_path):
     [kept] = [choice for choice in planned.choices if choice.recipe == "mxfp8"]
     assert kept.module == "2"
     assert kept.reason.startswith("mxfp4 would add")
+
+
+def test_fprop_alone_aims_at_the_loss_and_still_reports_damage(tmp_path):
+    # b has twice the loss gap of a, and a quarter of its damage.
+    store = write_scores(tmp_path, ["a", "b"], probed=[0.08, 0.02])
+    forward, both = (
+        analysis.plan(store, recipes="none,mxfp8", low_share=0.5, gemms=gemms)
+        for gemms in ("fprop", "fprop,dgrad")
+    )
+    assert [recipes_of(both)[module, "fprop"] for module in "ab"] == ["none", "mxfp8"]
+    assert [recipes_of(forward)[module, "fprop"] for module in "ab"] == ["mxfp8", "none"]
+    assert forward.choices[1].reason == "mxfp8 would add 200% to the plan's loss gap"
+    # Damage is over the two gradients' energy, which is 2.
+    assert forward.damage == pytest.approx(0.04)
+    assert [point.damage for point in forward.curve] == pytest.approx([0, 0.04, 0.05])
 
 
 def test_pins_exclusion_and_attention(store):
