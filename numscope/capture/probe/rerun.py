@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numscope.capture.probe.routing import CHOOSERS, Choices
+from numscope.capture.probe.routing import CHOOSERS, Choices, Router
 from numscope.capture.probe.state import CannotProbeError, Snapshot
 from numscope.capture.recorder import Recorder
 from numscope.capture.taps import boundaries
@@ -83,6 +83,8 @@ class _Keeper(Recorder):
         # No scale is recorded, as the probe quantizes nothing.
         self.real_scales: Any = types.SimpleNamespace(see_te=lambda *_: None)
         self.passes: dict[MicroBatch, ProbedPass] = {}
+        # The router that has run the last GEMM, if one has.
+        self.router: Router | None = None
 
     def record(self, call: LayerCall, role: str, tensor: Any, view: OperandView) -> None:
         if call.kind == "linear" and role in ("input", "grad_output"):
@@ -94,17 +96,24 @@ class _Keeper(Recorder):
                 # A later op may change the tensor in place.
                 kept = matrix.clone() if matrix.is_cpu else parked(matrix)
             probed.moved.setdefault(_key(call), {})[role] = kept
+        elif call.kind == "linear" and role == "weight":
+            self.router, own = None, self.passes[call.batch].moved.get(_key(call), {})
+            if call.layer.place.component == "router" and "input" in own:
+                with torch_private.Isolated():
+                    self.router = Router(own, len(as_matrix_operand(tensor, view)))
 
 
 class _SameChoicesMode(TapMode):
     def __init__(self, thread: ThreadState, keeper: _Keeper) -> None:
         super().__init__(thread, keeper, lambda *_: None)
-        self.choices = Choices()
+        self.choices, self._keeper = Choices(), keeper
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
         if func in CHOOSERS and (frame := self._thread.frame):
-            return self.choices.repeat(frame.layer.module, func, args, kwargs or {}, result)
+            result = self.choices.repeat(frame.layer.module, func, args, kwargs or {}, result)
+        if self._keeper.router:
+            self._keeper.router.note(func, args, result)
         return result
 
 

@@ -39,6 +39,27 @@ class Choices:
         return type(result)((x.gather(dim, kept).view_as(indices), indices))
 
 
+class Router:
+    """Follows the ops on a router's logits, and adds to `kept` what `find_ties` needs."""
+
+    def __init__(self, kept: dict[str, Tensor], experts: int) -> None:
+        self._kept, self._tokens, self._experts = kept, len(kept["input"]), experts
+
+    def note(self, op: Any, args: Any, result: Any) -> None:
+        if not (args and (op in CHOOSERS or op in (torch.sigmoid, Tensor.sigmoid))):
+            return
+        rows, kept = args[0].shape[:-1], self._kept
+        if args[0].shape[-1:] != (self._experts,) or rows.numel() != self._tokens:
+            return
+        if op not in CHOOSERS:
+            kept["sigmoid"] = result.detach().reshape(self._tokens, -1).clone()
+        elif (found := _indices(op, args, result)) is not None and found.shape[: len(rows)] == rows:
+            # The widest choice counts, as a `max` may only shift the logits.
+            widest = kept["chosen"].numel() if "chosen" in kept else 0
+            if widest < found.numel() < args[0].numel():
+                kept["chosen"] = found.reshape(self._tokens, -1).clone()
+
+
 def _indices(op: Any, args: Any, result: Any) -> Tensor | None:
     if not (args and args[0].is_floating_point()):
         return None

@@ -3,16 +3,17 @@
 The same code weighs one layer or a stack of layers, so it counts dimensions from the last.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from numscope.capture.scores import sampling
-from numscope.capture.scores.errors import Pair, find_errors
+from numscope.capture.scores.errors import Pair, Weigh, find_errors
 from numscope.capture.scores.layers import SampledGemm, SampledLayer
-from numscope.capture.scores.sampling import ERROR_SKETCH, Sample
+from numscope.capture.scores.sampling import ERROR_SKETCH
 from numscope.formats import Gemm
 
 # Errors that add up over tokens count as a bias from this many standard deviations of chance.
@@ -110,7 +111,7 @@ class _LayerEnergies:
         assert sampled.grad_input is not None
         own = _Importance(sampled.grad_input.square_(), layer.fprop_weight)
         of_result = layer.outputs.pick(layer.g_tokens).float().square()
-        return self._with_weight(sampled, layer.outputs, pairs, own, of_result)
+        return self._with_weight(sampled, Gemm.FPROP, pairs, own, of_result)
 
     def _dgrad(self, sampled: SampledGemm, pairs: Sequence[Pair]) -> Tensor:
         # As if the input moved by a random matrix times itself, which keeps tokens alike.
@@ -127,12 +128,12 @@ class _LayerEnergies:
             projected=sampling.project(x, layer.seed)[..., :ERROR_SKETCH] * width**-0.5,
             feature_sizes=(layer.inputs.pick(sizes) / sizes.mean(-1, True)).nan_to_num_(0).sqrt_(),
         )
-        return self._with_weight(sampled, layer.inputs, pairs, own, of_result)
+        return self._with_weight(sampled, Gemm.DGRAD, pairs, own, of_result)
 
     def _with_weight(
         self,
         sampled: SampledGemm,
-        features: Sample,
+        gemm: Gemm,
         pairs: Sequence[Pair],
         estimate: _Importance,
         of_result: Tensor,
@@ -140,7 +141,9 @@ class _LayerEnergies:
         """Weigh errors value by value, as they are independent but for a bias."""
         layer, importances = self._layer, [estimate]
         (left, right, _, probed), tokens = sampled, layer.tokens
+        features, centre = layer.outputs if gemm is Gemm.FPROP else layer.inputs, None
         if probed:
+            centre = functools.partial(self._centred, dim=-2 if gemm is Gemm.FPROP else -1)
             squares = probed.by_weight.square_(), probed.by_activation.square_()
             importances.append(_Importance(*squares, probed.crossing))
         by_token, by_feature = tokens.weights.unsqueeze(-1), features.weights.unsqueeze(-1)
@@ -149,7 +152,7 @@ class _LayerEnergies:
             right,
             pairs,
             _weighing([own.activation.mul_(by_token) for own in importances]),
-            _weighing([own.weight * by_feature for own in importances]),
+            _weighing([own.weight * by_feature for own in importances], centre),
         )
         zeros = errors.of_left.new_zeros((*errors.of_left.shape[:-1], ERROR_SKETCH))
         scores, sketch, bias, on_outliers = [], zeros, zeros[..., 0], zeros[..., 0]
@@ -159,6 +162,8 @@ class _LayerEnergies:
                 factors = by_token * by_feature.mT.sqrt()
                 factors = factors.mul_(own.features) if torch.is_tensor(own.features) else factors
                 terms = errors.from_left if own is importances[-1] else errors.from_left.clone()
+                if probed and gemm is Gemm.FPROP:
+                    terms = self._centred(terms, -1)
                 terms.mul_(factors.unsqueeze(-3))
                 bias = _shared_by_tokens(terms, own.tokens)
                 score = score + bias
@@ -172,6 +177,20 @@ class _LayerEnergies:
         signal = _dot(exact.square().mul_(of_result).flatten(-2).unsqueeze(-2), weights.flatten(-2))
         sums = [scores[0], scores[-1], errors.of_right[..., -1], bias, on_outliers, signal]
         return _with_results(sums, weights, exact, errors.of_result, sketch)
+
+    @functools.cached_property
+    def _shift_effect(self) -> Tensor:
+        """What an error common to all outputs does, as a share of what independent ones do."""
+        g = self._layer.g_tokens.float()
+        shifts, size = (torch.linalg.vector_norm(x, dim=-1) for x in (g.sum(-1), g.flatten(-2)))
+        return (shifts / size).nan_to_num_(1).clamp_(max=1)[..., None, None, None]
+
+    def _centred(self, errors: Tensor, dim: int) -> Tensor:
+        """Take out of each recipe's errors their mean over the outputs, if a softmax ignores it."""
+        kept = self._shift_effect
+        # The mean takes one degree of freedom from independent errors too.
+        left = 1 - (1 - kept.square()) / max(2, errors.shape[dim])
+        return (errors - errors.mean(dim, keepdim=True).mul_(1 - kept)).mul_(left.rsqrt_())
 
     def _wgrad(self, sampled: SampledGemm, pairs: Sequence[Pair], zeros: int) -> Tensor:
         layer = self._layer
@@ -197,19 +216,24 @@ def _dot(rows: Tensor, vector: Tensor) -> Tensor:
     return rows @ vector if vector.dim() == 1 else (rows @ vector.unsqueeze(-1)).squeeze(-1)
 
 
-def _weighing(importances: list[Tensor]) -> Callable[[Tensor], Tensor]:
-    """Return a function that adds up each recipe's squared errors, by each importance."""
+def _weighing(importances: list[Tensor], centre: Weigh | None = None) -> Weigh:
+    """Return a function that adds up each recipe's squared errors, by each importance.
 
-    def weigh(squares: Tensor) -> Tensor:
-        sums = [_dot(squares.flatten(-2), own.flatten(-2)) for own in importances]
+    `centre` changes the errors for the second importance, which is the probe's.
+    """
+
+    def weigh(errors: Tensor) -> Tensor:
+        probed = centre(errors).square_() if centre else errors
+        pairs = zip((errors.square_(), probed), importances, strict=False)
+        sums = [_dot(squares.flatten(-2), own.flatten(-2)) for squares, own in pairs]
         return torch.stack(sums, -1) if len(sums) > 1 else sums[0].unsqueeze(-1)
 
     return weigh
 
 
-def _adding_lines(weights: Tensor) -> Callable[[Tensor], Tensor]:
-    """Return a function that adds up each recipe's lines, by a row of weights."""
-    return lambda squares: (weights.unsqueeze(-3) @ squares).squeeze(-2)
+def _adding_lines(weights: Tensor) -> Weigh:
+    """Return a function that adds up each recipe's squared lines, by a row of weights."""
+    return lambda errors: (weights.unsqueeze(-3) @ errors.square_()).squeeze(-2)
 
 
 def _projected(errors: Tensor, of_rows: Tensor | None, of_columns: Tensor) -> Tensor:

@@ -141,7 +141,7 @@ class Errors(NamedTuple):
 
     of_result: Tensor
     from_left: Tensor
-    # What the caller made of each operand's squared errors.
+    # What the caller made of each operand's errors, which it may overwrite.
     of_left: Tensor
     of_right: Tensor
 
@@ -162,8 +162,8 @@ def find_errors(
         from_right = multiply(rounded_left, of_right.mT)
         of_left = rounded_left.sub_(left.exact.unsqueeze(-3))
         from_left = (of_left.flatten(-3, -2) @ right.exact.mT).view_as(from_right)
-        squares = weigh_left(of_left.square_()), weigh_right(of_right.square_())
-        return Errors(from_right.add_(from_left), from_left, *squares)
+        sums = weigh_left(of_left), weigh_right(of_right)
+        return Errors(from_right.add_(from_left), from_left, *sums)
 
     size = max(1, piece_size(left.given) // max(left.given.numel(), right.given.numel()))
     if size < len(pairs) and not left.given.is_cpu:

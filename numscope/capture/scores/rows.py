@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from numscope.capture.scores.energies import Energies
+from numscope.capture.scores.routers import switch_score
 from numscope.formats import Gemm
 from numscope.schema.records import Record, Sensitivity
 
@@ -25,6 +26,12 @@ def make_rows(
     sketches = (values["sketches"] / scale).tolist() if "sketches" in values else []
     count = len(Energies._fields)
     sums = [[Energies(*row) for row in rows] for rows in values["sums"][..., :count].tolist()]
+    if probed and "ties" in values:
+        logits = shared["tokens"] * shared["out_features"]
+        sums[0] = [
+            own._replace(best=own.best + switch_score(values["ties"], own.error / logits))
+            for own in sums[0]
+        ]
     of_errors = (values["sums"][..., count:] / scale).tolist()
     shared = shared | {
         "labelled_tokens": int(labelled) or None,

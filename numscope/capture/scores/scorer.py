@@ -18,6 +18,7 @@ from numscope.capture.scores.layers import (
     find_recipes,
 )
 from numscope.capture.scores.operands import Held, Holder
+from numscope.capture.scores.routers import find_ties
 from numscope.capture.scores.rows import make_rows
 from numscope.capture.scores.sampling import ERROR_SKETCH, sum_lines
 from numscope.capture.scores.stacks import find_room, held_bytes, stack_key, weigh_together
@@ -248,6 +249,8 @@ class Scorer:
                 "scale": scale,
                 "change": change,
             }
+            if tangents and moved and "chosen" in moved:
+                found["ties"] = find_ties(x, weight, tangents.grad_output, moved)
         results = {
             k: v.to(x.device, non_blocking=True) for k, v in found.items() if torch.is_tensor(v)
         }
