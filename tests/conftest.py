@@ -13,6 +13,8 @@ from hypothesis import HealthCheck, settings
 from tests.fork_server import OBJECTS_PER_COLLECTION
 
 gc.set_threshold(OBJECTS_PER_COLLECTION)
+# Triton's bindings report frozen objects as leaks.
+atexit.register(gc.unfreeze)
 
 # Without a GPU, Triton's interpreter runs the same kernels on CPU tensors.
 if not importlib.import_module("torch").cuda.is_available():
@@ -45,26 +47,11 @@ LONGEST = (
 SLOW_CASES = re.compile(
     "|".join(
         [
-            r"test_the_examples_run\[(hf_trainer|fsdp2|megatron_gpt)",
-            r"test_run_needs_no_change_to_the_script\[2",
-            r"test_replayed_tensors_equal_eager_ones\[eager",
-            r"test_loop_matrix.*(gpt2|mixtral)\]",
-            r"test_beside_capture_every_record_is_made\w+\[(True|False)-mixtral",
-            r"test_checkpointing_changes_no_bit\[mixtral",
-            r"test_a_random_loop_trains_alike\w+\[[23]\d\]",
-            r"test_other_architectures_work_untouched\[qwen3_moe",
             r"test_later_answers_equal_those_of_capture\[mixtral",
-            r"test_steps_lost_to_a_full_disk_do_not_pass\[gone",
-            r"test_fused_recipes_agree_with_the_reference\[[12]",
-            r"test_numba_agrees_across_strips\w+\[shape[02]-0",
-            r"test_numba_agrees_on_a_tensor_with_nothing_to_scale\[(inf|1e-45)",
-            r"test_mx_equals_torchao\[triton-(weight|gradient)",
             r"test_a_growing_run_computes_only_what_is_new\[(distribution|delayed)",
-            r"test_backends_agree_on_random_tensors\[triton",
             r"test_real_model.py::test_(fp16|distributions|outliers|drift)\w*\[fp32",
             r"test_per_tensor_recipes_that_capture_did_not_measure\[fp32",
             r"test_python_the_route_and_the_job_agree\[(scaling|delayed-scaling|drift)",
-            r"test_a_real_language_model\[(4-0|4-1|8-0)",
             r"test_(kills_at|a_reader_sees|pruning_frees|a_damaged_description)\w+\[s3",
             r"test_(a_damaged_part_is_named|packs_change_no|only_old_leftovers)\w+\[s3",
             r"test_(a_write_at_exit|a_new_trace_replaces)\w+\[s3",
@@ -90,11 +77,6 @@ def old_objects_are_frozen():
     """Else each full collection, and each search for an optimizer, walks every library's."""
     gc.collect()
     gc.freeze()
-
-
-def pytest_sessionfinish():
-    # Triton's bindings report frozen objects as leaks.
-    gc.unfreeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -26,8 +26,8 @@ def token_batches(name, count, rows, length):
 @functools.cache
 def real_tensors():
     """A weight, an input and a gradient of SmolLM2's layer with the largest outliers."""
-    model, found = load(SMOLLM2), {}
-    layer = model.model.layers[11].mlp.down_proj
+    model, found = load(SMOLLM2).requires_grad_(False), {}
+    layer = model.model.layers[11].mlp.down_proj.requires_grad_()
 
     def keep(module, args, output):
         found["activation"] = args[0].detach()[0]

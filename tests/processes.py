@@ -191,9 +191,3 @@ def wait_until(condition, seconds=90):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return found
-
-
-def collectives_in(profiler):
-    """From the raw events. Parsing them into a tree takes longer than the training."""
-    names = (event.name() for event in profiler.profiler.kineto_results.events())
-    return sorted(name for name in names if name.startswith("c10d"))

@@ -5,7 +5,12 @@ ends use `tests.processes.torchrun`.
 """
 
 import contextlib
+import functools
 import tempfile
+from unittest import mock
+
+from torch._C._profiler import RecordScope
+from torch.autograd import profiler
 
 from tests.processes import Forked, free_port, wait_until
 
@@ -41,3 +46,18 @@ def on_ranks(*arguments, cwd, ranks=2, **options):
 
         wait_until(have_ended, 660)
         return output.read()
+
+
+@contextlib.contextmanager
+def collectives():
+    """A list that gets the name of each collective of the block, as the block ends."""
+    # Back ends record theirs in this scope. Recording every op too would double the time.
+    enable = functools.partial(profiler._enable_profiler, scopes={RecordScope.USER_SCOPE})
+    found = []
+    with (
+        mock.patch.object(profiler, "_enable_profiler", enable),
+        profiler.profile(use_kineto=True) as seen,
+    ):
+        yield found
+    names = (event.name() for event in seen.kineto_results.events())
+    found += sorted(name for name in names if name.startswith(("gloo:", "nccl:")))

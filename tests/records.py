@@ -8,6 +8,8 @@ import torch
 from numscope.formats import casts_for_role, parse_scheme
 from numscope.kernels.reduction import Reduction
 from numscope.schema.records import Run, Site, TensorRecord
+from numscope.store import catalog
+from numscope.store.sql.query import query_runs
 from numscope.store.write.writer import RunWriter
 
 SITE = Site(attempt=0, step=0, micro_batch=0, rank=0, module="m", role="input", execution_order=0)
@@ -30,4 +32,6 @@ def writer_for(store, run="run", rank=0, config="{}"):
 
 
 def rows(store, query, *parameters):
-    return [tuple(row.values()) for row in store.sql(query, parameters).to_pylist()]
+    """What `store.sql` gives, without the new database that it opens for a user's query."""
+    found = query_runs(store.files, catalog.run_folders(store.files), query, parameters)
+    return [tuple(row.values()) for row in found.to_pylist()]

@@ -8,12 +8,14 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.processes import ROOT, free_port, started, wait_until
+from tests.marks import thorough
+from tests.processes import ROOT, free_port, started, wait_until, warm_python
 
 TOKEN = "0123456789abcdef"
 S3 = {
@@ -102,13 +104,13 @@ class Host:
 
         assert not healthy()
         with started(*command, env=environment, cwd=self._folder) as process:
-            wait_until(lambda: process.poll() is not None or healthy())
+            # Each check starts a Python.
+            wait_until(lambda: time.sleep(0.5) or process.poll() is not None or healthy())
             assert process.poll() is None
             yield
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("profile", ["volume", "s3"])
+@pytest.mark.parametrize("profile", ["volume", thorough("s3")])
 def test_each_services_own_command_runs_and_they_answer_together(tmp_path, monkeypatch, profile):
     variables = S3 if profile == "s3" and tool("weed") and tool("wget") else {}
     found = services("--profile", profile, NUMSCOPE_TOKEN=TOKEN, **variables)
@@ -121,15 +123,14 @@ def test_each_services_own_command_runs_and_they_answer_together(tmp_path, monke
                 stack.enter_context(host.up(found[name]))
         # In a process of its own, as a process keeps its connection to S3.
         training = "from tests.analysis.stores import write_run; write_run(None, range(2))"
-        with started(sys.executable, "-c", training, env=host.environment(found["worker"])) as run:
-            assert run.wait(120) == 0
+        warm_python("-c", training, cwd=tmp_path, **host.environment(found["worker"]))
         url = host.translated("http://127.0.0.1:8000/api/overflow?recipes=hif8")
         with httpx.Client(trust_env=False, timeout=120) as client:
             assert client.get(url).status_code == 401
             answer = client.get(url, headers={"authorization": f"Bearer {TOKEN}"}).json()
         # On the same store: another's writers have other ids, and so add in another order.
         alone = {"NUMSCOPE_CACHE": str(tmp_path / "other cache"), "NUMSCOPE_SCHEDULER": ""}
-        command = [sys.executable, "-m", "numscope", "analyze", "overflow", "--recipes", "hif8"]
-        environment = os.environ | host.environment(found["worker"]) | alone
-        printed = subprocess.check_output([*command, "--json"], env=environment, timeout=120)
+        command = ["-m", "numscope", "analyze", "overflow", "--recipes", "hif8", "--json"]
+        environment = host.environment(found["worker"]) | alone
+        printed = warm_python(*command, cwd=tmp_path, **environment).stdout
     assert answer["rows"] == json.loads(printed)["rows"] != []

@@ -26,7 +26,6 @@ def test_the_benchmark_runs_through():
     assert "the same with recipes=[]" in printed
 
 
-@pytest.mark.thorough
 def test_the_tests_can_be_collected():
     [listed] = re.findall(r"GPU_TESTS := (.*?)\n#", (ROOT / "Makefile").read_text(), re.S)
     files = listed.replace("\\\n", "").split()

@@ -1,6 +1,7 @@
 """Rules of the layout that import-linter and ruff do not check."""
 
 import ast
+import re
 from collections import Counter
 
 import pytest
@@ -21,7 +22,8 @@ def test_no_module_imports_a_private_name_of_ours():
     imported = [
         f"{path}: {alias.name}"
         for path in SOURCES
-        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if re.search(r"import (\([^)]*|.*)\b_", text := path.read_text("utf-8"))
+        for node in ast.walk(ast.parse(text))
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("numscope")
         for alias in node.names
         if alias.name.startswith("_") and not alias.name.endswith("__")

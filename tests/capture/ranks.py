@@ -13,7 +13,6 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.profiler import profile
 
 from numscope import capture
 from numscope.formats import DEFAULT_RECIPES
@@ -27,7 +26,7 @@ from tests.capture.loops import (
     tiny,
     train,
 )
-from tests.processes import collectives_in
+from tests.ranks import collectives
 
 mesh = distributed.init_device_mesh("cpu", (2,))
 rank = distributed.get_rank()
@@ -46,9 +45,9 @@ def compare(name, build, wrap, run, attach_first=False, **settings):
             if attached and not attach_first:
                 stack.enter_context(attach(model))
             torch.manual_seed(1)
-            with profile() as profiler:
+            with collectives() as seen:
                 run(model)
-        outcomes.append(([bits(p).tolist() for p in model.parameters()], collectives_in(profiler)))
+        outcomes.append(([bits(p).tolist() for p in model.parameters()], seen))
     assert outcomes[0] == outcomes[1], name
     assert outcomes[0][1], "the profiler saw no collective"
 
@@ -107,7 +106,7 @@ KINDS = (
 )
 for turn, architecture in enumerate(ARCHITECTURES):
     for place, (kind, wrap, run) in enumerate(KINDS):
-        # Scores are slow under the profiler, so each kind has them with one architecture.
+        # Scores are slow, so each kind has them with one architecture.
         options = {"attach_first": turn % 2 and kind != "tp", "sensitivity": place == turn}
         if architecture == "llama" or place == turn or "every-pair" in sys.argv:
             build = functools.partial(tiny, architecture)

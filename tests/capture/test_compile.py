@@ -22,6 +22,7 @@ from tests.capture.loops import (
     value,
     values_of,
 )
+from tests.marks import thorough
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +93,7 @@ def test_inductor_keeps_its_bits():
     assert {(r.site.step, r.site.role) for r in sink.tensors} >= {(2, r) for r in LINEAR_ROLES}
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("backend", [thorough("eager"), "aot_eager"])
 def test_replayed_tensors_equal_eager_ones(backend):
     def tensors(compile_model):
         model = tiny("gpt2", "eager")

@@ -146,6 +146,7 @@ def test_readers_are_never_locked_out(tmp_path):
         training.start()
         while not counts or training.is_alive():
             counts.append(store.sql("select count(*) from tensors")[0][0].as_py())
+            training.join(0.1)
     counts.append(store.sql("select count(*) from tensors")[0][0].as_py())
     assert counts == sorted(counts)
     assert counts[0] < counts[-1] == 200

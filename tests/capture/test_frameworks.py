@@ -23,6 +23,7 @@ from tests.capture.loops import (
     tokens,
 )
 from tests.capture.test_values import assert_is_a_linear_layer
+from tests.marks import thorough
 from tests.processes import ROOT, torchrun, warm_python
 from tests.ranks import on_ranks
 from tests.records import rows
@@ -189,7 +190,12 @@ def test_megatron_under_tensor_parallelism(tmp_path):
 
 @pytest.mark.parametrize(
     ("example", "ranks", "steps"),
-    [("plain_loop", 1, 6), ("hf_trainer", 1, 3), ("fsdp2", 2, 3), ("megatron_gpt", 2, 2)],
+    [
+        ("plain_loop", 1, 6),
+        thorough("hf_trainer", 1, 3),
+        thorough("fsdp2", 2, 3),
+        thorough("megatron_gpt", 2, 2),
+    ],
 )
 def test_the_examples_run(tmp_path, example, ranks, steps):
     (warm_python if ranks == 1 else on_ranks)(ROOT / f"examples/{example}.py", cwd=tmp_path)
@@ -216,7 +222,7 @@ for step in range(100):
 """
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, thorough(2)])
 def test_run_needs_no_change_to_the_script(tmp_path, ranks):
     (tmp_path / "my code").mkdir()
     (tmp_path / "my code/neighbour.py").write_text("WIDTH = 4")

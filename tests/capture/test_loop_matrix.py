@@ -17,14 +17,10 @@ from tests.capture.loops import (
     tokens,
     train,
 )
+from tests.marks import thorough
 
-# Mixtral stands for both mixtures of experts.
 pytestmark = pytest.mark.parametrize(
-    "architecture",
-    [
-        pytest.param(name, marks=pytest.mark.thorough) if name == "deepseek_v2" else name
-        for name in ARCHITECTURES
-    ],
+    "architecture", [name if name == "llama" else thorough(name) for name in ARCHITECTURES]
 )
 
 

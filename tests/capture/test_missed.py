@@ -27,6 +27,7 @@ from numscope.tracing import optimizers
 from numscope.tracing.clock import StepClock
 from numscope.tracing.stack import ModuleStack
 from tests.capture.loops import EVERY_STEP, bits, inputs, mlp, mlp_loss, train_mlp
+from tests.marks import thorough
 from tests.records import rows
 
 F = nn.functional
@@ -242,7 +243,7 @@ def test_a_failing_statistic_of_the_users_own_misses_nothing():
     assert sink.missed == []
 
 
-@pytest.mark.parametrize("disk", ["freed", "full", "gone"])
+@pytest.mark.parametrize("disk", ["freed", "full", thorough("gone")])
 def test_steps_lost_to_a_full_disk_do_not_pass(tmp_path, monkeypatch, disk):
     """A full disk still takes empty files. One that is gone takes nothing."""
     monkeypatch.setattr(writer, "MAX_RECORDS", 64)

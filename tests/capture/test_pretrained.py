@@ -1,4 +1,3 @@
-import hashlib
 import types
 
 import pytest
@@ -18,7 +17,7 @@ def trained(name, before):
         torch.manual_seed(0)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
         train(model, 3, 1, lambda _, i: model(batches[i], labels=batches[i]).loss, None, optimizer)
-    return model, [hashlib.sha256(bits(p).numpy()).digest() for p in model.parameters()]
+    return model, [bits(p).view(torch.int32) for p in model.parameters()]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +37,7 @@ def test_three_steps_of_a_real_model(tmp_path, name, checked):
     measured = {pattern: {} for pattern in (*checked, "*.0.*", "lm_head")} | {"*": {"recipes": []}}
     settings = {"raw": checked, "raw_steps": 2, "layers": measured, "strict": True}
     model, captured = trained(name, lambda model: capture.attach(model, tmp_path, **settings))
-    assert captured == plain
+    assert all(torch.equal(*pair) for pair in zip(captured, plain, strict=True))
 
     store = numscope.open(tmp_path)
     linears = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)]

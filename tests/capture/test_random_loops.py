@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.capture.loops import bits, captured, values_of
+from tests.marks import thorough
 
 STEPS, WIDTH, VOCABULARY = 4, 8, 16
 
@@ -246,7 +247,7 @@ def check_captured_step(loop, sink, step, facts):
         assert piece.update_norm == pytest.approx(norm([after - before]), rel=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(20), *map(thorough, range(20, 40))])
 def test_a_random_loop_trains_alike_and_is_recorded_exactly(seed):
     check(random_loop(seed))
 

@@ -28,6 +28,7 @@ from tests.capture.loops import (
     values_of,
 )
 from tests.kernels.engines import assert_same_record
+from tests.marks import thorough
 from tests.tensor_statistics import assert_statistics_of
 
 close = torch.testing.assert_close
@@ -318,7 +319,9 @@ def test_components_are_told_apart():
     }
 
 
-@pytest.mark.parametrize("architecture", ["gpt_neox", "qwen3_moe", "gpt_oss", "gemma2", "opt"])
+@pytest.mark.parametrize(
+    "architecture", ["gpt_neox", thorough("qwen3_moe"), "gpt_oss", "gemma2", "opt"]
+)
 def test_other_architectures_work_untouched(architecture):
     def build():
         return tiny(architecture, "eager")

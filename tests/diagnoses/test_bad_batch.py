@@ -124,11 +124,15 @@ def test_hard_examples_of_a_classifier_that_has_converged_are_healthy():
     assert found == []
 
 
-@pytest.mark.parametrize("factor", [100, torch.nan])
-def test_a_sample_in_the_wrong_unit_is_named_under_a_loss_of_the_loop(factor):
+def regression():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1))
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    return model, torch.optim.AdamW(model.parameters(), 1e-2)
+
+
+@pytest.mark.parametrize("factor", [100, torch.nan])
+def test_a_sample_in_the_wrong_unit_is_named_under_a_loss_of_the_loop(factor):
+    model, optimizer = regression()
     with alerted(model, every=100) as found:
         for step in range(16):
             inputs = torch.randn(16, 8)
@@ -186,9 +190,7 @@ def test_a_nan_that_the_model_masks_is_not_blamed():
 
 
 def test_a_target_in_the_wrong_unit_is_named_by_its_gradient():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1))
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    model, optimizer = regression()
     with alerted(model, every=100) as found:
         for step in range(23):
             inputs = torch.randn(16, 8)

@@ -11,12 +11,11 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import Shard
-from torch.profiler import profile
 
 from numscope import capture
 from tests.capture.loops import inputs, language_loss, tiny
 from tests.health.watching import run, set_value, with_backward_fault
-from tests.processes import collectives_in
+from tests.ranks import collectives
 
 mesh = distributed.init_device_mesh("cpu", (2,))
 rank, expected = distributed.get_rank(), {}
@@ -74,14 +73,14 @@ with attach(model := tiny("llama"), "never-reduced"):
     run(model, 1, seed=100 * rank)
 
 
-def collectives(watch):
+def collectives_with(watch):
     model = fsdp2(tiny("llama"))
-    with attach(model, f"quiet-{watch}", watch=watch), profile() as profiler:
+    with attach(model, f"quiet-{watch}", watch=watch), collectives() as seen:
         run(model, 1)
-    return collectives_in(profiler)
+    return seen
 
 
-assert collectives(True) == collectives(False) != []
+assert collectives_with(True) == collectives_with(False) != []
 
 model = tiny("llama")
 fault = with_backward_fault(model, layer=0)

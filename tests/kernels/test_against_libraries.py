@@ -1,5 +1,7 @@
 """Scaled recipes against torchao, gfloat and DeepSpeed, on real and heavy-tailed tensors."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,10 @@ from tests.kernels.engines import assert_same_bits, heavy_tailed
 
 pytest.importorskip("torchao")
 
+TENSORS = ["weight", "gradient", "activation", "heavy-tailed"]
 
-@pytest.fixture(params=["weight", "activation", "gradient", "heavy-tailed"])
+
+@pytest.fixture(params=TENSORS)
 def x(request, engine):
     if request.param == "heavy-tailed":
         x = heavy_tailed(128, 256, torch.float32)
@@ -37,6 +41,18 @@ def both_ways(x):
         ("mxfp6_e3m2", "fp6_e3m2"),
         ("mxfp4", torch.float4_e2m1fn_x2),
     ],
+)
+@pytest.mark.parametrize(
+    ("engine", "x"),
+    [
+        *itertools.product(["torch", "numba"], TENSORS),
+        *(pytest.param("triton", x, marks=pytest.mark.triton) for x in TENSORS[2:]),
+        *(
+            pytest.param("triton", x, marks=[pytest.mark.triton, pytest.mark.thorough])
+            for x in TENSORS[:2]
+        ),
+    ],
+    indirect=True,
 )
 def test_mx_equals_torchao(engine, x, name, element):
     from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx

@@ -22,6 +22,7 @@ from tests.kernels.engines import (
     heavy_tailed,
     with_specials,
 )
+from tests.marks import thorough
 
 WITH_OPTIONS = [
     "fp16:shift=10",
@@ -90,7 +91,7 @@ def is_fused(recipe):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("turn", [0, thorough(1), thorough(2)])
 def test_fused_recipes_agree_with_the_reference(turn):
     fast, dtype = engine_named("triton"), DTYPES[turn]
     # On a GPU every recipe meets every dtype. In the interpreter they take turns.
@@ -132,7 +133,7 @@ def test_every_recipe_agrees_with_the_reference(backend, recipe):
         assert_agrees(fast, with_specials(heavy_tailed(*shape, dtype, seed=1)), recipe, axis)
 
 
-@pytest.mark.parametrize("value", [0.0, 1e-45, float("nan"), float("inf")])
+@pytest.mark.parametrize("value", [0.0, thorough(1e-45), math.nan, thorough(math.inf)])
 def test_numba_agrees_on_a_tensor_with_nothing_to_scale(value):
     for recipe in EVERY_RECIPE:
         for dtype in DTYPES:
@@ -172,8 +173,13 @@ def composed_recipes(draw):
     return f"nvfp4{scale}{one_of('', ':outer=row', ':square=true')}:hadamard={rotation}"
 
 
-def test_backends_agree_on_random_tensors(fast):
-    @settings(max_examples=1000 if fast.backend.name == "numba" else 40)
+@pytest.mark.parametrize(
+    "backend", ["numba", pytest.param("triton", marks=[pytest.mark.triton, pytest.mark.thorough])]
+)
+def test_backends_agree_on_random_tensors(backend):
+    fast = engine_named(backend)
+
+    @settings(max_examples=1000 if backend == "numba" else 40)
     @given(tensors(), st.sampled_from(EVERY_RECIPE) | composed_recipes(), st.sampled_from([-1, 0]))
     def agree(x, recipe, axis):
         assert_agrees(fast, x, recipe, axis)
@@ -182,8 +188,17 @@ def test_backends_agree_on_random_tensors(fast):
     agree()
 
 
-@pytest.mark.parametrize("axis", [-1, 0])
-@pytest.mark.parametrize("shape", [(300, 2500), (2500, 48), (1, 300_000)])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((300, 2500), -1),
+        ((2500, 48), -1),
+        ((2500, 48), 0),
+        ((1, 300_000), -1),
+        thorough((300, 2500), 0),
+        thorough((1, 300_000), 0),
+    ],
+)
 def test_numba_agrees_across_strips_regions_and_shards(shape, axis):
     recipes = ["fp8", "mxfp4:rule=floor", "fp8_block2d", "fp8_rowwise", "int4:group=1500"]
     recipes += ["int8:group=100", "nvfp4:hadamard=true:rounding=stochastic"]

@@ -21,6 +21,7 @@ from numscope.errors import InputError, NumscopeError, StoreError
 from numscope.simulation.adaptive import snapshot_storage
 from tests.capture.loops import inputs
 from tests.processes import ROOT, warm_python
+from tests.ranks import SERVER
 from tests.records import rows
 from tests.simulation.runs import Run, assert_same_state, small
 
@@ -270,9 +271,8 @@ for _ in range(9):
 """
 
 
-@pytest.mark.thorough
 def test_a_kill_during_a_snapshot_leaves_the_previous_one_loadable(tmp_path):
-    warm_python("-c", KILLED, cwd=tmp_path, status=-signal.SIGKILL)
+    warm_python("-c", KILLED, cwd=tmp_path, status=-signal.SIGKILL, server=SERVER)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "step-000000003.rank-0.pt",
         "unfinished.rank-0",

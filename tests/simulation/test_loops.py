@@ -28,6 +28,7 @@ from tests.capture.loops import (
     train_mlp,
     value,
 )
+from tests.marks import thorough
 from tests.simulation.oracles import (
     assert_equal,
     assert_same_but_for_order,
@@ -92,7 +93,8 @@ CHECKPOINTS = {
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize(
-    ("architecture", "recipe"), [("llama", NOISY), ("mixtral", DELAYED), ("gpt2", "te_nvfp4")]
+    ("architecture", "recipe"),
+    [("llama", NOISY), thorough("mixtral", DELAYED), ("gpt2", "te_nvfp4")],
 )
 def test_checkpointing_changes_no_bit(kind, architecture, recipe):
     model = tiny(architecture)
@@ -311,16 +313,22 @@ def test_a_run_resumed_from_its_saved_state_goes_on_bit_for_bit(tmp_path):
     assert differ(run(half, 3).parameters(), whole.parameters())
 
 
+MODELS = [
+    ("llama", {}),
+    ("gpt2", {"attention": "eager"}),
+    ("mixtral", {"attention": "eager"}),
+    ("mixtral", {"experts_implementation": "batched_mm"}),
+]
+
+
 @pytest.mark.parametrize(
-    ("architecture", "options"),
+    ("architecture", "options", "reentrant"),
     [
-        ("llama", {}),
-        ("gpt2", {"attention": "eager"}),
-        ("mixtral", {"attention": "eager"}),
-        ("mixtral", {"experts_implementation": "batched_mm"}),
+        (thorough if name == "mixtral" and kind is not None else pytest.param)(name, options, kind)
+        for name, options in MODELS
+        for kind in (None, True, False)
     ],
 )
-@pytest.mark.parametrize("reentrant", [None, True, False])
 def test_beside_capture_every_record_is_made_and_no_bit_changes(architecture, options, reentrant):
     def build():
         model = tiny(architecture, **options)

@@ -11,6 +11,7 @@ from torch import nn
 import numscope
 from numscope.errors import InputError
 from tests.capture.loops import language_loss, tiny
+from tests.marks import thorough
 from tests.pretrained import SMOLLM2, load, token_batches
 from tests.simulation.oracles import assert_equal, deepspeed_rounded, heavy, mxfp8, results
 
@@ -58,7 +59,9 @@ def language_model():
     return model, tokens, model(tokens).logits
 
 
-@FORMATS
+@pytest.mark.parametrize(
+    ("bits", "dimension"), [thorough(4, 0), thorough(4, 1), thorough(8, 0), (8, 1)]
+)
 def test_a_real_language_model(bits, dimension):
     (model, tokens, plain), config = language_model(), config_of(bits, dimension)
     with numscope.simulate(model, {"weight_quantization": {"quantized_initialization": config}}):

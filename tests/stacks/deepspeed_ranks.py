@@ -15,7 +15,7 @@ from torch import nn
 
 from numscope import capture
 from numscope.capture.integrations.scripts import run_script
-from tests.processes import collectives_in
+from tests.ranks import collectives
 
 # Else DeepSpeed compiles a shared-memory transport for a minute, and refuses fp16 on most CPUs.
 deepspeed.ops.__compatible_ops__.clear()
@@ -92,9 +92,9 @@ def train(name, captured):
     attached = capture.attach(engine, "store", name, **SETTINGS) if captured else None
     with attached or contextlib.nullcontext():
         steps = [step(engine, factor) for factor in LOSS_FACTORS[:-1]]
-        with torch.profiler.profile() as profiler:
+        with collectives() as seen:
             steps.append(step(engine))
-    return steps, collectives_in(profiler)
+    return steps, seen
 
 
 def whole_gradients():

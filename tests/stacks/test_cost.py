@@ -10,6 +10,7 @@ import numscope
 from numscope import analysis, capture
 from numscope.errors import InputError
 from numscope.schema.naming import any_expert_glob
+from tests.marks import thorough
 from tests.stacks.megatron_loop import Loop
 from tests.stacks.processes import on_stack
 from tests.stacks.under_exports import chunks_of_gpt
@@ -86,10 +87,6 @@ def in_one_process(tmp_path_factory):
         return stores[model]
 
     return store_of
-
-
-def thorough(*case):
-    return pytest.param(*case, marks=pytest.mark.thorough)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from numscope.errors import InputError
 from numscope.formats import parse_scheme
 from numscope.schema.naming import MEGATRON_DENSE_LINEARS
 from tests.analysis.planning.scored import write_scores
+from tests.marks import thorough
 from tests.stacks.under_exports import (
     Export,
     errors_of,
@@ -63,10 +64,6 @@ def planned(layers):
 def exported(store, plan, target, file):
     options = {"target": target, "python": file.endswith(".py"), "file": file}
     return Export(file, analysis.export_plan(store, plan=plan, **options))
-
-
-def thorough(*case):
-    return pytest.param(*case, marks=pytest.mark.thorough)
 
 
 def assert_trains_as_planned(rounded, train, export, plan, **options):

@@ -10,7 +10,7 @@ import numscope
 from numscope import analysis, capture
 from numscope.tracing.trainers.megatron import mean_token_loss
 from tests import te_on_cpu
-from tests.processes import collectives_in
+from tests.ranks import collectives
 from tests.records import rows
 from tests.stacks import queries
 from tests.stacks.megatron_loop import Loop, stages
@@ -47,11 +47,11 @@ def train(store, run, optimizer=None, **layout):
         loop.model, store, run, watch=True, strict=True, **GRADIENTS
     )
     with attached or contextlib.nullcontext():
-        with torch.profiler.profile() if run == "distributed" else contextlib.nullcontext() as seen:
+        with collectives() if run == "distributed" else contextlib.nullcontext() as seen:
             told = [loop.step(LOSS_FACTORS[0])]
         loop.evaluate()
         told += [loop.step(factor) for factor in LOSS_FACTORS[1:]]
-    return told, seen and collectives_in(seen)
+    return told, seen
 
 
 def capture_all(store, run, scores, precision="fp16", num_layers=4, **layout):

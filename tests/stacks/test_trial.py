@@ -58,7 +58,6 @@ def assert_is_sound(result, ranks_with_loss=(0,)):
         assert 0 < abs(losses[-1] - result.baseline_losses[-1]) < 0.05
 
 
-@pytest.mark.thorough
 def test_a_trial_resumes_from_megatrons_checkpoint_and_leaves_it_alone(tmp_path):
     small = {"num_layers": 1}
     first = stack_python(pretrain.__file__, json.dumps(small), 2, 2, cwd=tmp_path).stdout.split()

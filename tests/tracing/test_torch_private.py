@@ -31,7 +31,9 @@ def is_vars(node):
 
 def names_used(tree):
     """As an attribute, in an import, or as the text that getattr or a lookup in vars takes."""
-    for node in ast.walk(tree):
+    nodes = list(ast.walk(tree))
+    has_vars = any(map(is_vars, nodes))
+    for node in nodes:
         match node:
             case ast.Attribute(value=owner, attr=name) if getattr(owner, "id", "") != "self":
                 yield name
@@ -48,7 +50,9 @@ def names_used(tree):
                 )
             ):
                 yield name
-            case ast.Compare() | ast.Subscript() | ast.Call() if any(map(is_vars, ast.walk(node))):
+            case ast.Compare() | ast.Subscript() | ast.Call() if has_vars and any(
+                map(is_vars, ast.walk(node))
+            ):
                 yield from re.findall(r"'(\w+)'", ast.unparse(node))
 
 
