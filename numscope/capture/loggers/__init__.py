@@ -1,5 +1,5 @@
 """Sends a run's main figures to the loggers that a training loop already has.
 
-`libraries` finds those that `log_to` names, and writes to them, with `tensorboard` for its files.
+`finding` looks for those that `log_to` names, `libraries` and `tensorboard` write to them, and
 `publisher` has the figures worked out by another process, as training loads no analysis.
 """

@@ -1,22 +1,18 @@
-"""Finds the loggers that the loop has made, and writes to W&B's and MLflow's. It starts none."""
+"""Writes figures to Weights & Biases or MLflow, with the modules that the loop has imported."""
 
 import atexit
 import collections
 import contextlib
-import functools
 import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from numscope.errors import InputError
 from numscope.schema.figures import Figures, Table
-from numscope.tracing.runtime import find_instances
 
 PREFIX = "numscope"
-_WRITER_MODULES = "torch.utils.tensorboard", "tensorboardX"
 
 
 class Logger:
@@ -134,41 +130,3 @@ class MLflow(Logger):
         client.log_batch(self._run_id, metrics, synchronous=True)
         for name, text in plain_texts(figures).items():
             client.log_text(self._run_id, text, f"{tag(figures, name)}.txt")
-
-
-def as_logger(given: Any) -> Logger | None:
-    """Wrap a library's own object, or one of Lightning's loggers. None if it is neither."""
-    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(given).__mro__}
-    names = {name for _, name in kinds}
-    if "MLFlowLogger" in names:
-        client = given.experiment
-        return MLflow(given.run_id, lambda: client)
-    if names & {"WandbLogger", "TensorBoardLogger"}:
-        # Off rank 0 this is a stand-in, which gives None.
-        return as_logger(given.experiment)
-    if ("wandb", "Run") in kinds:
-        return None if given.disabled else WeightsAndBiases(given)
-    if ("mlflow", "Run") in kinds:
-        mlflow = sys.modules["mlflow"]
-        make_client = functools.partial(mlflow.MlflowClient, mlflow.get_tracking_uri())
-        return MLflow(given.info.run_id, make_client)
-    if "SummaryWriter" in names:
-        from numscope.capture.loggers.tensorboard import SummaryWriter
-
-        return SummaryWriter(given)
-    return None
-
-
-def active(name: str) -> Iterator[Any]:
-    """Give a library's open run or writer, if there is one. MLflow keeps one for each thread."""
-    if name == "wandb":
-        yield getattr(sys.modules.get("wandb"), "run", None)
-    elif name == "mlflow" and (mlflow := sys.modules.get("mlflow")):
-        yield mlflow.active_run()
-    elif name == "tensorboard":
-        modules = filter(None, map(sys.modules.get, _WRITER_MODULES))
-        writers = [each for module in modules for each in find_instances(module.SummaryWriter)]
-        writers = [each for each in writers if getattr(each, "all_writers", None)]
-        if len(writers) > 1:
-            raise InputError(f"{len(writers)} SummaryWriters are open. Pass one, as log_to=writer")
-        yield from writers

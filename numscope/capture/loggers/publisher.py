@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from numscope.capture.loggers.libraries import Logger, active, as_logger
+from numscope.capture.loggers.finding import active, as_logger
+from numscope.capture.loggers.libraries import Logger
 from numscope.config.settings import LOGGERS
 from numscope.schema.figures import Figures, FiguresRequest
 from numscope.schema.jobs import Identity
