@@ -41,9 +41,12 @@ class MicroBatch:
         return self.calls[key] - 1
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class LayerCall:
-    """One call of a layer. It gives gradients the same step and micro-batch as activations."""
+    """One call of a layer. It gives gradients the same step and micro-batch as activations.
+
+    It is never changed, but `frozen` would triple its cost.
+    """
 
     layer: Layer
     batch: MicroBatch

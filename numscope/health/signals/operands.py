@@ -99,7 +99,8 @@ class OperandSignals:
             found = describe(transfer.fetch(x)[0].double().numpy())
             return [Signal(*moment, module=module, **fields) for fields in found]
 
-        self._output.put_small(finish)
+        # On the writer's thread, each op of torch or NumPy would hand the GIL back and forth.
+        self._output.put_small(finish() if x.is_cpu else finish)
 
     def _moment(self) -> tuple[int, int, int]:
         return self._identity.attempt, self._output.step, self._identity.rank
