@@ -16,11 +16,11 @@ from numscope.analysis.comparison.outcomes import execution_ranks
 from numscope.analysis.engine import Scope
 from numscope.analysis.engine.groups import (
     ModuleOrder,
-    enclosing_block,
     execution_order,
     six_digits,
 )
 from numscope.formats.roles import role_named
+from numscope.schema.naming import enclosing_block
 from numscope.store.sql.views import query_rows
 
 MAX_ROWS = 480

@@ -16,13 +16,14 @@ from numscope.analysis.comparison.outcomes import (
 )
 from numscope.analysis.engine import Page, Scope, public_analysis
 from numscope.analysis.engine.filters import items
-from numscope.analysis.engine.groups import ModuleOrder, RowsBy, enclosing_block, execution_order
+from numscope.analysis.engine.groups import ModuleOrder, RowsBy, execution_order
 from numscope.analysis.engine.interface import OtherRun, tensor_name
 from numscope.analysis.engine.non_finite import first_reported, last_finite_step
 from numscope.analysis.engine.outline import no_match, run_outline
 from numscope.config.options import Count, Option
 from numscope.config.values import real
 from numscope.errors import NotFoundError
+from numscope.schema.naming import enclosing_block
 from numscope.store.read.run import RunReader
 
 DEFAULT_ROLES = ("input", "weight", "grad_output")

@@ -18,7 +18,7 @@ from numscope.analysis.engine.tasks.summaries import step_summary
 from numscope.analysis.engine.versions import memoized
 from numscope.config.options import Option
 from numscope.formats.roles import ROLES, RoleKind, is_backward_sql, role_names
-from numscope.schema.naming import describe, usual_order
+from numscope.schema.naming import describe, enclosing_block, usual_order
 from numscope.store.read.run import RunReader
 
 Key = Literal["module", "role", "layer", "component", "expert", "step", "rank", "micro_batch"]
@@ -221,12 +221,6 @@ def label(row: Group) -> str:
     words = ["the model itself" if row.module == "" else row.module, row.role]
     words += [f"expert {row.expert}"] if row.expert is not None else []
     return " ".join(filter(None, words))
-
-
-def enclosing_block(module: str) -> str:
-    """`model.layers.3` for any module in that block. A module outside the blocks stands alone."""
-    layer, parts = describe(module).layer, module.split(".")
-    return ".".join(parts[: parts.index(str(layer)) + 1]) if str(layer) in parts else module
 
 
 def six_digits(value: float) -> float:

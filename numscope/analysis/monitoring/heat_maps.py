@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from numscope.analysis.engine import Scope, public_analysis
-from numscope.analysis.engine.groups import by_depth, enclosing_block, six_digits
+from numscope.analysis.engine.groups import by_depth, six_digits
 from numscope.analysis.engine.interface import Answered, answered
 from numscope.analysis.engine.non_finite import last_finite_step
 from numscope.analysis.engine.outline import no_match, run_outline
@@ -17,6 +17,7 @@ from numscope.analysis.engine.tasks.summaries import DISTINCT, Given, step_summa
 from numscope.analysis.engine.versions import memoized
 from numscope.config.options import Option
 from numscope.errors import InputError, NotFoundError, did_you_mean
+from numscope.schema.naming import enclosing_block
 from numscope.store.read.run import RunReader
 
 # It takes the arguments of `Scope.summary`.
