@@ -121,6 +121,55 @@ class ResNet(nn.Module):
         return self.head(self.layers(self.norm(self.stem(images)).relu()).flatten(1))
 
 
+class MixerBlock(nn.Module):
+    def __init__(self, patches: int) -> None:
+        super().__init__()
+        self.token_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.tokens, self.mlp = nn.Linear(patches, patches), Mlp(2 * WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.tokens(self.token_norm(x).mT).mT
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Mixer(nn.Module):
+    """An MLP-Mixer: a linear layer across the patches takes the place of attention."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.patches = nn.Linear(3 * PATCH**2, WIDTH)
+        self.layers = nn.Sequential(*(MixerBlock((SIDE // PATCH) ** 2) for _ in range(3)))
+        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, CLASSES)
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.patches(functional.unfold(images, PATCH, stride=PATCH).mT)
+        return self.head(self.norm(self.layers(x)).mean(1))
+
+
+class GatedBlock(nn.Module):
+    """A gated causal convolution, with its norm after the sum."""
+
+    def __init__(self, reach: int) -> None:
+        super().__init__()
+        self.reach, self.norm = reach, nn.LayerNorm(WIDTH)
+        self.conv, self.proj = nn.Linear(2 * WIDTH, 2 * WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        earlier = functional.pad(x, (0, 0, self.reach, -self.reach))
+        return self.norm(x + self.proj(functional.glu(self.conv(torch.cat([earlier, x], -1)))))
+
+
+class GatedConvolutions(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(256, WIDTH)
+        self.layers = nn.Sequential(*(GatedBlock(2**depth) for depth in range(3)))
+        self.lm_head = nn.Linear(WIDTH, 256)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.lm_head(self.layers(self.embed(tokens)))
+
+
 _BYTES = torch.tensor(list(TEXT.encode()))
 # Every tenth page of 1,024 bytes is held out.
 _PAGES = _BYTES[: len(_BYTES) // 1024 * 1024].view(-1, 1024)
@@ -190,4 +239,6 @@ ARCHITECTURES = {
     "moe": Architecture(lambda: Gpt(2, Experts), text_batch, 2e-3, "lm_head"),
     "vit": Architecture(VisionTransformer, image_batch, 1e-3, "head"),
     "resnet": Architecture(ResNet, image_batch, 3e-3, "head"),
+    "mixer": Architecture(Mixer, image_batch, 1e-3, "head"),
+    "gated": Architecture(GatedConvolutions, text_batch, 2e-3, "lm_head"),
 }
