@@ -1,13 +1,16 @@
 """Whether verdicts hold in training: python -m benchmarks.calibration [ARCHITECTURE] ...
 
 Each architecture is captured once, and then trained under every plan with three seeds. That takes
-about 25 minutes of one core for each, so it runs only when it is named.
+10 to 25 minutes of one core for each, so it runs only when it is named. With --losses=FILE, a later
+run trains only what the file lacks. Delete the file when simulation or the models change.
 """
 
+import argparse
+import json
 import statistics
-import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import numscope
 from benchmarks.small_models import ARCHITECTURES, Architecture
@@ -72,14 +75,22 @@ def judge(store: Store, method: str, mixed: dict[str, Assignment]) -> dict[str, 
     return found
 
 
-def held_out_loss(architecture: Architecture, plan: object, seed: int) -> float:
+def held_out_loss(name: str, plan: object, seed: int, kept: Path) -> float:
+    """Train under a plan, unless a line of `kept` has the result."""
+    for *case, loss in map(json.loads, kept.read_text().splitlines() if kept.exists() else ()):
+        if case == [name, plan, seed]:
+            return float(loss)
+    architecture = ARCHITECTURES[name]
     model = architecture.model(seed)
     with numscope.simulate(model, plan):
         architecture.train(model, seed)
-        return architecture.held_out_loss(model)
+        loss = architecture.held_out_loss(model)
+    with kept.open("a") as file:
+        print(json.dumps([name, plan, seed, loss]), file=file)
+    return loss
 
 
-def calibrate(name: str, folder: str) -> dict[str, list[tuple[str, Gap]]]:
+def calibrate(name: str, folder: str, kept: Path) -> dict[str, list[tuple[str, Gap]]]:
     architecture = ARCHITECTURES[name]
     store = capture_training(architecture, folder)
     mixed = mixed_plans(store, architecture.head)
@@ -87,7 +98,7 @@ def calibrate(name: str, folder: str) -> dict[str, list[tuple[str, Gap]]]:
     plans = {recipe: recipe for recipe in (NONE, *RECIPES)}
     plans |= {label: files.plan_values(assignment) for label, assignment in mixed.items()}
     losses = {
-        label: [held_out_loss(architecture, plan, seed) for seed in SEEDS]
+        label: [held_out_loss(name, plan, seed, kept) for seed in SEEDS]
         for label, plan in plans.items()
     }
     gaps = {label: Gap.between(losses[label], losses[NONE]) for label in plans if label != NONE}
@@ -99,11 +110,16 @@ def calibrate(name: str, folder: str) -> dict[str, list[tuple[str, Gap]]]:
     return {m: [(verdicts[m][label][0], gap) for label, gap in gaps.items()] for m in METHODS}
 
 
-def main(names: list[str]) -> None:
-    found = []
-    for name in names or ARCHITECTURES:
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.calibration")
+    parser.add_argument("names", nargs="*", metavar="ARCHITECTURE", help=", ".join(ARCHITECTURES))
+    parser.add_argument("--losses", type=Path, metavar="FILE", help="keeps losses between runs")
+    options, found = parser.parse_args(), []
+    if unknown := set(options.names) - set(ARCHITECTURES):
+        parser.error(f"There is no {min(unknown)!r}. Choose from {', '.join(ARCHITECTURES)}.")
+    for name in options.names or ARCHITECTURES:
         with tempfile.TemporaryDirectory() as folder:
-            found.append(calibrate(name, folder))
+            found.append(calibrate(name, folder, options.losses or Path(folder, "losses.jsonl")))
     for method in METHODS:
         cases = [case for own in found for case in own[method]]
         safe, unsafe = ([gap for v, gap in cases if v == grade] for grade in ("safe", "unsafe"))
@@ -116,4 +132,4 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

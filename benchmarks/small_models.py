@@ -1,4 +1,4 @@
-"""Five architectures that train from scratch in half a minute, for the benchmarks of verdicts."""
+"""Architectures that train from scratch in half a minute, for the benchmarks of verdicts."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
