@@ -22,7 +22,7 @@ ROOM, HARM = LIMIT**2, 12 * LIMIT**2
 def gemm(module, damages, kind="fprop", size=1, product="linear", **fields):
     """`damages` is one for e4m3, or one for each recipe. Each is its effect at the most."""
     damages = damages if isinstance(damages, dict) else {"e4m3": damages}
-    effects = {r: Effect(damage=d, noise=d, least=d / 6, most=d) for r, d in damages.items()}
+    effects = {r: Effect(damage=d, noise=d / 6, most=d) for r, d in damages.items()}
     return ScoredGemm(
         GemmKey(module, product, kind),
         "Linear",

@@ -74,10 +74,23 @@ def test_a_layer_is_unsafe_on_its_own_and_its_harmless_gemm_is_safe():
 
 
 def test_safe_must_hold_at_the_worst_that_an_estimate_may_be():
-    doubtful = Effect(damage=ROOM / 2, noise=ROOM / 2, least=ROOM / 8, most=2 * ROOM)
+    doubtful = Effect(damage=ROOM / 2, noise=ROOM / 2, most=2 * ROOM)
     whole = judged(gemm("a", ROOM / 2, effects={"e4m3": doubtful}, exact=False)).whole
     assert whole.verdict == "marginal"
     assert "An estimated gradient error" in whole.reason
+
+
+@pytest.mark.parametrize(
+    ("noise", "bias", "grade"),
+    [(0.24, 0, "marginal"), (0.26, 0, "unsafe"), (0.15, 0.15, "marginal"), (0, 0.26, "unsafe")],
+)
+def test_unsafe_has_its_own_limit_and_gives_bias_no_extra_weight(noise, bias, grade):
+    effect = Effect(damage=0.1, noise=noise**2, bias=bias**2, most=1.0)
+    found = judged(gemm("a", 0.1, effects={"e4m3": effect}))
+    [layer] = found.layers
+    assert found.whole.verdict == layer.verdict == layer.gemms[0].verdict == grade
+    assert "(at worst 1×)" in found.whole.reason
+    assert ("harm is uncertain" in found.whole.reason) == (bias == 0.15)
 
 
 def test_a_lost_gradient_is_unsafe_however_small_its_share():

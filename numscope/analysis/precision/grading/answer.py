@@ -21,7 +21,7 @@ from numscope.analysis.precision.grading.results import (
     ratio_text,
 )
 from numscope.analysis.precision.grading.roll_up import idle_text, roll_up_worst
-from numscope.analysis.precision.scores.effect import LIMIT
+from numscope.analysis.precision.scores.effect import LIMIT, UNSAFE_LIMIT
 from numscope.analysis.precision.scores.idle import covered_idle_layers
 from numscope.schema.naming import in_sentence
 
@@ -155,8 +155,9 @@ def basis(scope: Scope, judged: Sequence[Judged], evidence: Evidence) -> Iterato
         if unscored := evidence.steps.unscored:
             yield f"There are no scores for {_steps_text(unscored).removesuffix(' alone')}."
         yield (
-            f"The limit is {ratio_text(LIMIT)} the batch's own noise. A recipe is safe if its "
-            "whole margin is under that limit, unsafe if all of it is over, and otherwise marginal."
+            f"A recipe is safe if its error is under {ratio_text(LIMIT)} the batch's own noise "
+            f"even at worst, and unsafe if it is over {ratio_text(UNSAFE_LIMIT)} with no extra "
+            "weight for bias. Otherwise it is marginal."
         )
         linear = evidence.scores.of(BASELINE)[gemms["is_linear"]]
         if linear["has_effect"].any():

@@ -34,7 +34,7 @@ from numscope.analysis.precision.grading.results import (
     ratio_text,
     with_severity,
 )
-from numscope.analysis.precision.scores.effect import BIAS_WEIGHT, LIMIT
+from numscope.analysis.precision.scores.effect import BIAS_WEIGHT, UNSAFE_LIMIT
 from numscope.analysis.precision.scores.gemms import GEMMS
 from numscope.analysis.precision.scores.table import GemmRow, ScoreRow
 
@@ -59,8 +59,8 @@ class LayerVerdicts:
             return parts
 
         weighed = scores["has_effect"]
-        least, most = (added(np.where(weighed, scores[name], 0)) for name in ("least", "most"))
-        level = np.where(np.minimum(least, most) > LIMIT**2, UNSAFE, MARGINAL * (added(high) > 0))
+        error = added(np.where(weighed, scores["noise"] + scores["bias"], 0))
+        level = np.where(error > UNSAFE_LIMIT**2, UNSAFE, MARGINAL * (added(high) > 0))
         by_scores = np.where(added(weighed), rank_of(level, Cause.DAMAGE), NOTHING)
         by_scores[added(scores["lost"]) > 0] = rank_of(UNSAFE, Cause.LOST_GRADIENT)
         self._rank = np.maximum(layers.findings.rank, by_scores).astype(np.int8)

@@ -21,7 +21,7 @@ from numscope.analysis.precision.grading.results import (
 )
 from numscope.analysis.precision.grading.roll_up import roll_up_worst
 from numscope.analysis.precision.layer_errors import mean_gain
-from numscope.analysis.precision.scores.effect import Effect
+from numscope.analysis.precision.scores.effect import UNSAFE_LIMIT, Effect
 from numscope.formats.roles import RoleKind, role_named
 from numscope.schema.naming import in_sentence
 
@@ -133,8 +133,9 @@ def _effect_reason(effect: Effect, estimated: bool, partial: bool) -> str:
         return "Rounding gives NaN or inf in the gradients."
     share = _bias_share(effect)
     bias = f", with {percent_text(share)} of it bias" if share and share >= 0.01 else ""
-    least, most = (ratio_text(math.sqrt(bound)) for bound in (effect.least, effect.most))
-    margin = f" (margin: {least} to {most})" * (least != most and not partial)
+    if bias and effect.grade == "marginal" and effect.size > UNSAFE_LIMIT:
+        bias += ", whose harm is uncertain"
+    margin = f" (at worst {ratio_text(math.sqrt(effect.most))})" * (not partial)
     return (
         f"{'An estimated' if estimated else 'A'} gradient error of {'at least ' * partial}"
         f"{percent_text(effect.gradient_error)}, which is {ratio_text(effect.size)} the batch's "

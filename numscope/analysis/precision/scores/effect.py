@@ -5,10 +5,11 @@ import operator
 from dataclasses import dataclass
 from typing import Literal
 
-# The `size` of an effect at which training ends about 1% behind.
-# docs/reference/verdicts.md has the runs.
-LIMIT = 0.2
-# A bias counts as so much more than noise of the same energy.
+# Multiples of the batch's noise: what is safe stays under the first even at worst, and over the
+# second, training ends behind. docs/reference/verdicts.md has the runs.
+LIMIT, UNSAFE_LIMIT = 0.2, 0.25
+# A bias often harms so much more than noise of the same energy. It may also be harmless, so this
+# weight keeps a recipe from being safe, and never makes it unsafe.
 BIAS_WEIGHT = 4.0
 
 
@@ -21,8 +22,7 @@ class Effect:
     # The same error over the batch's own noise: the part that averages out, and the rest.
     noise: float = 0.0
     bias: float = 0.0
-    # `weighed` as it would be if the scores were as far off as they have been measured to be.
-    least: float = 0.0
+    # `weighed` as it would be if the scores were as far too low as they have been measured to be.
     most: float = 0.0
 
     def __add__(self, other: "Effect") -> "Effect":
@@ -45,4 +45,4 @@ class Effect:
     def grade(self) -> Literal["safe", "marginal", "unsafe"]:
         if self.most <= LIMIT**2:
             return "safe"
-        return "marginal" if self.least <= LIMIT**2 else "unsafe"
+        return "marginal" if self.noise + self.bias <= UNSAFE_LIMIT**2 else "unsafe"

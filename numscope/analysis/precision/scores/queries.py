@@ -19,13 +19,9 @@ from numscope.store.read.run import RunReader
 # The fitted gains of fprop's estimate: through the loss's curvature, and through later layers'
 # inputs. A loss that is no cross-entropy has an unknown scale, so its curvature is capped.
 CURVATURE_GAIN, PASSED_ON_GAIN, MAX_CURVATURE = 0.45, 2.7, 300.0
-# For each GEMM, estimated and then not: by what factor its sum over a model may be too high, and
-# too low. docs/reference/scores.md says what they cover.
-MARGINS = {
-    "fprop": ((4.0, 4.0), (4.0, 3.0)),
-    "dgrad": ((3.0, 8.0), (2.0, 3.0)),
-    "wgrad": ((1.25, 1.25), (1.25, 1.25)),
-}
+# For each GEMM, estimated and then not: by what factor its sum over a model may be too low.
+# docs/reference/scores.md says what they cover.
+MARGINS = {"fprop": (4.0, 3.0), "dgrad": (8.0, 3.0), "wgrad": (1.25, 1.25)}
 # fprop's estimate may be this much too low in a model with ReLUs, as it leaves their switching out.
 RELU_MARGIN = 32.0
 # dgrad's estimate may be this much too low if its error comes from the gradient alone.
@@ -34,7 +30,7 @@ GRADIENT_MARGIN = 32.0
 LOST_BELOW = 0.25
 
 # Weighted sums over steps, which become means.
-_MEANS = "calls", "tokens", "loss_gap", "damage", "noise", "bias", "least", "most"
+_MEANS = "calls", "tokens", "loss_gap", "damage", "noise", "bias", "most"
 _SUMS = *_MEANS, "most_with_relu", "error_ratio", "error_ratios", "recipe_weight"
 _MERGED_SCORES = f"""
     SELECT has_gradients, matrix, gemm, recipe, bool_and(exact) AS exact,
@@ -147,7 +143,7 @@ def _widened(sums: pa.Table, recipes: pa.Array) -> pa.Table:
         return sums
     chosen = pc.and_not(pc.equal(sums["gemm"], "dgrad"), sums["exact"])
     chosen = pc.and_(chosen, pc.is_in(sums["recipe"], recipes))
-    factors = pc.if_else(chosen, GRADIENT_MARGIN / MARGINS["dgrad"][0][1], 1.0)
+    factors = pc.if_else(chosen, GRADIENT_MARGIN / MARGINS["dgrad"][0], 1.0)
     for name in ("most", "most_with_relu"):
         wider = pc.multiply(sums[name], factors)
         sums = sums.set_column(sums.schema.get_field_index(name), name, wider)
@@ -213,10 +209,10 @@ def _on_steps(steps: Collection[int]) -> dict[str, Any]:
 
 def _margins() -> list[dict[str, Any]]:
     return [
-        {"gemm": gemm, "exact": bool(exact), "too_high": high, "too_low": low}
+        {"gemm": gemm, "exact": bool(exact), "too_low": low}
         | {"too_low_with_relu": RELU_MARGIN if gemm == "fprop" and not exact else low}
         for gemm, both in MARGINS.items()
-        for exact, (high, low) in enumerate(both)
+        for exact, low in enumerate(both)
     ]
 
 

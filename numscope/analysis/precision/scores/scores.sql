@@ -1,6 +1,6 @@
 -- Each recipe's damage in each GEMM with one weight, summed over `steps` with their weights.
 -- $1 and $2 are the two gains of fprop's estimate, and $3 the most curvature of an unknown loss.
--- $4 is the weight of a bias, and $5 lists how far off scores may be. Under $6 of its energy, a gradient
+-- $4 is the weight of a bias, and $5 lists how far too low scores may be. Under $6 of its energy, a gradient
 -- is lost. See docs/reference/scores.md.
 WITH chosen AS NOT MATERIALIZED (
     SELECT
@@ -204,7 +204,6 @@ SELECT
     sum(weight * (averaging + staying + bias)) AS damage,
     sum(weight * (averaging / noise_share + staying)) AS noise,
     sum(weight * bias) AS bias,
-    sum(weight * weighed / too_high) AS "least",
     sum(weight * (weighed + at_worst) * too_low) AS most,
     sum(weight * (weighed + at_worst) * too_low_with_relu) AS most_with_relu,
     sum(error_ratio) AS error_ratio,

@@ -19,7 +19,7 @@ from numscope.analysis.precision.columns import (
 from numscope.analysis.precision.scores.queries import LOST_BELOW
 from numscope.formats import Gemm
 
-EFFECT = "damage", "noise", "bias", "least", "most"
+EFFECT = "damage", "noise", "bias", "most"
 _SIZES = "calls", "tokens", "in_features", "out_features"
 _NO_GRADIENT = "no weight has a gradient to measure its error against, on these steps"
 
@@ -55,7 +55,6 @@ class ScoreRow(NamedTuple):
     damage: float
     noise: float
     bias: float
-    least: float
     most: float
     loss_gap: float
     error_ratio: float
