@@ -41,7 +41,10 @@ class Summary:
 
 
 def _kernel_sum(meaning: str) -> Any:
-    """Declare a figure that kernels add up. Its slot, its column and its merging all follow."""
+    """Declare a figure that kernels add up. Its slot, its column and its merging all follow.
+
+    `pack_errors` needs the counts to stand together, and the energies too.
+    """
     return column(meaning, SUM, slot=True)
 
 
@@ -106,7 +109,7 @@ KERNEL_FIGURES = {
 # The fields that say which rounding a `QuantizationStats` is of. Its figures follow them.
 ERROR_NAMES = ("recipe", "operand_recipe", "axis", "gemm")
 # Each figure's type, and whether it may be None.
-ERROR_FIGURES = {
+ERROR_FIGURES: dict[str, tuple[Any, bool]] = {
     own.name: ((get_args(own.type) or [own.type])[0], bool(get_args(own.type)))
     for own in fields(QuantizationStats)[len(ERROR_NAMES) :]
 }

@@ -7,6 +7,7 @@ through zarr's event loop. Every other read goes through zarr, in `read.segments
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -49,7 +50,8 @@ def write_fingerprints(files: Files, path: str, fingerprints: list[Fingerprint])
 
 
 def _joined(arrays: list[np.ndarray], dtype: type) -> np.ndarray:
-    return np.frombuffer(b"".join([np.ascontiguousarray(own, dtype) for own in arrays]), dtype)
+    contiguous: list[Any] = [np.ascontiguousarray(own, dtype) for own in arrays]
+    return np.frombuffer(b"".join(contiguous), dtype)
 
 
 def write_raw(files: Files, path: str, tensors: list[np.ndarray]) -> None:

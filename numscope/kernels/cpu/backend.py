@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ from numscope.kernels.reference import sampling
 from numscope.kernels.rotation import is_one_piece, quantize_separately, reduce_separately
 from numscope.schema.fingerprint import Encoding
 
-_WORD, _Memory = np.dtype(np.uint16), ctypes.c_char * sys.maxsize
+_WORD = np.dtype(np.uint16)
+_Memory: Any = ctypes.c_char * sys.maxsize
 _NO_EXTENT = np.array(totals.NO_MOMENTS)
 
 
