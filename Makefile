@@ -44,7 +44,7 @@ gpu:
 GPU_TESTS := tests/capture/test_on_gpu.py tests/kernels/test_backends_agree.py \
 	tests/kernels/test_element_formats.py tests/kernels/test_recipes.py \
 	tests/kernels/test_self_check.py tests/kernels/test_summaries.py \
-	tests/kernels/test_fused.py tests/kernels/test_extremes.py
+	tests/kernels/test_fused.py tests/kernels/test_extremes.py tests/health/test_watch_waits.py
 # With a GPU and a real TransformerEngine, these run on its compiled extension.
 TE_TESTS := tests/stacks/test_te_layers.py tests/stacks/test_megatron_layers.py
 HAS_TE = $(shell $(PYTHON) -c "import transformer_engine; print(1)" 2>/dev/null)

@@ -21,6 +21,7 @@ from numscope.kernels.backend import Work
 from numscope.kernels.casts import lower
 from numscope.kernels.gpu.backend import TritonBackend
 from numscope.kernels.reduction import Reduction
+from numscope.kernels.reference.sampling import sum_lines
 from numscope.kernels.selection import backend_for
 from numscope.schema.fingerprint import Encoding
 
@@ -92,6 +93,12 @@ def kernels() -> None:
     cast = lower(parse_recipe("mxfp8"), -1, Encoding.BF16)
     copy, rounded = timed(x.clone, lambda: backend.quantize(x, cast, None))
     report("quantize to MXFP8 / copy", rounded / copy, detail=ms(rounded, copy))
+    sums = x, x.mT[:64].contiguous(), 1, x[:, 0].float(), 8
+    copy, fused, apart = timed(x.clone, lambda: backend.sum_lines(*sums), lambda: sum_lines(*sums))
+    report("the scores' sums of an operand / copy", fused / copy, detail=ms(fused, copy))
+    report(
+        "the same by torch's ops / the kernel", apart / fused, at_least=1, detail=ms(apart, fused)
+    )
     small, work = [x[:32, :64].clone() for _ in range(2 if REHEARSAL else 32)], Work((cast,))
     alone, together = timed(
         lambda: [backend.reduce([one], work, None) for one in small],
@@ -112,23 +119,30 @@ def training_step() -> None:
         tokens = torch.randint(config.vocab_size, (1, 16) if REHEARSAL else (4, 2048))
     optimizer, sink = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), MemorySink()
 
+    def bare_step() -> None:
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
     def step(settings: Settings | None) -> None:
         with Capture([model], settings):
-            model(tokens, labels=tokens).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            bare_step()
 
     cases = {
         "captured / plain step, Llama-3.2-1B, 4 × 2,048 tokens": {},
         "the same with sensitivity=False": {"sensitivity": False},
         "the same without attention": {"exclude": ("*.self_attn",)},
         "the same with recipes=[]": {"recipes": ()},
-        "a step that is only watched": {"watch": True, "start_step": 1, "every": 1000},
     }
     chosen = [None, *(Settings(store=sink, strict=True, **keys) for keys in cases.values())]
     plain, *times = on_device(*(functools.partial(step, s) for s in chosen), calls=1, repeats=3)
     for (name, keys), own in zip(cases.items(), times, strict=True):
         report(name, own / plain, at_most=None if keys else 1.5, detail=ms(own, plain))
+    # The first steps of a watched run also find out which tensors may wait.
+    with Capture([model], Settings(store=sink, strict=True, watch=True, start_step=1, every=1000)):
+        on_device(bare_step, calls=1, repeats=1)
+        [own] = on_device(bare_step, calls=1, repeats=3)
+    report("a step that is only watched", own / plain, detail=ms(own, plain))
     fallbacks = getattr(backend_for(tokens.device), "fallbacks", [])
     report("kernels that fell back to torch", len(fallbacks), "", at_most=0, detail=str(fallbacks))
 

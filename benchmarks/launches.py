@@ -2,8 +2,8 @@
 
 `operand` runs the kernels in Triton's interpreter, and counts launches and bytes. `reads` does so
 for a layer's samples. `scores` counts what scores add to a step of layers of real sizes, whose
-values it does not compute. `build` builds the kernels of a first captured step for sm_90, with an
-empty cache.
+values it does not compute. `watch` counts the launches that read a real step's tensors. `build`
+builds the kernels of a first captured step for sm_90, with an empty cache.
 """
 
 import collections
@@ -25,9 +25,11 @@ from numscope.capture.scores import sampling, stacks
 from numscope.capture.scores.layers import ROLES, LayerSampler, Recipes
 from numscope.config.settings import Settings
 from numscope.formats import DEFAULT_RECIPES, Gemm, casts_for_role, parse_scheme
+from numscope.health.watch import waiting
 from numscope.kernels import reduction
 from numscope.kernels.backend import Backend
 from numscope.kernels.delayed import WarmHistory
+from numscope.kernels.extremes import readings
 from numscope.kernels.reduction import Reduction
 from tests.kernels.traffic import Hollow, Traffic
 
@@ -35,7 +37,7 @@ from tests.kernels.traffic import Hollow, Traffic
 Shape = tuple[int, int, int]
 DETAIL = 6
 # The GPU memory that training is taken to use, which sets how many layers share launches.
-RESERVED = 40 * 2**30
+RESERVED, H100_BYTES = 40 * 2**30, 80 * 10**9
 # A block of Llama-3.2-1B, and an expert of Qwen3-30B-A3B.
 BLOCK = 2 * [(2048, 2048), (2048, 512), (2048, 8192)] + [(8192, 2048)]
 EXPERT = [(2048, 1536), (768, 2048)]
@@ -164,6 +166,57 @@ def scores() -> None:
         )
 
 
+@contextlib.contextmanager
+def watching_as_on_a_gpu(
+    room: int, runs_kernels: bool = True
+) -> Iterator[collections.Counter[str]]:
+    """Have `watch` take the CPU's tensors for a GPU's. Count torch's launches and our own."""
+    from numscope.kernels.extremes import gpu
+
+    counts, aminmax, launch = collections.Counter[str](), torch.aminmax, gpu.launch
+
+    def alone(x: torch.Tensor) -> object:
+        counts["aminmax"] += 1
+        return aminmax(x)
+
+    def shared(kernel: object, grid: tuple[int], *tensors: torch.Tensor, **constants: int) -> None:
+        # The table is copied to the device, and the result back.
+        counts.update({"shared": 1, "copies": 2})
+        launch(kernel, grid, *tensors, **constants) if runs_kernels else tensors[1].zero_()
+
+    with (
+        mock.patch.object(torch.Tensor, "is_cpu", False),
+        mock.patch.object(torch, "aminmax", alone),
+        mock.patch.object(readings, "_kernels", return_value=gpu),
+        mock.patch.multiple(gpu, launch=shared, _agrees_with_torch=lambda *_: True),
+        mock.patch.object(waiting, "find_room", return_value=room),
+    ):
+        yield counts
+
+
+def watch() -> None:
+    from benchmarks.capture import real_step
+
+    model, step = real_step()
+    settings = Settings(store=MemorySink(), watch=True, start_step=1, every=1000, strict=True)
+    with (
+        watching_as_on_a_gpu(int(waiting.SHARE * H100_BYTES), runs_kernels=False) as counts,
+        Capture([model], settings),
+    ):
+        # The first step finds out which tensors may wait.
+        step()
+        unshared = mock.patch.object(waiting.WaitingTensors, "add", return_value=None)
+        for what, how in {
+            "shared": contextlib.nullcontext(),
+            "if no tensor waited": unshared,
+        }.items():
+            counts.clear()
+            with how:
+                step()
+            detail = ", ".join(f"{count} {name}" for name, count in counts.items())
+            report(f"GPU launches for watch, SmolLM2, {what}", counts.total(), "", detail=detail)
+
+
 def build() -> None:
     import triton
 
@@ -182,7 +235,7 @@ def build() -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["operand", "reads", "scores", "build"]:
+    for part in sys.argv[1:] or ["operand", "reads", "scores", "watch", "build"]:
         # Triton reads this as it is imported, and cannot compile once its interpreter is on.
         interprets = {"TRITON_INTERPRET": str(int(part in ("operand", "reads")))}
         code = f"from benchmarks.launches import {part}; {part}()"

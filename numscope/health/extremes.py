@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from numscope.kernels.extremes import keys
-from numscope.kernels.extremes.readings import ExtremesReadings, Queue
+from numscope.kernels.extremes.readings import PLAIN, ExtremesReadings, Queue
 from numscope.tracing.tensors import is_wrapper, local
 
 # Masks that are not -inf add -10,000 or less to a score.
 MASKED = -5e3
 DTYPES = keys.DTYPES
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Mark:
@@ -24,6 +23,8 @@ class Mark:
     STRICT, INHERITED, BACKWARD, HALF = 1, 2, 4, 8
     # UNUSED came into the model, and went to no layer as it was. RESULT left the model.
     UNUSED, RESULT = 16, 32
+    # An earlier tensor of the step could not be read, and has no entry.
+    AFTER_UNREAD = 64
 
 
 class TensorPlace(NamedTuple):
@@ -120,7 +121,7 @@ class ExtremesLog:
         `index` says where in `found` its extremes are, if it has been read already.
         """
         if index is None:
-            if type(x) not in _PLAIN:
+            if type(x) not in PLAIN:
                 x = local(x)
                 if is_wrapper(x):
                     return None
@@ -140,6 +141,9 @@ class ExtremesLog:
             self._entries[4 * entry + 3] &= ~Mark.UNUSED
 
     def extremes(self) -> Extremes:
-        index, place, micro_batch, marks = np.array(self._entries).reshape(-1, 4).T
+        entries = np.array(self._entries).reshape(-1, 4)
+        unread = np.isin(entries[:, 0], [*self.found.unread])
+        entries[unread.cumsum() > 0, 3] |= Mark.AFTER_UNREAD
+        index, place, micro_batch, marks = entries[~unread].T
         low, high = self.found.values()[index].T
         return Extremes(np.arange(len(index)), place, micro_batch, marks, low, high)

@@ -129,6 +129,8 @@ class Monitor(StepListener, ModuleListener):
                 frame.at_exit.append(leave)
                 if args and batch.training and not (batch.number or torch_private.in_backward()):
                     self.operands.watch_channels(frame.layer, args[0])
+            if is_entry:
+                frame.at_exit.append(self.watch.waiting.read)
             if is_entry and frame.layer.parent is None:
                 frame.at_exit.append(functools.partial(self._take_loss, args, kwargs))
 
@@ -200,6 +202,7 @@ class Monitor(StepListener, ModuleListener):
         """Send the step's numbers to the host. `whole` says that the step was not cut short."""
         report, self._report = self._report, StepReport(self._report.attempt, self._report.step)
         self.signals.end_step()
+        self.watch.waiting.read()
         with torch_private.Isolated():
             if self._open and report.gradients:
                 if report.updated and self._copies:
@@ -221,6 +224,7 @@ class Monitor(StepListener, ModuleListener):
             self._check_arrived(wait=deadline is None)
             time.sleep(0.001 if self._waiting else 0)
         if self._open and deadline is None:
+            self.watch.waiting.read()
             with torch_private.Isolated():
                 self._checker_for(self._report).check_unfinished(self._report)
 

@@ -46,6 +46,8 @@ def first_origin(extremes: Extremes, places: Places, chosen: np.ndarray) -> Orig
         f"{what} in the {kind}{place.role} of {_name(place)}, in micro-batch {micro_batch}."
         + _source(place, before, bool(marks & Mark.INHERITED))
     )
+    if marks & Mark.AFTER_UNREAD:
+        description += " An earlier tensor of this step was not read, so it may have begun there."
     flags = (bool(marks & mark) for mark in (Mark.INHERITED, Mark.BACKWARD, Mark.HALF))
     return Origin(place, description, micro_batch, at, *flags)
 

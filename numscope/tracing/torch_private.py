@@ -67,6 +67,7 @@ try:
     _group_gradients = torch.nn.utils.clip_grad._group_tensors_by_device_and_dtype
     backward_pass_number = torch._C._current_graph_task_id
     keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+    after_backward = torch.autograd.Variable._execution_engine.queue_callback
     running_node = torch._C._current_autograd_node
     _forward_grad_enabled = torch._C._is_fwd_grad_enabled
     _dispatch_modes = torch._C._len_torch_dispatch_stack

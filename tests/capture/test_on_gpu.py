@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from numscope.capture import Capture, MemorySink
+from numscope.capture.scores import sampling
 from numscope.capture.taps import rearranged
 from numscope.cli.demo.model import ByteLlama
 from numscope.config.settings import Settings
@@ -68,6 +69,17 @@ def test_watching_and_scoring_keep_the_bits_and_never_wait():
     [norm] = [s.value for s in sink.scalars if (s.name, s.step) == ("grad_norm", 2)]
     rows = [r.summary.l2 for r in sink.tensors if (r.site.role, r.site.step) == ("param_grad", 2)]
     assert norm == pytest.approx(sum(l2**2 for l2 in rows) ** 0.5, rel=1e-5)
+
+
+def test_scores_from_the_kernels_are_those_from_torchs_ops(monkeypatch):
+    _, fused = run(True)
+    monkeypatch.setattr(sampling, "backend_for", lambda _: REFERENCE.backend)
+    _, plain = run(True)
+    assert fused.sensitivity
+    for got, wanted in zip(fused.sensitivity, plain.sensitivity, strict=True):
+        for name in ("score", "signal", "gradient_energy"):
+            assert getattr(got, name) == pytest.approx(getattr(wanted, name), rel=1e-3, abs=0)
+    assert backend_for(torch.empty(1).cuda().device).fallbacks == []
 
 
 @pytest.mark.parametrize("part", graphed.HIDDEN)

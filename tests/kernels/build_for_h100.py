@@ -11,6 +11,7 @@ import triton
 from numscope.formats import DEFAULT_RECIPES, RECIPES, casts_for_role, parse_recipe, parse_scheme
 from numscope.kernels.backend import ENCODINGS, Work
 from numscope.kernels.casts import lower
+from numscope.kernels.extremes.gpu import BLOCK, piece_extremes
 from numscope.kernels.gpu.backend import TritonBackend
 from numscope.kernels.gpu.cast_table import fits_table
 from numscope.kernels.reduction import Reduction
@@ -73,4 +74,5 @@ apply("nvfp4:search=4over6:outer=row", torch.bfloat16, -1)
 apply("nvfp4:outer=row", torch.float32, 0)
 for axis, inverse, size in ((-1, False, 16), (0, False, 32), (-1, True, 128), (0, True, 16)):
     backend.hadamard(matrix(torch.float32 if inverse else torch.bfloat16), axis, inverse, size)
+builder(piece_extremes, (1,), torch.empty(3).long(), torch.empty(2).int(), BLOCK=BLOCK)
 print(json.dumps({"totals": totals, "kernels": [facts(*b) for b in builder.built.values()]}))

@@ -70,28 +70,23 @@ def test_tensors_with_gaps_or_no_memory_of_their_own_are_read_too():
     assert readings.values()[indices[-1]].tolist() == [1, 24]
 
 
-class AsIfOnGpu(torch.Tensor):
-    is_cpu, is_cuda = False, True
-
-
 @pytest.mark.triton
-@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
-def test_the_gpu_kernel_reads_many_tensors_in_one_launch(dtype, monkeypatch):
+def test_the_gpu_kernel_reads_tensors_of_all_dtypes_in_one_launch(monkeypatch):
     pytest.importorskip("triton")
     from numscope.kernels.extremes import gpu, readings
 
     monkeypatch.setattr(gpu, "PIECE", 2 * gpu.BLOCK)
     monkeypatch.setattr(readings, "_kernels", lambda device: gpu)
-    xs = [*tensors(dtype, [8, 24, 4096, 4104, 2 * gpu.PIECE + 8])]
-    there = [x.cuda() if torch.cuda.is_available() else x.as_subclass(AsIfOnGpu) for x in xs]
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    xs = [x for dtype in DTYPES[:3] for x in tensors(dtype, [8, 24, 4096, 4104, 2 * gpu.PIECE + 8])]
+    there = [x.cuda() if torch.cuda.is_available() else x for x in xs]
     # torch reads what the kernel cannot: this is not aligned.
     there, xs = [*there, there[-1][1:-7]], [*xs, xs[-1][1:-7]]
-    assert gpu.can_read(there[0].device, readings.find_memory(there[0]))
+    assert all(map(readings.find_gpu_memory, there[:-1]))
     found = ExtremesReadings()
     with (
         mock.patch.object(gpu, "launch", wraps=gpu.launch) as launch,
         mock.patch.object(torch, "aminmax", wraps=torch.aminmax) as aminmax,
-        torch._C.DisableTorchFunction(),
     ):
         indices = found.add_all(there)
     np.testing.assert_array_equal(found.values()[indices], by_torch(xs))

@@ -32,7 +32,7 @@ def builds(report, kernel=None, **constants):
 
 def test_every_kernel_builds_for_sm_90_and_fits_a_multiprocessor(report):
     kernels = {"count_patterns", "summarize", "apply_casts", "sweep", "rotate", "line_maxima"}
-    kernels |= {"draw", "sum_lines"}
+    kernels |= {"draw", "sum_lines", "piece_extremes"}
     assert {entry["kernel"] for entry in builds(report)} == kernels
     for entry in builds(report):
         assert entry["static_shared_bytes"] + entry["shared_bytes"] <= 227 * 1024
@@ -63,7 +63,7 @@ def test_no_kernel_fuses_approximates_or_flushes_subnormals(report):
 
 
 def test_large_tensors_are_read_and_written_sixteen_bytes_at_a_time(report):
-    for entry in builds(report, ALIGNED=True):
+    for entry in builds(report, ALIGNED=True) + builds(report, "piece_extremes"):
         assert any(op.startswith("ld.global.v4") for op in entry["opcodes"]), entry["constants"]
     for entry in builds(report, "apply_casts", ALIGNED=True, MEASURE=False):
         assert {op for op in entry["opcodes"] if op.startswith("st.global")} == {"st.global.v4.b32"}

@@ -9,6 +9,7 @@ import torch
 
 from numscope.health.extremes import ExtremesLog, Mark, Places
 from numscope.health.watch.places import Entry, Exits, Slot, WatchedModule
+from numscope.health.watch.waiting import WaitingTensors
 from numscope.kernels.extremes.readings import Queue
 from numscope.tracing import torch_private
 from numscope.tracing.autograd import find_exits
@@ -21,8 +22,8 @@ from numscope.tracing.parameters import has_gradient_buffer
 class BackwardHooks:
     """Takes the extremes of the watched modules' gradients."""
 
-    def __init__(self, places: Places, errors: ErrorLog) -> None:
-        self._places, self._errors = places, errors
+    def __init__(self, places: Places, waiting: WaitingTensors, errors: ErrorLog) -> None:
+        self._places, self._waiting, self._errors = places, waiting, errors
         self.log, self.open = ExtremesLog(), True
         self.layers: Layers | None = None
         # The micro-batch that is going backward, to which what a checkpoint recomputes belongs.
@@ -92,7 +93,8 @@ class BackwardHooks:
                 marks |= Mark.INHERITED if output and output.leaves else 0
                 try:
                     if gradient is not None and (where.name or self._is_new(gradient)):
-                        log.add(gradient, place, batch.number or 0, marks, None, queue)
+                        index = None if gradient.is_cpu else self._waiting.add(gradient, place)
+                        log.add(gradient, place, batch.number or 0, marks, index, queue)
                 except Exception as error:
                     self._errors.failed(error, where.module, where.role)
         # Last, as reading empties the caches, which slows any Python that follows.

@@ -2,7 +2,8 @@
 
 Each tensor is read once, under the first name that it has: a layer's output is not read again as
 the next one's input. Weights that stay where they are get one kernel for all, as the step begins.
-An activation or a gradient is read at once, since the next op may change it in place or free it.
+The next op may change an activation or a gradient in place, so it is read at once, unless it may
+wait on a GPU.
 """
 
 import weakref
@@ -15,6 +16,7 @@ from numscope.config.settings import Settings
 from numscope.health.extremes import DTYPES, ExtremesLog, Mark, Places
 from numscope.health.watch.backward import BackwardHooks
 from numscope.health.watch.places import Entry, Exits, Seen, WatchedModule, weight_place
+from numscope.health.watch.waiting import WaitingTensors
 from numscope.health.watch.weights import WeightWatch
 from numscope.kernels.extremes.readings import Queue, find_memory
 from numscope.schema.globs import Globs
@@ -37,7 +39,8 @@ class ModuleWatch:
         self._layers: Layers | None = None
         self._seen: dict[int, Seen] = {}
         self._weights = WeightWatch()
-        self.backward = BackwardHooks(self.places, errors)
+        self.waiting = WaitingTensors(self.places, errors)
+        self.backward = BackwardHooks(self.places, self.waiting, errors)
 
     def begin_step(self, layers: Layers) -> None:
         if layers is not self._layers:
@@ -45,6 +48,7 @@ class ModuleWatch:
         self.log = self.backward.log = ExtremesLog()
         self.backward.layers = layers
         self._weights.begin_step(self.log)
+        self.waiting.begin_step(self.log)
 
     def begin_pass(self, batch: MicroBatch) -> None:
         self.backward.batch = batch
@@ -89,6 +93,9 @@ class ModuleWatch:
     ) -> Leave | None:
         """Watch a compiled graph as one module, `layer`, since it hides those inside."""
         watched, layers = self._watched_module(layer), self._layers
+        # torch's CUDA graphs are recorded anew if other tensors are alive than before.
+        self.waiting.is_allowed = False
+        self.waiting.read()
         if watched is None or layers is None:
             return None
         inputs = [a for a in arguments if _is_float(a) and not layers.owners(a)]
@@ -186,6 +193,8 @@ class ModuleWatch:
         # What a checkpoint recomputes was read the first time.
         entry = None
         if not torch_private.in_backward():
+            if index is None and not x.is_cpu:
+                index = self.waiting.add(x, place)
             entry = self.log.add(x, place, batch.number or 0, marks, index, queue)
         seen = self._seen[id(x)] = Seen(weakref.ref(x), torch_private.tensor_version(x), entry)
         return seen

@@ -20,33 +20,35 @@ PIECE, BLOCK = 2**18, 4096
 ALIGNMENT = 16
 
 
-# fmt: off
 @triton.jit
-def piece_extremes(
-    table: tl.tensor, found: tl.tensor, BITS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    # fmt: on
-    """Each row of `table` is an address, and the number of 16-byte words that lie there."""
-    row = 2 * tl.program_id(0).to(tl.int64)
-    address = tl.load(table + row)
-    if BITS == 16:
-        source = tl.multiple_of(address.to(tl.pointer_type(tl.int16)), 16)
+def piece_extremes(table: tl.tensor, found: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Each row of `table` is an address, how many 16-byte words lie there, and a value's bytes."""
+    piece = tl.program_id(0).to(tl.int64)
+    address, words = tl.load(table + 3 * piece), tl.load(table + 3 * piece + 1).to(tl.int32)
+    if tl.load(table + 3 * piece + 2) == 2:
+        _extremes(address.to(tl.pointer_type(tl.int16)), words, found + 2 * piece, 16, BLOCK)
     else:
-        source = tl.multiple_of(address.to(tl.pointer_type(tl.int32)), 16)
-    count = tl.load(table + row + 1).to(tl.int32) * (128 // BITS)
+        _extremes(address.to(tl.pointer_type(tl.int32)), words, found + 2 * piece, 32, BLOCK)
+
+
+@triton.jit
+def _extremes(
+    source: tl.tensor, words: tl.tensor, found: tl.tensor, BITS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    count = words * (128 // BITS)
     largest: tl.constexpr = 2 ** (BITS - 1) - 1
     low, high = tl.full((BLOCK,), largest, tl.int32), tl.full((BLOCK,), -largest - 1, tl.int32)
     start = tl.zeros((), tl.int32)
     while start < count:
         offsets = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
         inside = offsets < count
-        bits = tl.load(source + offsets, mask=inside, other=0).to(tl.int32)
+        bits = tl.load(tl.multiple_of(source + offsets, 16), mask=inside, other=0).to(tl.int32)
         keys = bits ^ ((bits >> 31) & largest)
         low = tl.where(inside, tl.minimum(low, keys), low)
         high = tl.where(inside, tl.maximum(high, keys), high)
         start += BLOCK
-    tl.store(found + row, tl.min(low))
-    tl.store(found + row + 1, tl.max(high))
+    tl.store(found, tl.min(low))
+    tl.store(found + 1, tl.max(high))
 
 
 def can_read(device: torch.device, memory: Memory) -> bool:
@@ -60,24 +62,24 @@ def read(
     memories: Sequence[Memory],
     to_host: Callable[[torch.Tensor], torch.Tensor],
 ) -> Callable[[], np.ndarray]:
-    """Queue the read of tensors of one dtype.
+    """Queue the read of tensors.
 
     Once the copy has arrived, the result gives the smallest and the largest value of each.
     """
     addresses, sizes, codes = np.array(memories, np.int64).T
-    dtype = DTYPES[codes[0]]
-    piece = PIECE * dtype.itemsize
-    pieces = -(-sizes // piece)
+    widths = np.array([dtype.itemsize for dtype in DTYPES])[codes]
+    pieces = -(-sizes // (PIECE * widths))
     first = np.cumsum(pieces) - pieces
     owner = np.repeat(np.arange(len(sizes)), pieces)
+    piece = PIECE * widths[owner]
     offsets = (np.arange(len(owner)) - first[owner]) * piece
     words = np.minimum(sizes[owner] - offsets, piece) // ALIGNMENT
-    table = torch.from_numpy(np.stack([addresses[owner] + offsets, words], axis=1))
+    table = torch.from_numpy(np.stack([addresses[owner] + offsets, words, widths[owner]], axis=1))
     if device.type == "cuda":
         # A copy from memory that is not pinned may wait for the device.
         table = table.pin_memory().to(device, non_blocking=True)
-    found = torch.empty_like(table, dtype=torch.int32)
-    launch(piece_extremes, (len(owner),), table, found, BITS=8 * dtype.itemsize, BLOCK=BLOCK)
+    found = table.new_empty((len(table), 2), dtype=torch.int32)
+    launch(piece_extremes, (len(owner),), table, found, BLOCK=BLOCK)
     copy = to_host(found)
 
     def values() -> np.ndarray:

@@ -17,6 +17,7 @@ from numscope.kernels.transfer import Readings
 
 _KERNELS = {"numba": "numscope.kernels.extremes.cpu", "triton": "numscope.kernels.extremes.gpu"}
 _CPU = torch.device("cpu")
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Tensors that one kernel is to read, by their indices.
 Queue = dict[int, Memory]
 
@@ -27,6 +28,8 @@ class ExtremesReadings:
     def __init__(self) -> None:
         self.transfers = Readings()
         self._indices = itertools.count()
+        # The indices that were reserved, and whose tensors have not been read.
+        self.unread: set[int] = set()
         # Each list pairs indices with what gives their values.
         self._by_torch: list[tuple[int, int]] = []
         self._by_cpu: list[tuple[Queue, array]] = []
@@ -56,22 +59,31 @@ class ExtremesReadings:
         return index
 
     def add_all(self, tensors: Sequence[torch.Tensor]) -> list[int | None]:
-        """Read tensors with one kernel for the CPU, and one for each GPU and dtype."""
+        """Read tensors with one kernel for each device."""
         indices: list[int | None] = []
         on_cpu: Queue = {}
-        on_gpus = defaultdict[tuple[torch.device, int], Queue](dict)
+        on_gpus = defaultdict[torch.device, Queue](dict)
         for x in tensors:
-            memory = find_memory(x) if x.is_cuda and _kernels(x.device) else None
-            if memory and _kernels(x.device).can_read(x.device, memory):
-                indices.append(index := next(self._indices))
-                on_gpus[x.device, memory[2]][index] = memory
+            if memory := find_gpu_memory(x):
+                indices.append(index := self.reserve())
+                on_gpus[x.device][index] = memory
             else:
                 indices.append(self.add(x, on_cpu))
         self.read(on_cpu)
-        for (device, _), queue in on_gpus.items():
+        for device, queue in on_gpus.items():
+            self.read_on_gpu(device, queue)
+        return indices
+
+    def reserve(self) -> int:
+        """Return an index for `read_on_gpu`."""
+        self.unread.add(index := next(self._indices))
+        return index
+
+    def read_on_gpu(self, device: torch.device, queue: Queue) -> None:
+        if queue:
             found = _kernels(device).read(device, [*queue.values()], self.transfers.to_host)
             self._by_gpu.append((queue, found))
-        return indices
+            self.unread.difference_update(queue)
 
     def read(self, queue: Queue) -> None:
         if queue:
@@ -104,6 +116,14 @@ def find_memory(x: torch.Tensor) -> Memory | None:
     # FSDP frees a weight's memory, and leaves its shape.
     has_memory = size and start > x.storage_offset() * dtype.itemsize
     return (start, size, CODES[dtype]) if has_memory and dtype in CODES else None
+
+
+def find_gpu_memory(x: torch.Tensor) -> Memory | None:
+    """Find a tensor's floats, if it is a plain one that a GPU's kernel can read."""
+    if x.is_cpu or type(x) not in PLAIN or not (kernels := _kernels(x.device)):
+        return None
+    memory = find_memory(x)
+    return memory if memory and kernels.can_read(x.device, memory) else None
 
 
 def _is_permuted(x: torch.Tensor) -> bool:
