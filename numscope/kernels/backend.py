@@ -27,6 +27,10 @@ _WIDE = {torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64}
 Values = Any
 
 
+def as_tensor(values: Values) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(values)
+
+
 @dataclass(slots=True)
 class TensorStats:
     """The moments and the fingerprint of a matrix, which its first read gives."""
@@ -34,6 +38,9 @@ class TensorStats:
     moments: Values
     # The fingerprint, as rising count * 2^16 + pattern. A device pads it with zeros to 65,536.
     entries: Values
+
+    def as_tensors(self) -> "TensorStats":
+        return TensorStats(as_tensor(self.moments), as_tensor(self.entries))
 
 
 class Work(NamedTuple):

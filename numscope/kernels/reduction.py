@@ -12,7 +12,7 @@ import torch
 
 from numscope.formats import OperandCast, Recipe, Scaling
 from numscope.kernels import totals
-from numscope.kernels.backend import Backend, Reduced, TensorStats, Work, as_matrix
+from numscope.kernels.backend import Backend, Reduced, TensorStats, Work, as_matrix, as_tensor
 from numscope.kernels.casts import Cast, Casts, lower
 from numscope.kernels.delayed import AmaxHistory
 from numscope.kernels.reference.backend import compute_moments
@@ -91,10 +91,10 @@ class Reduction:
                 return
         [found] = backend.reduce([data], self._plan.work, extent)
         for operand_cast, cast in self._plan.delayed:
-            stats = TensorStats(*map(_as_tensor, (found.stats.moments, found.stats.entries)))
+            stats = found.stats.as_tensors()
             history = (histories or {}).get(operand_cast) or AmaxHistory()
             past = history.advance(stats.moments if extent is None else extent, operand_cast.recipe)
-            rows = [_as_tensor(found.errors), backend.errors(data, stats, (cast,), past)]
+            rows = [as_tensor(found.errors), backend.errors(data, stats, (cast,), past)]
             found = found._replace(errors=torch.cat(rows))
         self._found = found
         if data.is_cuda:
@@ -122,10 +122,6 @@ class Reduction:
             totals.to_summary(sums[-1], _dtype_name(dtype), tuple(shape), fingerprint),
             PackedErrors(plan.names, totals.pack_errors(uses, errors.tolist(), sums, exact)),
         )
-
-
-def _as_tensor(values: Any) -> torch.Tensor:
-    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
 
 
 def rounded(

@@ -16,6 +16,7 @@ from numscope.kernels.backend import (
     TensorStats,
     Work,
     as_matrix,
+    as_tensor,
     is_aligned,
 )
 from numscope.kernels.casts import Cast, Casts
@@ -48,13 +49,13 @@ class SelfChecking:
             results = []
             for stats, errors, rotated in backend.reduce([x[:-16], x[-16:]], work, None):
                 results += [stats.moments, stats.entries[stats.entries != 0], errors, *rotated]
-            return results
+            return list(map(as_tensor, results))
 
         probes = [(("reduce", work), probe)]
         return self._run(matrices, probes, lambda backend: backend.reduce(matrices, work, extent))
 
     def read_stats(self, matrix: Tensor) -> TensorStats:
-        return self.reduce([matrix], Work(), None)[0].stats
+        return self.reduce([matrix], Work(), None)[0].stats.as_tensors()
 
     def errors(self, matrix: Tensor, stats: TensorStats, casts: Casts, extent: Tensor) -> Tensor:
         def make_probe(cast: Cast) -> Probe:

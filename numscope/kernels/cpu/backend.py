@@ -44,8 +44,7 @@ class NumbaBackend:
 
     def read_stats(self, matrix: Tensor) -> TensorStats:
         words, encoding, _ = _arguments(matrix)
-        moments, entries = read_stats(words, encoding, torch.get_num_threads())
-        return TensorStats(torch.from_numpy(moments), torch.from_numpy(entries))
+        return TensorStats(*read_stats(words, encoding, torch.get_num_threads())).as_tensors()
 
     def errors(self, matrix: Tensor, stats: TensorStats, casts: Casts, extent: Tensor) -> Tensor:
         entries, threads = stats.entries.numpy(), torch.get_num_threads()
