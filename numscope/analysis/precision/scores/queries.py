@@ -21,7 +21,7 @@ from numscope.store.read.run import RunReader
 CURVATURE_GAIN, PASSED_ON_GAIN, MAX_CURVATURE = 0.45, 2.7, 300.0
 # For each GEMM, estimated and then not: by what factor its sum over a model may be too low.
 # docs/reference/scores.md says what they cover.
-MARGINS = {"fprop": (4.0, 3.0), "dgrad": (8.0, 3.0), "wgrad": (1.25, 1.25)}
+MARGINS = {"fprop": (4.0, 4.0), "dgrad": (8.0, 3.0), "wgrad": (1.25, 1.25)}
 # fprop's estimate may be this much too low in a model with ReLUs, as it leaves their switching out.
 RELU_MARGIN = 32.0
 # dgrad's estimate may be this much too low if its error comes from the gradient alone.
