@@ -55,6 +55,11 @@ class Dashboard:
         self.page.evaluate(visit, search)
         self.settle()
 
+    def come_back(self):
+        """As when the tab is shown again, on which the page asks whether the run has changed."""
+        with self.page.expect_response(lambda response: "views/status" in response.url):
+            self.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
     def click(self, name, role="link"):
         self.page.get_by_role(role, name=name, exact=True).first.click()
         self.settle()

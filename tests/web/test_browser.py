@@ -35,7 +35,9 @@ from tests.web.driver import Dashboard, one, roughly, shown
 from tests.web.runs import BAD_STEP, HOSTILE, fill, fit
 from tests.web.unknowns import ODD, fill_unknowns
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+# The first has no window to draw, and so takes a third less time.
+PROGRAMS = "chromium-headless-shell", "chromium", "chromium-browser"
+CHROMIUM = next(filter(None, map(shutil.which, PROGRAMS)), None)
 # Without these, Chromium draws each frame on an emulated GPU.
 WITHOUT_GPU = ["--disable-gpu", "--disable-software-rasterizer"]
 VIEWS = [

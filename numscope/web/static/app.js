@@ -21,6 +21,7 @@ let shown = {};
 let loading = null;
 // The server's latest status, which is newer than the one on show during a pause.
 let latest = null;
+let nextPoll;
 
 const viewName = (values) => (Object.hasOwn(VIEWS, values.view) ? values.view : traces.has(values.run) ? "compare" : "verdicts");
 
@@ -220,7 +221,8 @@ async function poll() {
     if (error.status === 0) drawDisconnected();
   }
   // A view that is slow to work out is asked for less often, as the server may share a trainer's cores.
-  setTimeout(poll, loading ? 1000 : POLL_MS + Math.min(2 * (shown.took ?? 0), 10_000));
+  clearTimeout(nextPoll);
+  nextPoll = setTimeout(poll, loading ? 1000 : POLL_MS + Math.min(2 * (shown.took ?? 0), 10_000));
 }
 
 function drawProgress({ done, total }) {
@@ -253,4 +255,6 @@ new ResizeObserver(([{ target }]) => document.body.style.setProperty("--header",
 startTheme(byId("theme"), () => shown.view && (loading ? load() : show(shown)));
 startFilters();
 load();
-setTimeout(poll, POLL_MS);
+nextPoll = setTimeout(poll, POLL_MS);
+// A tab that comes back into sight catches up at once.
+document.addEventListener("visibilitychange", poll);

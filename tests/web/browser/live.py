@@ -58,6 +58,7 @@ def test_a_live_timeline_says_when_it_is_paused_and_goes_on(board, folder):
         cap.flush()
 
     def wait_for_columns(count):
+        board.come_back()
         cells = "document.getElementById('figure-timeline').data[0].z[0]"
         wait_for(lambda: page.wait_for_timeout(50) or len(page.evaluate(cells)) == count, 120)
         board.settle()
@@ -73,7 +74,7 @@ def test_a_live_timeline_says_when_it_is_paused_and_goes_on(board, folder):
         expect(paused).to_contain_text("Paused. New steps are not drawn while text is selected.")
         train(4)
         for _ in range(2):
-            page.wait_for_event("response", lambda response: "views/status" in response.url)
+            board.come_back()
         assert page.evaluate("String(getSelection())").strip() == "Where"
         board.click("Go on", "button")
         assert len(board.traces("timeline")[0]["z"][0]) == 5
