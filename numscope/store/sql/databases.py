@@ -10,7 +10,9 @@ import duckdb
 
 Connection = duckdb.DuckDBPyConnection
 
-MAX_IDLE = 2
+MAX_IDLE = 3
+# On fewer rows, handing work to other threads costs more than it saves.
+THREADS_FROM_ROWS = 2**14
 # A longer query may have taken much memory, which closing gives back.
 REUSE_WITHIN_SECONDS = 0.5
 _SETTINGS = {
@@ -24,6 +26,10 @@ _idle: dict[Connection, Mapping[str, str]] = {}
 
 def open_database(settings: Mapping[str, str]) -> Connection:
     return duckdb.connect(config={**_SETTINGS, **settings})
+
+
+def threads_for(rows: int) -> dict[str, str]:
+    return {"threads": "1", "async_threads": "0"} if rows < THREADS_FROM_ROWS else {}
 
 
 @contextlib.contextmanager

@@ -33,6 +33,8 @@ def query_runs(
     snapshot = take_snapshot(files, runs, tables_in(query))
     reuse = not by_user and not settings
     settings = {"memory_limit": SPILL_AT, **(settings or {})}
+    if reuse:
+        settings |= databases.threads_for(sum(own.rows for own in snapshot.sources.values()))
     while True:
         mistake = None
         try:

@@ -43,6 +43,7 @@ class TableFiles:
     parts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     # By run: why its rows cannot be read.
     errors: dict[str, str] = field(default_factory=dict)
+    rows: int = 0
 
 
 @dataclass
@@ -114,6 +115,7 @@ def _add_run(
         loose = [part for part in loose if low <= part.last_step and part.first_step <= high]
     if len(loose) > SLOW_PARTS:
         _advise_compaction(files.locate(folder))
+    source.rows += sum(pack.rows for pack in chosen) + sum(part.rows for part in loose)
     paths = parts.local_paths(files, folder, table, loose)
     for flat in flats:
         source.packs[flat] += files.local([pack.file(flat) for pack in chosen])

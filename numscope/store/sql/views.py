@@ -17,7 +17,7 @@ from numscope.schema.live import EARLINESS_SQL
 from numscope.schema.records import QuantizationStats, Summary
 from numscope.schema.tables import TABLES
 from numscope.store import packs, parts
-from numscope.store.sql.databases import Connection, empty_database, open_database
+from numscope.store.sql.databases import Connection, empty_database, open_database, threads_for
 from numscope.store.sql.snapshot import VIEW_INPUTS, Snapshot, TableFiles
 
 # Gives the FROM clause that reads Parquet files with these columns.
@@ -96,7 +96,7 @@ def query_rows(
 ) -> pa.Table:
     """Run SQL on rows that are already in memory, as the table `result`."""
     try:
-        with empty_database(settings or {}, reuse=not settings) as db:
+        with empty_database(settings or threads_for(len(rows)), reuse=not settings) as db:
             db.register("result", rows)
             return db.sql(query, params=parameters).to_arrow_table(BATCH_ROWS)
     except duckdb.OutOfMemoryException:
