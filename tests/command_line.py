@@ -1,16 +1,21 @@
 """The `numscope` program, run in this process."""
 
 import contextlib
+import functools
 import io
 import re
 import subprocess
 import sys
 from unittest import mock
 
+import typer
 from rich.cells import cell_len
 
 from numscope.cli import main
 from tests.processes import Printed
+
+# Building every command takes longer than running most.
+_get_command = functools.cache(typer.main.get_command)
 
 
 def numscope(*arguments, status=0, stdin=b""):
@@ -19,6 +24,7 @@ def numscope(*arguments, status=0, stdin=b""):
     with (
         mock.patch.object(sys, "argv", ["numscope", *map(str, arguments)]),
         mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin))),
+        mock.patch.object(typer.main, "get_command", _get_command),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

@@ -14,6 +14,7 @@ from numscope.analysis import Filter
 from numscope.formats.roles import ROLES
 from tests.analysis import oracles
 from tests.analysis.oracles import ATTENTION, LINEAR, all_values, decibels, distinct, mx, total
+from tests.marks import thorough
 
 # For float32 tensors, whose fingerprints are rounded. docs/reference/analysis.md states these.
 SQNR_DB, SHARE_POINTS, QUANTILE = 0.1, 0.1, 2**-7
@@ -51,7 +52,9 @@ def assert_errors(row, expected, exact):
         assert getattr(row, f"{name}_pct") == approx(share, abs=1e-9 if exact else SHARE_POINTS)
 
 
-@pytest.mark.parametrize(("run", "exact"), [("bf16", False), ("fp32", False), ("fp32", True)])
+@pytest.mark.parametrize(
+    ("run", "exact"), [("bf16", False), thorough("fp32", False), thorough("fp32", True)]
+)
 def test_per_tensor_recipes_that_capture_did_not_measure(store, raw, run, exact):
     recipes = {"fp8": "e4m3", "fp8_e5m2": "e5m2", "e4m3": "e4m3", "fp8:element=e2m1": "e2m1"}
     result = analysis.overflow(store, run, recipes=list(recipes), exact=exact)
@@ -75,7 +78,7 @@ def test_per_tensor_recipes_that_capture_did_not_measure(store, raw, run, exact)
             )
 
 
-@pytest.mark.parametrize("run", ["bf16", "fp32"])
+@pytest.mark.parametrize("run", ["bf16", thorough("fp32")])
 def test_fp16_on_every_role(store, raw, run):
     rows = analysis.overflow(store, run, recipes="fp16").rows
     assert len(rows) == len(raw(run)) == RECORDED
@@ -198,7 +201,7 @@ def test_the_loss_scale(store, raw, run):
         assert row.overflow_pct == approx(shares[1], abs=1e-9 if run == "bf16" else SHARE_POINTS)
 
 
-@pytest.mark.parametrize("run", ["bf16", "fp32"])
+@pytest.mark.parametrize("run", ["bf16", thorough("fp32")])
 def test_distributions(store, raw, run):
     shares = (0, 0.001, 0.25, 0.5, 0.875, 1)
     where = Filter(roles=sorted({role for _, role in raw(run)}), steps="1-")
@@ -242,7 +245,7 @@ def count_true(flags):
     return int(flags.sum())
 
 
-@pytest.mark.parametrize("run", ["bf16", "fp32"])
+@pytest.mark.parametrize("run", ["bf16", thorough("fp32")])
 def test_drift(store, raw, run):
     rows = analysis.drift(store, run, where=Filter(roles="input,probs,grad_output")).rows
     assert len(rows) == 5
@@ -255,7 +258,7 @@ def test_drift(store, raw, run):
         assert row.largest_jump == row.from_previous[row.largest_jump_step] > 0
 
 
-@pytest.mark.parametrize("run", ["bf16", "fp32"])
+@pytest.mark.parametrize("run", ["bf16", thorough("fp32")])
 def test_outliers(store, raw, run):
     rows = analysis.outliers(store, run, where=Filter(steps=0), factor=3, size=10).rows
     assert len(rows) == 2 * OPERANDS - 1

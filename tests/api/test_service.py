@@ -23,11 +23,13 @@ from numscope.api.app import create_app
 from numscope.errors import InputError
 from numscope.schema import json_text
 from tests.analysis.stores import OPTIONS, step_records, write_run
-from tests.api.clients import served
+from tests.api.clients import client_for, served
+from tests.marks import thorough
 from tests.processes import python, wait_until
 from tests.records import record_of, rows, writer_for
 
 TOKEN = "0123456789abcdef"
+SLOW = "scaling", "delayed-scaling", "drift"
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +68,7 @@ def finished(client, job):
     return pytest.fail("The job does not end.")
 
 
-@pytest.mark.parametrize("name", ANALYSES)
+@pytest.mark.parametrize("name", [thorough(name) if name in SLOW else name for name in ANALYSES])
 def test_python_the_route_and_the_job_agree(client, folder, name):
     entry, options = ANALYSES[name], OPTIONS.get(name, {}) | {"layers": "1"}
     expected = json_text.plain(entry.function(numscope.open(folder), **entry.arguments(options)))
@@ -171,13 +173,13 @@ def test_jobs_report_progress_wait_their_turn_and_stop_when_cancelled(tmp_path, 
 
 def test_an_answer_follows_the_run(tmp_path):
     write_run(tmp_path, [0])
-    with client_of(tmp_path) as client:
-        assert client.get("/api/verdicts").json()["steps"] == [0]
-        write_run(tmp_path, [1])
-        assert client.get("/api/verdicts").json()["steps"] == [0, 1]
-        assert client.get("/api/health").json()["status"] == "ok"
-        (tmp_path / "numscope.json").unlink()
-        assert client.get("/api/health").status_code == 503
+    client = client_for(tmp_path)
+    assert client.get("/api/verdicts").json()["steps"] == [0]
+    write_run(tmp_path, [1])
+    assert client.get("/api/verdicts").json()["steps"] == [0, 1]
+    assert client.get("/api/health").json()["status"] == "ok"
+    (tmp_path / "numscope.json").unlink()
+    assert client.get("/api/health").status_code == 503
 
 
 def test_without_a_token_only_the_names_of_loopback_are_answered(client):
@@ -234,7 +236,7 @@ def test_schemathesis_finds_no_server_error_and_no_answer_off_its_schema(folder,
     assert "Tested: 59" in done.stdout
 
 
-@pytest.mark.parametrize("clients", [10, pytest.param(20, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("clients", [10, thorough(20)])
 def test_many_clients_get_no_error_while_a_run_is_written(tmp_path, clients):
     write_run(tmp_path, range(2))
     paths = ["outliers", "verdicts", "overflow?recipes=hif8", "distribution", "drift", "scaling"]
@@ -273,11 +275,11 @@ def test_many_clients_get_no_error_while_a_run_is_written(tmp_path, clients):
     assert last["steps"] == steps
 
 
-def test_no_route_passes_over_an_option(folder):
-    client = client_of(folder)
+def test_no_route_passes_over_an_option(client):
+    started = [job["id"] for job in client.get("/api/jobs").json()]
     refused = client.post("/api/jobs/overflow?run=other")
     assert refused.status_code == 422
-    assert client.get("/api/jobs").json() == []
+    assert [job["id"] for job in client.get("/api/jobs").json()] == started
     assert "JSON body" in refused.json()["detail"]
     for path in ("run-health", "runs", "jobs", "drift"):
         assert client.get(f"/api/{path}?rnu=other").status_code == 422

@@ -22,17 +22,16 @@ import duckdb
 import pytest
 import torch
 import yaml
-from fastapi.testclient import TestClient
 
 import numscope
 from numscope import capture
-from numscope.api.app import create_app
 from numscope.cli import main
 from numscope.config.cards import load_card
 from numscope.config.plan_file import load_plan
 from numscope.config.settings import load_settings
 from numscope.diagnoses.kinds import KINDS
 from numscope.errors import InputError
+from tests.api.clients import client_for
 from tests.docs import pages, workspace
 from tests.processes import ROOT
 
@@ -158,9 +157,8 @@ def ask_the_api(words):
     """In this process, whatever host the line names."""
     [path] = [found[1] for word in words if (found := re.fullmatch(r"[\w:/.]+?(/api/.*)", word))]
     body = words[words.index("--json") + 1] if "--json" in words else None
-    with TestClient(create_app(numscope.open()), "http://localhost") as client:
-        headers = {"Content-Type": "application/json"}
-        answer = client.request("POST" if body else "GET", path, content=body, headers=headers)
+    client, headers = client_for(None), {"Content-Type": "application/json"}
+    answer = client.request("POST" if body else "GET", path, content=body, headers=headers)
     assert answer.is_success, answer.text
 
 

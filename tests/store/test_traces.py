@@ -19,6 +19,7 @@ from numscope.store.maintenance.verification import verify
 from numscope.store.write import traces
 from tests.command_line import numscope as command
 from tests.records import record_of, writer_for
+from tests.store.marks import S3_IS_THOROUGH
 
 X = torch.arange(64.0).view(4, 16)
 
@@ -34,6 +35,7 @@ def outputs(store, run="t"):
     return [trace.load(each.calls[0].outputs["output"]) for each in trace.ranks[0].passes]
 
 
+@S3_IS_THOROUGH
 def test_a_new_trace_replaces_the_old_and_can_be_verified_and_deleted(place):
     record(place.url, passes=3)
     expected = record(place.url)

@@ -1,6 +1,7 @@
 """The commands that run analyses."""
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -42,6 +43,7 @@ class FigureFormat(enum.StrEnum):
     png = enum.auto()
 
 
+@functools.cache
 def program() -> typer.Typer:
     analyze = typer.Typer(
         help="Run one analysis.\n\nExample: numscope analyze overflow --recipes fp8,mxfp4", **_PLAIN

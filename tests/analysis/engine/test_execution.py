@@ -5,8 +5,6 @@ import functools
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import dask
@@ -23,10 +21,10 @@ from numscope.schema import json_text
 from numscope.store.maintenance.compaction import compact
 from tests import command_line
 from tests.analysis.stores import OPTIONS, write_run
-from tests.processes import ROOT, free_port, python, started, wait_until
+from tests.marks import thorough
+from tests.processes import ROOT, Forked, free_port, python, wait_until
 
 CLUSTER = "numscope.analysis.engine.tasks.cluster"
-QUIET = {"stderr": subprocess.DEVNULL}
 NO_PAGES = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 WITHOUT_NUMSCOPE = [
     "-c",
@@ -48,7 +46,9 @@ def run_counting_tasks(store, name, **options):
     return result, seen[-1]
 
 
-@pytest.mark.parametrize("name", ["overflow", "distribution", "delayed-scaling", "gemm-error"])
+@pytest.mark.parametrize(
+    "name", ["overflow", thorough("distribution"), thorough("delayed-scaling"), "gemm-error"]
+)
 def test_a_growing_run_computes_only_what_is_new(tmp_path, forget, name):
     write_run(tmp_path, range(5))
     store = numscope.open(tmp_path)
@@ -84,6 +84,7 @@ def upgrade():
 if sys.argv[1] == "after import":
     upgrade()
 from numscope.analysis.engine.tasks import cache
+from tests.marks import thorough
 kept = cache.Cache()
 if sys.argv[1] == "before a module loads":
     upgrade()
@@ -127,15 +128,23 @@ def test_a_cache_that_is_damaged_full_or_unwritable_changes_no_answer(
     assert run_counting_tasks(store, "drift") == expected
 
 
+def started(*command):
+    return Forked(*command, *NO_PAGES, cwd=ROOT, server="distributed")
+
+
+@contextlib.contextmanager
+def scheduler_process(*program):
+    with started(*program, "scheduler", "--port", port := free_port()) as scheduler:
+        Client(address := f"tcp://127.0.0.1:{port}", timeout=90, set_as_default=False).close()
+        yield address, scheduler
+
+
 @pytest.fixture(scope="module")
 def cluster():
-    address = f"tcp://127.0.0.1:{free_port()}"
-    program = [sys.executable, "-m", "dask"]
     with contextlib.ExitStack() as stack:
-        port = ["--port", address.rpartition(":")[2]]
-        stack.enter_context(started(*program, "scheduler", *port, *NO_PAGES, **QUIET))
-        worker = [*program, "worker", address, "--nthreads", 1, "--no-nanny", *NO_PAGES]
-        workers = [stack.enter_context(started(*worker, **QUIET)) for _ in range(2)]
+        address, _ = stack.enter_context(scheduler_process("-m", "dask"))
+        worker = ["-m", "dask", "worker", address, "--nthreads", 1, "--no-nanny"]
+        workers = [stack.enter_context(started(*worker)) for _ in range(2)]
         client = stack.enter_context(Client(address, timeout=90, set_as_default=False))
         wait_until(lambda: len(client.nthreads()) == 2)
         yield address, client, workers
@@ -283,15 +292,6 @@ def test_a_worker_killed_midway_changes_nothing(tmp_path, forget, cluster):
     assert len(client.nthreads()) == 1
 
 
-@contextlib.contextmanager
-def scheduler_process(*program):
-    port = free_port()
-    command = [sys.executable, *program, "scheduler", "--port", port, *NO_PAGES]
-    with started(*command, **QUIET) as scheduler:
-        Client(address := f"tcp://127.0.0.1:{port}", timeout=90, set_as_default=False).close()
-        yield address, scheduler
-
-
 @pytest.fixture(scope="module")
 def bare_scheduler():
     """A scheduler with no worker. The last test that uses it kills it."""
@@ -302,12 +302,11 @@ def bare_scheduler():
 def test_a_worker_without_numscope_is_refused_and_stays_up(tmp_path, forget, bare_scheduler):
     write_run(tmp_path, [0])
     address, _ = bare_scheduler
-    command = [sys.executable, *WITHOUT_NUMSCOPE, "worker", address, "--no-nanny", *NO_PAGES]
-    with started(*command, **QUIET) as worker:
+    with started(*WITHOUT_NUMSCOPE, "worker", address, "--no-nanny") as worker:
         arguments = "--store", tmp_path, "--scheduler", address
         _, err = command_line.numscope("check", *arguments, status=2)
         assert "A worker has another version of numscope, or none" in err
-        assert worker.poll() is None
+        assert worker.exitcode is None
 
 
 def failing_midway(folder, address, harm, words):
@@ -324,7 +323,7 @@ def test_a_scheduler_that_freezes_is_an_error_that_says_so(
     address, scheduler = bare_scheduler
 
     def freeze():
-        scheduler.send_signal(signal.SIGSTOP)
+        scheduler.terminate(signal.SIGSTOP)
         monkeypatch.setattr(f"{CLUSTER}.STALL_SECONDS", 0.5)
 
     monkeypatch.setattr(f"{CLUSTER}.CONNECT_SECONDS", 2)
@@ -334,7 +333,7 @@ def test_a_scheduler_that_freezes_is_an_error_that_says_so(
         with pytest.raises(ClusterError, match="No Dask scheduler answers"):
             connected(address).__enter__()
     finally:
-        scheduler.send_signal(signal.SIGCONT)
+        scheduler.terminate(signal.SIGCONT)
 
 
 def test_a_scheduler_killed_midway_is_an_error_that_says_so(

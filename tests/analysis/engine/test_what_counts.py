@@ -17,6 +17,7 @@ from numscope.analysis.precision import gemm_error
 from numscope.errors import InputError, NotFoundError, StoreError
 from numscope.store.maintenance.removal import prune_raw
 from tests.capture.loops import mlp, tiny, tokens, train, train_mlp
+from tests.marks import thorough
 from tests.records import record_of, rows, writer_for
 
 
@@ -177,7 +178,7 @@ def figures(result):
     return [(*(getattr(r, name) for name in names), round(r.sqnr_db, 8)) for r in result.rows]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+@pytest.mark.parametrize("architecture", ["llama", thorough("mixtral")])
 def test_later_answers_equal_those_of_capture(tmp_path, architecture):
     own = numscope.define_recipe("mine", exponent_bits=3, mantissa_bits=2, block=8)
     recipes = [

@@ -5,12 +5,11 @@ import math
 
 import pytest
 import torch
-from fastapi.testclient import TestClient
 
 import numscope
 from numscope import analysis, capture
-from numscope.api.app import create_app
 from tests import command_line
+from tests.api.clients import client_for
 from tests.simulation.optimizer.loops import Given, draw, train
 
 SHAPE, STEPS, ASKED = (64, 64), 120, {"exp_avg": "8bit", "weights": "bf16"}
@@ -129,8 +128,7 @@ def test_python_the_command_and_the_route_give_one_answer(folder, exact):
     assert result.summary in text
     assert rows["weights: bf16"].reason in text
     printed = json.loads(command_line.numscope(*command, "--json")[0])
-    with TestClient(create_app(numscope.open(folder)), "http://localhost") as client:
-        assert client.get("/api/optimizer?run=0.95").json()["rows"] == printed["rows"]
+    assert client_for(folder).get("/api/optimizer?run=0.95").json()["rows"] == printed["rows"]
     assert [row["gain"] for row in printed["rows"]] == [row.gain for row in result.rows]
     assert "layers=1 was not applied" in judged(folder, 0.95, layers=1)[0].notes[0]
 

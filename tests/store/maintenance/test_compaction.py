@@ -9,6 +9,7 @@ from numscope.store.maintenance.compaction import compact, compacting
 from tests.processes import wait_until
 from tests.records import rows, writer_for
 from tests.store.maintenance.stores import store_with, write_steps
+from tests.store.marks import S3_IS_THOROUGH
 
 on_disk = pytest.mark.parametrize("place", ["disk"], indirect=True)
 
@@ -19,6 +20,7 @@ def everything(store):
     return store.sql(f"select {', '.join(lists)}").to_pylist()
 
 
+@S3_IS_THOROUGH
 def test_packs_change_no_answer_and_are_what_queries_read(place):
     store = store_with(place, 2)
     before = everything(store)

@@ -10,8 +10,10 @@ from numscope.store.maintenance.compaction import compact
 from numscope.store.maintenance.verification import verify
 from tests.records import rows, writer_for
 from tests.store.maintenance.stores import store_with
+from tests.store.marks import S3_IS_THOROUGH
 
 
+@S3_IS_THOROUGH
 def test_pruning_frees_old_raw_tensors_and_keeps_the_rest(place):
     store = store_with(place, 2)
     compact(store)
@@ -29,6 +31,7 @@ def test_pruning_frees_old_raw_tensors_and_keeps_the_rest(place):
     assert verify(store)[0].faults == ()
 
 
+@S3_IS_THOROUGH
 def test_only_old_leftovers_are_removed(place, monkeypatch):
     store = store_with(place, 1)
     store.files.create("runs/run/raw/000001000000000-uint16/c.0", b"12345")

@@ -18,12 +18,9 @@ from numscope.store.sql.snapshot import take_snapshot
 from numscope.store.write.writer import RunWriter
 from tests.kernels.engines import heavy_tailed
 from tests.records import record_of, rows, writer_for
+from tests.store.marks import S3_IS_THOROUGH
 
 HARMS = ["delete", "flip", "truncate"]
-# Each takes seconds on moto's server. Damaged parts are always tested there.
-S3_IS_THOROUGH = pytest.mark.parametrize(
-    "place", ["disk", pytest.param("s3", marks=pytest.mark.thorough)], indirect=True
-)
 
 
 def two_runs(place):
@@ -40,6 +37,7 @@ def faults(store, **options):
 
 
 @pytest.mark.parametrize("harm", HARMS)
+@S3_IS_THOROUGH
 def test_a_damaged_part_is_named_and_blocks_no_other_run(place, harm):
     store = two_runs(place)
     assert rows(store, "select count(*) from tensors") == [(4,)]
@@ -103,6 +101,7 @@ def test_a_damaged_array_is_named_and_never_read_as_zeros(place, file, harm):
 
 
 @pytest.mark.parametrize("harm", ["delete", "truncate"])
+@S3_IS_THOROUGH
 def test_a_damaged_description_hides_no_other_run(place, harm):
     store = two_runs(place)
     place.harm(place.glob("runs/bad*/run.json")[0], harm)

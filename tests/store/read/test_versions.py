@@ -4,17 +4,16 @@ import math
 
 import pytest
 import torch
-from fastapi.testclient import TestClient
 
 import numscope
 from numscope import analysis
-from numscope.api.app import create_app
 from numscope.schema.records import Event, Scalar
 from numscope.store import layout, parts
 from numscope.store.maintenance.compaction import compact
 from numscope.store.maintenance.removal import delete_run, prune_raw
 from numscope.store.processes import Details, Process, Registration
 from numscope.store.read.store import open_run
+from tests.api.clients import client_for
 from tests.records import record_of, writer_for
 
 
@@ -73,12 +72,12 @@ def test_the_api_follows_a_resume_that_captures_nothing(tmp_path):
     for step, value in ((10, 1.0), (20, math.nan)):
         writer.write([record_of(torch.full((4, 4), value), ["fp8"], step=step)])
     store = numscope.open(tmp_path)
-    with TestClient(create_app(store), "http://localhost") as client:
-        before = client.get("/api/verdicts?sqnr_db=12").json()
-        assert [row["verdict"] for row in before["verdicts"]] == ["unsafe"]
-        writer.write([Event(1, 15, 0, 0.0, "resume", "Resumed.")])
-        writer.write([Scalar(1, step, 0, "loss", 2.0) for step in range(15, 30)])
-        after = client.get("/api/verdicts?sqnr_db=12").json()
+    client = client_for(tmp_path)
+    before = client.get("/api/verdicts?sqnr_db=12").json()
+    assert [row["verdict"] for row in before["verdicts"]] == ["unsafe"]
+    writer.write([Event(1, 15, 0, 0.0, "resume", "Resumed.")])
+    writer.write([Scalar(1, step, 0, "loss", 2.0) for step in range(15, 30)])
+    after = client.get("/api/verdicts?sqnr_db=12").json()
     [direct] = analysis.verdicts(store, thresholds=analysis.Thresholds(sqnr_db=12)).verdicts
     assert after["steps"] == [10]
     assert [row["verdict"] for row in after["verdicts"]] == [direct.verdict]

@@ -17,6 +17,7 @@ from numscope.store.maintenance.verification import verify
 from numscope.store.read.store import open_run
 from tests.processes import ROOT
 from tests.records import rows, writer_for
+from tests.store.marks import S3_IS_THOROUGH
 from tests.store.write.writing_process import BATCH, words_of
 
 WRITER = [sys.executable, "-m", "tests.store.write.writing_process"]
@@ -44,6 +45,7 @@ def whole_flushes(store):
     return set(counts)
 
 
+@S3_IS_THOROUGH
 def test_a_reader_sees_whole_flushes_while_writers_and_compactors_work(place, monkeypatch):
     monkeypatch.setattr(compaction, "BACKGROUND_MIN_PARTS", 2)
     # Packs are removed from under the reader, as they would be under a very slow query.
@@ -70,6 +72,7 @@ def test_a_reader_sees_whole_flushes_while_writers_and_compactors_work(place, mo
     assert rows(store, "select count(*) from scalars") == [(ranks * steps,)]
 
 
+@S3_IS_THOROUGH
 def test_kills_at_random_moments_lose_nothing_that_was_flushed(place):
     moments, flushed = random.Random(0), set()
     for rank in range(KILLS):
@@ -102,6 +105,7 @@ def test_a_full_disk_loses_nothing_and_writing_goes_on(tmp_path):
     assert verify(store)[0].leftover_bytes == 0
 
 
+@S3_IS_THOROUGH
 def test_a_write_at_exit_lands_and_loads_no_heavy_library(place):
     done = subprocess.run([*WRITER, "at_exit", place.url], capture_output=True, text=True, cwd=ROOT)
     assert done.stdout == "\n"

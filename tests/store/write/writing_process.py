@@ -16,6 +16,7 @@ import numpy as np
 from numscope.errors import StoreError
 from numscope.schema.fingerprint import Encoding, Fingerprint
 from numscope.schema.records import Run, Scalar, Site, Summary, TensorRecord
+from numscope.store.without_pandas import do_without_pandas
 from numscope.store.write.writer import RunWriter
 
 BATCH = 3
@@ -80,4 +81,7 @@ def full_disk(disk, copy):
 
 
 if __name__ == "__main__":
+    # It only takes time, except at exit, where importing it fails.
+    if sys.argv[1] != "at_exit":
+        do_without_pandas()
     {"steps": steps, "at_exit": at_exit, "full_disk": full_disk}[sys.argv[1]](*sys.argv[2:])
