@@ -22,13 +22,16 @@ def listen(port: int, host: str = HOST) -> socket.socket:
     """Open the server's socket. Port 0 takes any that is free."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:
         reason = os.strerror(error.errno) if getattr(error, "errno", 0) > 0 else error  # type: ignore[union-attr, arg-type]
         raise InputError(
             f"Cannot listen on {host[:200]} port {port}: {reason}. Choose another with --port or "
             "--host."
         ) from None
+    # asyncio sets this only on sockets of its own. Without it, each body waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def serve(

@@ -1,6 +1,7 @@
 """The real server."""
 
 import math
+import socket
 
 import httpx
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import numscope
 from numscope import capture
+from numscope.api import server
 from tests import command_line
 from tests.capture.loops import mlp, tiny, train, train_mlp
 from tests.processes import serving
@@ -68,3 +70,12 @@ def test_plotly_is_compressed_and_cached(client):
     assert plain.content == first.content
     again = client.get("plotly.min.js", headers={"If-None-Match": first.headers["etag"]})
     assert again.status_code == 304
+
+
+def test_a_connection_holds_back_no_small_answer():
+    with (
+        server.listen(0) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
