@@ -2,7 +2,6 @@ import atexit
 import gc
 import importlib
 import os
-import re
 import shutil
 import tempfile
 from contextlib import nullcontext
@@ -43,21 +42,6 @@ LONGEST = (
     *("test_deployment", "test_frameworks", "test_pretrained", "test_commands", "test_service"),
     *("test_browser", "test_execution", "test_loop_matrix", "test_real_model.py"),
 )
-# Cases of shared parameters that are `thorough`, because the test's other cases cover the same.
-SLOW_CASES = re.compile(
-    "|".join(
-        [
-            r"test_later_answers_equal_those_of_capture\[mixtral",
-            r"test_a_growing_run_computes_only_what_is_new\[(distribution|delayed)",
-            r"test_real_model.py::test_(fp16|distributions|outliers|drift)\w*\[fp32",
-            r"test_per_tensor_recipes_that_capture_did_not_measure\[fp32",
-            r"test_python_the_route_and_the_job_agree\[(scaling|delayed-scaling|drift)",
-            r"test_(kills_at|a_reader_sees|pruning_frees|a_damaged_description)\w+\[s3",
-            r"test_(a_damaged_part_is_named|packs_change_no|only_old_leftovers)\w+\[s3",
-            r"test_(a_write_at_exit|a_new_trace_replaces)\w+\[s3",
-        ]
-    )
-)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -79,9 +63,5 @@ def old_objects_are_frozen():
     gc.freeze()
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if SLOW_CASES.search(item.nodeid):
-            item.add_marker(pytest.mark.thorough)
     items.sort(key=lambda item: not item.path.name.startswith(LONGEST))
