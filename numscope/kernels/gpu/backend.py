@@ -172,7 +172,7 @@ class TritonBackend:
             counted = self._count(batch, tables, routes.rotation)
             self._summarize(batch, entries, moments, routes.on_entries, extents, errors, counted)
             for tasks in routes.on_tiles:
-                self._measure(batch, tasks, extents, moments, errors, arrivals)
+                self._apply(batch, tasks, extents, moments, errors, arrivals=arrivals)
         found = []
         for index, matrix in enumerate(matrices):
             own, turned = moments[index].unbind()
@@ -198,7 +198,7 @@ class TritonBackend:
             self._summarize(batch, stats.entries, extent, routes.on_entries, extents, errors)
         for tasks in routes.on_tiles:
             with _zeros(batch) as (_, arrivals):
-                self._measure(batch, tasks, extents, extent, errors, arrivals, seed)
+                self._apply(batch, tasks, extents, extent, errors, seed, arrivals)
         for task in routes.alone:
             errors[0, task.place] = self._errors_alone(matrix, casts[task.place], extent)
         return errors[0]
@@ -211,12 +211,12 @@ class TritonBackend:
         result = matrix.new_empty((len(casts), *matrix.shape), dtype=torch.float32)
         stable, seed = _without_seed(casts)
         if tasks := tuple(Task(cast, i) for i, cast in enumerate(stable) if _shares_table(cast)):
-            self._round(_Batch([matrix]), tasks, (extent, 0), extent, result, seed)
+            self._apply(_Batch([matrix]), tasks, (extent, 0), extent, result, seed)
         for place, cast in enumerate(casts):
             if cast.scales_lines:
                 own, maxima = (Task(cast.unseeded, place),), self._line_maxima(matrix, cast)
                 seed = _signed(cast.noise_start)
-                self._round(_Batch([matrix]), own, (maxima, 0), maxima, result, seed)
+                self._apply(_Batch([matrix]), own, (maxima, 0), maxima, result, seed)
             elif not fits_table(cast):
                 self._sweep(matrix, cast, extent, result[place], measure=False)
         return result
@@ -235,7 +235,7 @@ class TritonBackend:
                 )
                 self._summarize(batch, entries, moments, (), (extents, 0), unused, counted)
         if tasks:
-            self._round(batch, tasks, (extents, extents.stride(0)), moments, result, 0)
+            self._apply(batch, tasks, (extents, extents.stride(0)), moments, result)
         # To rotate back within the kernel would make it spill twice the registers.
         for values in (result[:, place] for place in rotated):
             rows = values.contiguous().flatten(0, 1)
@@ -349,48 +349,27 @@ class TritonBackend:
             CHUNK=min(4 * self.chunk, PATTERNS), num_warps=32,
         )  # fmt: skip
 
-    def _measure(
-        self,
-        batch: _Batch,
-        tasks: tuple[Task, ...],
-        extents: tuple[Tensor, int],
-        moments: Tensor,
-        errors: Tensor,
-        arrivals: Tensor,
-        seed: int = 0,
-    ) -> None:
-        grid = batch.grid(self.multiprocessors, _TILE)
-        partials = batch.empty(grid[0], totals.ERROR_SLOTS, tiles.MAX_CASTS.value)
-        self.launch(
-            tiles.apply_casts, grid, *batch.place, batch.dtype,
-            cast_table(tasks, errors.device), len(tasks), seed, *extents, moments,
-            errors, errors.stride(0), partials, arrivals,
-            MEASURE=True, **self._tile_options(batch, tasks),
-        )  # fmt: skip
-
-    def _round(
+    def _apply(
         self,
         batch: _Batch,
         tasks: tuple[Task, ...],
         extents: tuple[Tensor, int],
         moments: Tensor,
         result: Tensor,
-        seed: int,
+        seed: int = 0,
+        arrivals: Tensor | None = None,
     ) -> None:
+        """Write the rounded values to `result`, or with `arrivals` the totals of their errors."""
+        grid, measures = batch.grid(self.multiprocessors, _TILE), arrivals is not None
+        shape = grid[0], totals.ERROR_SLOTS, tiles.MAX_CASTS.value
         self.launch(
-            tiles.apply_casts, batch.grid(self.multiprocessors, _TILE), *batch.place, batch.dtype,
+            tiles.apply_casts, grid, *batch.place, batch.dtype,
             cast_table(tasks, result.device), len(tasks), seed, *extents, moments,
-            result, result.shape[-3], None, None,
-            MEASURE=False, **self._tile_options(batch, tasks),
+            result, result.stride(0) if measures else result.shape[-3],
+            batch.empty(*shape) if measures else None, arrivals,
+            MEASURE=measures, ALIGNED=batch.aligned, PART=self.part,
+            LINES=any(task.cast.follows_lines for task in tasks), num_warps=tiles.WARPS.value,
         )  # fmt: skip
-
-    def _tile_options(self, batch: _Batch, tasks: tuple[Task, ...]) -> dict[str, int]:
-        return {
-            "ALIGNED": batch.aligned,
-            "PART": self.part,
-            "LINES": any(task.cast.follows_lines for task in tasks),
-            "num_warps": tiles.WARPS.value,
-        }
 
     def _line_maxima(self, matrix: Tensor, cast: Cast) -> Tensor:
         rows, cols = matrix.shape
@@ -408,7 +387,7 @@ class TritonBackend:
             errors, seed = batch.empty(1, totals.ERROR_SLOTS), _signed(cast.noise_start)
             with _zeros(batch) as (_, arrivals):
                 own = (Task(cast.unseeded, 0),)
-                self._measure(batch, own, (maxima, 0), maxima, errors, arrivals, seed)
+                self._apply(batch, own, (maxima, 0), maxima, errors, seed, arrivals)
             return errors[0, 0]
         rows = matrix.new_empty((4 * self.multiprocessors, totals.ERROR_SLOTS), dtype=torch.float64)
         programs = self._sweep(matrix, cast, extent, rows, measure=True)

@@ -1,7 +1,9 @@
 """Casts as run-time data, so that one build of a kernel serves every recipe."""
 
 import functools
-from typing import NamedTuple
+from collections import namedtuple
+from dataclasses import fields
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,44 +18,12 @@ from numscope.kernels.gpu.values import from_bits
 _BLOCKS = (16, 32, 64, 128)
 
 
-class CastRow(NamedTuple):
-    """The fields of a `Cast` whose blocks run along rows, and what comes before and after it."""
-
-    max_value: float
-    min_value: float
-    min_normal: float
-    target: float
-    huge_scale: float
-    prescale: float
-    outer_target: float
-    formula: int
-    tile_rows: int
-    tile_cols: int
-    mantissa_bits: int
-    min_exponent: int
-    taper1: int
-    taper2: int
-    taper3: int
-    signed_zero: int
-    rounding: int
-    pow2: int
-    skips_nan: int
-    target_exponent: int
-    bump_at: int
-    scales_lines: int
-    search: int
-    noise_start: int
-    noise_row: int
-    noise_col: int
-    # Whether it takes the transpose of the matrix, and the Hadamard transform of that.
-    transposed: int
-    rotated: int
-    # Its row in the result.
-    place: int
-
-
-FIELDS = tl.constexpr(len(CastRow._fields))
-_FLOATS = tl.constexpr(CastRow._fields.index("formula"))
+_FLOAT_NAMES = [field.name for field in fields(Cast) if field.type is float]
+_NAMES = _FLOAT_NAMES + [field.name for field in fields(Cast) if field.type is not float]
+# The fields of a `Cast` whose blocks run along rows. Then whether it takes the transpose of the
+# matrix, and the Hadamard transform of that; and last, its row in the result.
+CastRow: Any = namedtuple("CastRow", [*_NAMES, "transposed", "rotated", "place"])  # type: ignore[misc]
+FIELDS, _FLOATS = tl.constexpr(len(CastRow._fields)), tl.constexpr(len(_FLOAT_NAMES))
 
 
 class Task(NamedTuple):
@@ -89,7 +59,7 @@ def cast_table(tasks: tuple[Task, ...], device: torch.device) -> torch.Tensor:
     ordered = sorted(tasks, key=lambda task: (task.rotation is not None, task.transposed == last))
     for row, task in zip(words, ordered, strict=False):
         cast = task.cast.transposed if task.transposed else task.cast
-        values = [getattr(cast, name) for name in CastRow._fields[:-3]]
+        values = [getattr(cast, name) for name in _NAMES]
         values += [task.transposed, task.rotation is not None, task.place]
         floats = torch.tensor(values[: _FLOATS.value], dtype=torch.float32, device="cpu")
         row[: len(floats)] = floats.numpy().view(np.uint32)
@@ -98,7 +68,7 @@ def cast_table(tasks: tuple[Task, ...], device: torch.device) -> torch.Tensor:
 
 
 @triton.jit
-def load_cast(table: tl.tensor, index: tl.tensor) -> CastRow:
+def load_cast(table: tl.tensor, index: tl.tensor) -> tl.tuple:
     values: tl.tuple = ()
     row = table + index * FIELDS
     for field in tl.static_range(_FLOATS):
