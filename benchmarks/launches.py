@@ -64,24 +64,24 @@ def operand() -> None:
             report(f"GPU reads, {what}", traffic.reads, "", at_most=2)
 
 
-def sampling_traffic(names: Sequence[str], dtype: torch.dtype = torch.bfloat16) -> Traffic:
+def sampling_traffic(names: Sequence[str], warm: bool = False) -> Traffic:
     """Count what it takes to sample a layer, which is all that its scores read of its operands."""
     from tests.kernels.engines import engine_named
 
     shapes = (96, 80), (112, 80), (96, 112)
-    operands = {role: torch.randn(own).to(dtype) for role, own in zip(ROLES, shapes, strict=True)}
+    operands = {role: torch.randn(own).bfloat16() for role, own in zip(ROLES, shapes, strict=True)}
     recipes = Recipes([*map(parse_scheme, names)], list(Gemm), True)
     traffic = Traffic(engine_named("triton").backend, *operands.values())
     with as_on_a_gpu(traffic.backend):
         # The first layer of a step also makes the random numbers that the others share.
-        for counting in (contextlib.nullcontext(), traffic):
+        for counting in (*warm * [contextlib.nullcontext()], traffic):
             with counting:
                 LayerSampler(operands, 0, False, True).sample(recipes, lambda *_: WarmHistory())
     return traffic
 
 
 def reads() -> None:
-    traffic = sampling_traffic(DEFAULT_RECIPES)
+    traffic = sampling_traffic(DEFAULT_RECIPES, warm=True)
     launches = traffic.launches + traffic.torch_ops
     report("GPU launches that sample a layer", launches.total(), "", detail=str(dict(launches)))
     for role, count in zip(ROLES, traffic.reads_of_each, strict=True):

@@ -22,6 +22,7 @@ ENCODINGS = {
 }
 # float32 holds these dtypes only in part.
 _WIDE = {torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64}
+Matrices = Sequence[Tensor]
 
 # A tensor. From the CPU's `reduce` it may be a NumPy array, which takes far less time to make.
 Values = Any
@@ -110,12 +111,7 @@ class Backend(Protocol):
         """Rotate runs of `size` along `axis` into bfloat16, or back into float32."""
 
     def draw(
-        self,
-        sizes: Tensor,
-        luck: Tensor,
-        count: int,
-        factors: Tensor | None = None,
-        matrices: Sequence[Tensor] = (),
+        self, sizes: Tensor, luck: Tensor, count: int, factors: Tensor | None, matrices: Matrices
     ) -> tuple[Tensor, ...]:
         """Choose the `count` lines whose share of `sizes`, divided by their `luck`, is highest.
 

@@ -12,6 +12,7 @@ from numscope.display import progress
 from numscope.kernels.backend import (
     Backend,
     LineSums,
+    Matrices,
     Reduced,
     TensorStats,
     Work,
@@ -87,12 +88,7 @@ class SelfChecking:
         return self._run([stack[0]], probes, lambda b: b.quantize_stack(stack, casts, extents))
 
     def draw(
-        self,
-        sizes: Tensor,
-        luck: Tensor,
-        count: int,
-        factors: Tensor | None = None,
-        matrices: Sequence[Tensor] = (),
+        self, sizes: Tensor, luck: Tensor, count: int, factors: Tensor | None, matrices: Matrices
     ) -> tuple[Tensor, ...]:
         def probe(backend: Backend, x: Tensor) -> list[Tensor]:
             own = x[6:20].flatten().abs()

@@ -45,7 +45,7 @@ for dtype in (torch.bfloat16, torch.float32, torch.float16):
     rotated = lower(parse_recipe("nvfp4:hadamard=true"), -1, ENCODINGS[dtype])
     extents = torch.empty(3, MOMENT_SLOTS, dtype=torch.float64)
     backend.quantize_stack(torch.empty(3, 64, 512, dtype=dtype), (rotated,), extents)
-    backend.draw(torch.empty(4096), torch.empty(4096), 64)
+    backend.draw(torch.empty(4096), torch.empty(4096), 64, None, ())
     x = torch.empty(256, 512, dtype=dtype)
     backend.draw(torch.empty(256), torch.empty(256), 64, torch.empty(256), (x, x[:, 1:257].mT))
     backend.sum_lines(x.mT, x[:0], 0, None, 0)

@@ -128,7 +128,7 @@ def test_a_draw_takes_one_launch_and_the_lines_of_the_reference(total, count, sp
     with Traffic(engine.backend) as traffic:
         lines, weights, *taken = traffic.backend.draw(*given, there)
     assert traffic.launches + traffic.torch_ops == {"draw": 1}
-    wanted = REFERENCE.backend.draw(sizes * luck.flip(0), luck, count)
+    wanted = REFERENCE.backend.draw(sizes * luck.flip(0), luck, count, None, ())
     assert torch.equal(lines.cpu(), wanted[0])
     assert all(torch.equal(got.cpu(), x[wanted[0]]) for got, x in zip(taken, matrices, strict=True))
     torch.testing.assert_close(weights.cpu(), wanted[1], rtol=1e-5, atol=0)
@@ -179,7 +179,7 @@ def test_that_read_gives_the_finite_extremes_and_spoils_only_a_nans_own_lines(sp
 def test_a_draw_among_ties_takes_each_line_once():
     engine = engine_named("triton")
     sizes = torch.ones(100, device=engine.device)
-    lines, _ = engine.backend.draw(sizes.index_fill(0, sizes[0].long() * 90, 2), sizes, 4)
+    lines, _ = engine.backend.draw(sizes.index_fill(0, sizes[0].long() * 90, 2), sizes, 4, None, ())
     assert lines.tolist() == [90, 0, 1, 2]
 
 

@@ -50,8 +50,10 @@ def sample(engine):
     stack, extents = x[None], REFERENCE.backend.read_stats(x).moments[None]
     got = engine.backend.quantize_stack(stack.to(engine.device), casts, extents.to(engine.device))
     assert_same_bits(got.cpu(), REFERENCE.backend.quantize_stack(stack, casts, extents))
-    got = engine.backend.draw(x[0].abs().to(engine.device), luck.to(engine.device), 8)
-    torch.testing.assert_close(got, REFERENCE.backend.draw(x[0].abs(), luck, 8), check_device=False)
+    got = engine.backend.draw(x[0].abs().to(engine.device), luck.to(engine.device), 8, None, ())
+    torch.testing.assert_close(
+        got, REFERENCE.backend.draw(x[0].abs(), luck, 8, None, ()), check_device=False
+    )
     got = engine.backend.sum_lines(x.to(engine.device), x.mT[:0].to(engine.device), 1, None, 0)
     torch.testing.assert_close(got.energies.cpu(), x.square().sum(1), rtol=1e-5, atol=0)
 

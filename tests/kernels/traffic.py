@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 # These allocate, or make a tensor on the host.
 _NO_KERNEL = ("empty", "new_empty", "empty_like", "lift_fresh", "detach", "_unsafe_view")
-# These read only the lines of a sample.
-_SAMPLING = ("index_select", "draw")
+# These read only the lines of a sample, or nothing.
+_NO_WHOLE_READ = ("index_select", "draw", "new_zeros")
 
 
 def _is_kernel(op):
@@ -65,7 +65,7 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if _is_kernel(op):
             self.torch_ops[name := op.overloadpacket.__name__] += 1
-            for x in filter(torch.is_tensor, () if name in _SAMPLING else args):
+            for x in filter(torch.is_tensor, () if name in _NO_WHOLE_READ else args):
                 self._note(np.array(x.data_ptr()), x.nbytes)
         return op(*args, **(kwargs or {}))
 
@@ -80,7 +80,7 @@ class Traffic(TorchDispatchMode):
             self._launch(kernel, *args, **constants)
 
     def _counting_loads(self, name):
-        if not self._operands or name in _SAMPLING:
+        if not self._operands or name in _NO_WHOLE_READ:
             return contextlib.nullcontext()
         from triton.runtime.interpreter import InterpreterBuilder
 

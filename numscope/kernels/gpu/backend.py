@@ -15,6 +15,7 @@ from numscope.formats import parse_recipe
 from numscope.kernels import totals
 from numscope.kernels.backend import (
     LineSums,
+    Matrices,
     Reduced,
     TensorStats,
     Work,
@@ -157,7 +158,7 @@ class TritonBackend:
                 builder.reduce([x], Work(rotated=((cast, 0),)), None)
                 builder.quantize(x, cast, builder.read_stats(x).moments)
                 builder.hadamard(x, -1, inverse=dtype == torch.float32, size=16)
-            builder.draw(x[0], x[1], 8)
+            builder.draw(x[0], x[1], 8, None, ())
             builder.sum_lines(x, x, 1, None, 0)
 
     def reduce(
@@ -245,12 +246,7 @@ class TritonBackend:
         return result
 
     def draw(
-        self,
-        sizes: Tensor,
-        luck: Tensor,
-        count: int,
-        factors: Tensor | None = None,
-        matrices: Sequence[Tensor] = (),
+        self, sizes: Tensor, luck: Tensor, count: int, factors: Tensor | None, matrices: Matrices
     ) -> tuple[Tensor, ...]:
         total, has_words = len(sizes), all(x.element_size() > 1 for x in matrices)
         if total > priorities.MAX_TOTAL or count > priorities.MAX_COUNT.value or not has_words:

@@ -1,12 +1,12 @@
 """Priority sampling of a matrix's lines, and sums of them that copy no more than a piece."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from numscope.kernels.backend import LineSums
+from numscope.kernels.backend import LineSums, Matrices
 
 # A small line may still have a large error, so this much more chance is spread evenly.
 EVEN_CHANCE = 0.1
@@ -16,11 +16,7 @@ CPU_PIECE, GPU_PIECE, PIECES = 2**18, 2**24, 32
 
 
 def draw(
-    sizes: Tensor,
-    luck: Tensor,
-    count: int,
-    factors: Tensor | None = None,
-    matrices: Sequence[Tensor] = (),
+    sizes: Tensor, luck: Tensor, count: int, factors: Tensor | None, matrices: Matrices
 ) -> tuple[Tensor, ...]:
     """See `Backend.draw`."""
     sizes = sizes if factors is None else sizes * factors
