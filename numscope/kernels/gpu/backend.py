@@ -15,7 +15,6 @@ from numscope.formats import parse_recipe
 from numscope.kernels import totals
 from numscope.kernels.backend import (
     LineSums,
-    Matrices,
     Reduced,
     TensorStats,
     Work,
@@ -246,7 +245,12 @@ class TritonBackend:
         return result
 
     def draw(
-        self, sizes: Tensor, luck: Tensor, count: int, factors: Tensor | None, matrices: Matrices
+        self,
+        sizes: Tensor,
+        luck: Tensor,
+        count: int,
+        factors: Tensor | None,
+        matrices: Sequence[Tensor],
     ) -> tuple[Tensor, ...]:
         total, has_words = len(sizes), all(x.element_size() > 1 for x in matrices)
         if total > priorities.MAX_TOTAL or count > priorities.MAX_COUNT.value or not has_words:
