@@ -1,4 +1,7 @@
-"""How good plans are, against rules of thumb: python -m benchmarks.plans [MODEL] ..."""
+"""How good plans are, against rules of thumb: python -m benchmarks.plans [bound] [MODEL] ...
+
+`bound` also measures each layer's own KL, which takes minutes, and plans from that.
+"""
 
 import random
 import sys
@@ -12,7 +15,7 @@ import numscope
 from benchmarks.scores import Measured
 from benchmarks.timing import report
 from numscope import analysis, capture
-from numscope.analysis.planning import baselines, files
+from numscope.analysis.planning import baselines, files, solver
 from numscope.analysis.precision.scores.gemms import GEMMS, read_scores
 from numscope.simulation.validation import kl_between
 from numscope.store.read.store import open_run
@@ -20,16 +23,20 @@ from numscope.store.read.store import open_run
 HIGH, LOW, SHARE = "mxfp8", "mxfp4", 0.5
 TARGETS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.33, "distilbert/distilgpt2": 1.0}
 METHODS = {"default": False, "probe": True}
-RULE = "first and last"
+RULE, BEST = "first and last", "measured"
 PLAIN, RESCUES = "nvfp4", ["nvfp4:search=4over6", "nvfp4:hadamard=true"]
+
+
+def planned_gemms(store, gemms):
+    scored = read_scores(open_run(store, "default"))[0]
+    return [gemm for gemm in scored if gemm.key.gemm in gemms and gemm.key.module != "lm_head"]
 
 
 def rivals(store, gemms):
     """A plan from each run, and the rules, each with half of the FLOPs low."""
     options = {"recipes": [HIGH, LOW], "low_share": SHARE, "gemms": gemms, "exclude": ["lm_head"]}
     plans = {method: analysis.plan(store, method, **options).plan for method in METHODS}
-    scored = read_scores(open_run(store, "default"))[0]
-    scored = [gemm for gemm in scored if gemm.key.gemm in gemms and gemm.key.module != "lm_head"]
+    scored = planned_gemms(store, gemms)
     orders = {
         "by SQNR": sorted(scored, key=lambda gemm: gemm.error_ratios[LOW]),
         "at random": random.Random(0).sample(scored, len(scored)),
@@ -41,7 +48,7 @@ def rivals(store, gemms):
 
 def compare(what: str, name: str, found: dict[str, float]) -> None:
     detail = ", ".join(f"{plan} {value:.3f}" for plan, value in found.items())
-    for method in METHODS:
+    for method in (own for own in found if own in (*METHODS, BEST)):
         ratio, label = found[method] / found[RULE], name.rpartition("/")[2]
         report(f"{what}, {method} / rule, {label}", ratio, at_most=TARGETS.get(name), detail=detail)
 
@@ -62,7 +69,40 @@ def compare_rescues(store, measured: Measured, name: str) -> None:
         report(label, after / before, at_most=most, detail=detail)
 
 
-def pretrained(name: str, folder: str) -> None:
+def own_kls(model, unseen: torch.Tensor, scored) -> list[float]:
+    """Measure the KL of lowering each GEMM alone, as half the variance of the logits' change."""
+    body, found = model.base_model, []
+    blocks = next(own for own in body.children() if isinstance(own, torch.nn.ModuleList))
+    *states, exact = body(unseen, output_hidden_states=True).hidden_states
+    # The rows of 32 labels, drawn from each token's prediction, stand for the whole head.
+    chances = model.lm_head(exact.flatten(0, 1)).softmax(-1)
+    labels = torch.multinomial(chances, 32, True, generator=torch.Generator().manual_seed(0))
+    rows = model.lm_head.weight[labels]
+    for gemm in scored:
+        # The GEMMs come in order, and the blocks before one need not run again.
+        for block in blocks[: gemm.layer]:
+            block.forward = lambda *_, state=states[gemm.layer], **__: state
+        with numscope.simulate(model, files.plan_values({gemm.key: LOW})):
+            change = body(unseen, use_cache=False).last_hidden_state - exact
+        found.append((rows @ change.flatten(0, 1)[..., None]).var(1).mean().item() / 2)
+    for block in blocks:
+        vars(block).pop("forward", None)
+    return found
+
+
+def bounds(model, unseen: torch.Tensor, scored):
+    """The plan made from each GEMM's KL on the very tokens that judge it, and one with none low."""
+    kls = own_kls(model, unseen, scored)
+    groups = [
+        [solver.Alternative({g.key: HIGH}, g.flops, 0), solver.Alternative({g.key: LOW}, 0, kl)]
+        for g, kl in zip(scored, kls, strict=True)
+    ]
+    chosen = solver.solve(groups, (1 - SHARE) * sum(gemm.flops for gemm in scored))
+    best = {key: name for own in chosen for key, name in own.recipes.items()}
+    return {BEST: files.plan_values(best), "all high": files.plan_values(dict.fromkeys(best, HIGH))}
+
+
+def pretrained(name: str, folder: str, bound: bool) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
@@ -83,8 +123,9 @@ def pretrained(name: str, folder: str) -> None:
     store = numscope.open(folder)
     unseen = torch.cat(batches("objects", "exceptions", "comparisons", "debugger"))
     with torch.no_grad():
+        more = bounds(model, unseen, planned_gemms(store, ["fprop"])) if bound else {}
         exact, kl = model(unseen).logits, {}
-        for label, plan in rivals(store, ["fprop"]).items():
+        for label, plan in (rivals(store, ["fprop"]) | more).items():
             with numscope.simulate(model, plan):
                 kl[label] = kl_between(exact, model(unseen).logits)
     compare("KL", name, kl)
@@ -95,6 +136,6 @@ def pretrained(name: str, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or TARGETS:
+    for part in [own for own in sys.argv[1:] if own != "bound"] or TARGETS:
         with tempfile.TemporaryDirectory() as temporary:
-            pretrained(part, temporary)
+            pretrained(part, temporary, "bound" in sys.argv)
