@@ -1,22 +1,30 @@
 import atexit
+import ctypes
 import gc
-import importlib
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import nullcontext
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
+from tests import processes
 from tests.fork_server import OBJECTS_PER_COLLECTION
 
 gc.set_threshold(OBJECTS_PER_COLLECTION)
 # Triton's bindings report frozen objects as leaks.
 atexit.register(gc.unfreeze)
+# Freed memory is kept. Else every large tensor's pages are faulted in anew, in half of its time.
+if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+    libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+    libc.mallopt(M_MMAP_MAX, 0)
 
 # Without a GPU, Triton's interpreter runs the same kernels on CPU tensors.
-if not importlib.import_module("torch").cuda.is_available():
+if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["DS_ACCELERATOR"] = "cpu"
@@ -27,9 +35,7 @@ for name in [name for name in os.environ if name.startswith("NUMSCOPE_")]:
 os.environ["NUMSCOPE_PROGRESS"] = "0"
 os.environ["NUMSCOPE_CACHE"] = tempfile.mkdtemp(prefix="numscope-cache-")
 atexit.register(shutil.rmtree, os.environ["NUMSCOPE_CACHE"], ignore_errors=True)
-
-# It notes the environment as it loads, for the fork servers.
-first_to = importlib.import_module("tests.processes").first_to
+processes.initial_environment = dict(os.environ)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -48,8 +54,9 @@ LONGEST = (
 def pytest_collection(session):
     """One worker compiles the bytecode of a fresh install, and the others then read it."""
     gc.disable()
+    is_worker = hasattr(session.config, "workerinput")
     try:
-        with first_to("collect") if hasattr(session.config, "workerinput") else nullcontext():
+        with processes.first_to("collect") if is_worker else nullcontext():
             return (yield)
     finally:
         gc.freeze()

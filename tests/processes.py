@@ -23,8 +23,9 @@ if "TESTS_SHARED" not in os.environ:
     os.environ.update(TESTS_SHARED=tempfile.mkdtemp(prefix="tests-"), TESTS_OWNER=str(os.getpid()))
     atexit.register(shutil.rmtree, os.environ["TESTS_SHARED"], ignore_errors=True)
 SHARED = Path(os.environ["TESTS_SHARED"])
-# From before any test could change it.
-_SERVERS_ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+# The fork servers get it, whatever the test that first needs one has changed.
+initial_environment = dict(os.environ)
+# A Popen that is dropped while its process runs gives a warning.
 _servers = []
 
 
@@ -129,11 +130,10 @@ def _fork(loaded, **command):
             _fork(loaded[:-1], address=address, modules=loaded[-1:])[0].close()
         elif is_first:
             server = [sys.executable, "-m", "tests.fork_server", address, os.environ["TESTS_OWNER"]]
+            environment = initial_environment | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
             with log.open("a") as file:
                 streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-                _servers.append(
-                    subprocess.Popen(server, cwd=ROOT, env=_SERVERS_ENVIRONMENT, **streams)
-                )
+                _servers.append(subprocess.Popen(server, cwd=ROOT, env=environment, **streams))
         wait_until(address.exists)
     try:
         with socket.socket(socket.AF_UNIX) as connection:
