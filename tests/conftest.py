@@ -22,6 +22,8 @@ if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
     M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
     libc.mallopt(M_TRIM_THRESHOLD, 2**30)
     libc.mallopt(M_MMAP_MAX, 0)
+# No test cuts the power, and many would wait for the disk longer than they compute.
+os.fsync = os.fstat
 
 # Without a GPU, Triton's interpreter runs the same kernels on CPU tensors.
 if not torch.cuda.is_available():
@@ -48,6 +50,8 @@ LONGEST = (
     *("test_deployment", "test_frameworks", "test_pretrained", "test_commands", "test_service"),
     *("test_browser", "test_execution", "test_loop_matrix", "test_real_model.py"),
 )
+# Files of a second or two, with which the workers end together.
+SHORTEST = ("config", "display", "formats", "schema", "tracing")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -71,4 +75,6 @@ def old_objects_are_frozen():
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.path.name.startswith(LONGEST))
+    items.sort(
+        key=lambda item: (item.path.parent.name in SHORTEST) - item.path.name.startswith(LONGEST)
+    )

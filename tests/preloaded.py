@@ -17,9 +17,10 @@ MODULES = [
         for name in ("auto", "llama", "gpt2", "deepseek_v2", "mixtral")
     ),
     *("numscope.capture", "numscope.simulation", "numscope.store.write.writer", "numscope.cli.app"),
-    "pytest",
+    *("numscope.analysis", "numscope.simulation.handle", "duckdb", "pytest"),
 ]
 for name in MODULES:
     importlib.import_module(name)
-# Else each child would load and check the kernels.
-numscope.measure(torch.ones(2, 32), ["mxfp8"])
+# Else each child would load the kernels.
+numscope.measure(torch.ones(2, 32), ["mxfp8", "fp8", "nvfp4:hadamard=true"])
+os.fsync = os.fstat

@@ -84,7 +84,11 @@ def test_compiled_training_keeps_its_bits_and_never_recompiles(
     assert_counts(sink.tensors, type(expected)({k: n for k, n in expected.items() if k[0] != 1}))
 
 
-def test_inductor_keeps_its_bits():
+def test_inductor_keeps_its_bits(monkeypatch):
+    # Trying each instruction set, and compiling its headers, would take ten times as long.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
+
     def run(model):
         torch._dynamo.reset()
         train_mlp(torch.compile(model, fullgraph=True), steps=3, autocast=torch.bfloat16)
