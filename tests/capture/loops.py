@@ -17,7 +17,8 @@ VOCABULARY, EXPERTS = 64, 4
 EVERY_STEP = {"every": 1, "strict": True, "recipes": ["mxfp8"]}
 
 
-def tiny(architecture, attention="sdpa", **options):
+def tiny(architecture, attention="sdpa", reentrant=None, **options):
+    """With `reentrant`, its blocks are checkpointed."""
     import transformers
 
     shared = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "use_cache": False}
@@ -38,6 +39,8 @@ def tiny(architecture, attention="sdpa", **options):
     model = build(config, attn_implementation=attention, **options).train()
     # Else GPT-2 logs a warning, which torch.compile cannot trace.
     model.loss_type = "ForCausalLM"
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     return model
 
 

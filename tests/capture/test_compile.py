@@ -15,7 +15,6 @@ from tests.capture.loops import (
     inputs,
     language_loss,
     mlp,
-    mlp_loss,
     tiny,
     train,
     train_mlp,
@@ -32,7 +31,7 @@ def forget_compiled_code():
 
 def test_attaching_after_the_first_compiled_call_captures_every_step():
     model = torch.compile(mlp(), backend="aot_eager", fullgraph=True)
-    mlp_loss(model, 0).backward()
+    model(inputs(0)).sum().backward()
     with captured(model, roles=LINEAR_ROLES) as sink:
         train_mlp(model, steps=3)
     assert sorted((r.site.step, r.site.module, r.site.role) for r in sink.tensors) == sorted(
@@ -85,7 +84,7 @@ def test_compiled_training_keeps_its_bits_and_never_recompiles(
 
 
 def test_inductor_keeps_its_bits(monkeypatch):
-    # Trying each instruction set, and compiling its headers, would take ten times as long.
+    # Else each run tries every instruction set, in a new Python that imports torch.
     monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
 

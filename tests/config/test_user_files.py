@@ -74,19 +74,19 @@ def test_a_huge_file_is_refused_quickly(tmp_path, name):
     assert time.thread_time() - began < 3
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.yaml", "run: a\revery: 1\rinclude: [*.x]", "line 3, is not valid YAML.*in quotes"),
-        ("a.yaml", "# \u2028\u2028\u2028\nrun: [a", "is not valid YAML"),
-        ("a.yaml", "```yaml\nrun: a\n```", "line 1.*Markdown"),
-        ("a.yaml", 'store: "C:\\Users\\me"', "line 1.*single quotes"),
-        ("a.yaml", "run: a\nevery: 1\x1a", r"line 2.*control character U\+001A"),
-        ("a.yaml", "<<: 1", "line 1: << takes keys with values"),
-        ("a.json", '{\n\t"a": 1\n\t"b": 2}', r"line 3, is not valid JSON: (?!.*tabs)"),
-        ("a.json", '{"a": \u201cb: c: d\u201d}', "curly quotes"),
-    ],
-)
+MALFORMED = [
+    ("a.yaml", "run: a\revery: 1\rinclude: [*.x]", "line 3, is not valid YAML.*in quotes"),
+    ("a.yaml", "# \u2028\u2028\u2028\nrun: [a", "is not valid YAML"),
+    ("a.yaml", "```yaml\nrun: a\n```", "line 1.*Markdown"),
+    ("a.yaml", 'store: "C:\\Users\\me"', "line 1.*single quotes"),
+    ("a.yaml", "run: a\nevery: 1\x1a", r"line 2.*control character U\+001A"),
+    ("a.yaml", "<<: 1", "line 1: << takes keys with values"),
+    ("a.json", '{\n\t"a": 1\n\t"b": 2}', r"line 3, is not valid JSON: (?!.*tabs)"),
+    ("a.json", '{"a": \u201cb: c: d\u201d}', "curly quotes"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), MALFORMED)
 def test_a_broken_file_is_explained(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         YamlFile(saved(tmp_path, name, content))

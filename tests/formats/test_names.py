@@ -21,6 +21,11 @@ pytestmark = pytest.mark.quick
         ("fp8_block:variant=torchao:pow2=false", "fp8_block:variant=torchao"),
         ("fp8_block:variant=torchao:pow2=true", "fp8_block:pow2=true:variant=torchao"),
         ("fp8_delayed:element=E5M2", "fp8_delayed:element=e5m2"),
+        ("nvfp4:hadamard=16", "nvfp4:hadamard=true"),
+        ("mxfp4:hadamard=128", "mxfp4:hadamard=128"),
+        ("nvfp4:search=4over6:search_error=squared:e4m3_max=256", "nvfp4:search=4over6"),
+        ("nvfp4:search=4over6:e4m3_max=448", "nvfp4:e4m3_max=448:search=4over6"),
+        ("nvfp4:search=none:e4m3_max=448:outer=tensor:clip=true:hadamard=false", "nvfp4"),
     ],
 )
 def test_names_are_canonical(typed, canonical):

@@ -102,6 +102,11 @@ def with_specials(x):
     return x
 
 
+def assert_agrees(engine, x, recipe, axis):
+    assert_same_bits(engine.quantize(x, recipe, axis), REFERENCE.quantize(x, recipe, axis))
+    assert_same_record(engine.measure(x, recipe, axis), REFERENCE.measure(x, recipe, axis))
+
+
 def assert_same_bits(got, wanted):
     """Equal float32 bits, except that any NaN equals any other."""
     got, wanted = torch.as_tensor(got), torch.as_tensor(wanted)

@@ -15,6 +15,7 @@ from numscope.kernels.reference import backend as reference
 from tests.kernels.engines import (
     DTYPES,
     REFERENCE,
+    assert_agrees,
     assert_same_bits,
     assert_same_record,
     awkward,
@@ -68,11 +69,6 @@ EVERY_RECIPE = [*RECIPES, *WITH_OPTIONS, *CUSTOM]
 
 def name_of(recipe):
     return getattr(recipe, "name", recipe)
-
-
-def assert_agrees(engine, x, recipe, axis):
-    assert_same_bits(engine.quantize(x, recipe, axis), REFERENCE.quantize(x, recipe, axis))
-    assert_same_record(engine.measure(x, recipe, axis), REFERENCE.measure(x, recipe, axis))
 
 
 def case_of(backend, recipe):

@@ -116,21 +116,6 @@ def test_a_larger_hadamard_transform_is_the_signed_matrix_product(engine, size, 
         torch.testing.assert_close(got if axis else got.T, wanted, rtol=precision, atol=2e-6)
 
 
-@pytest.mark.parametrize(
-    ("typed", "canonical"),
-    [
-        ("nvfp4:hadamard=16", "nvfp4:hadamard=true"),
-        ("mxfp4:hadamard=128", "mxfp4:hadamard=128"),
-        ("nvfp4:search=4over6:search_error=squared:e4m3_max=256", "nvfp4:search=4over6"),
-        ("nvfp4:search=4over6:e4m3_max=448", "nvfp4:e4m3_max=448:search=4over6"),
-        ("nvfp4:search=none:e4m3_max=448:outer=tensor:clip=true:hadamard=false", "nvfp4"),
-    ],
-)
-def test_parts_have_canonical_names(typed, canonical):
-    assert parse_recipe(typed).name == canonical
-    assert parse_recipe(canonical) == parse_recipe(typed)
-
-
 def test_a_stored_recipe_whose_hadamard_is_a_bool_has_the_size_16():
     assert dataclasses.replace(parse_recipe("mxfp4"), hadamard=True).hadamard == 16
 

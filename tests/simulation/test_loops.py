@@ -331,10 +331,7 @@ MODELS = [
 )
 def test_beside_capture_every_record_is_made_and_no_bit_changes(architecture, options, reentrant):
     def build():
-        model = tiny(architecture, **options)
-        if reentrant is not None:
-            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        return model
+        return tiny(architecture, reentrant=reentrant, **options)
 
     def run(model):
         with capture.attach(model, sink, every=1, strict=True, recipes=[]):

@@ -9,7 +9,7 @@ import torch
 
 import numscope
 from numscope import analysis, capture
-from numscope.analysis.precision import real_scales
+from numscope.analysis.precision.real_scales import formats
 from numscope.capture.real_scales.te import read_rounding
 from numscope.formats import PRESETS, Gemm, parse_recipe
 from numscope.formats.roles import role_named
@@ -286,7 +286,7 @@ def test_other_layers_and_settings_have_rows_for_just_what_they_round():
         ("dgrad", "weight", "forward"),
         ("wgrad", "input", "forward"),
     }
-    assert real_scales._name(casts) == "te_current with a dequantized backward pass"
+    assert formats._name(casts) == "te_current with a dequantized backward pass"
     assert {row.gemm for row in found["debug"]} == {"fprop", "wgrad"}
     assert [role for _, role in measured("debug")] == ["weight", "input"]
     assert [(row.recipe, row.error_energy) for row in found["custom"]] == [(None, None)] * 6

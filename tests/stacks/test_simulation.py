@@ -14,8 +14,8 @@ import numscope
 from numscope import capture
 from numscope.errors import InputError
 from tests import te_on_cpu
+from tests.simulation import oracles
 from tests.simulation.oracles import (
-    FICKLE,
     assert_equal,
     assert_forward_is_reused,
     assert_same_but_for_order,
@@ -199,7 +199,9 @@ def test_the_dequantized_backward_equals_transformer_engines():
             torch.testing.assert_close(results(plain, x, parameters=[layer.weight]), expected)
     experts = te.GroupedLinear(3, 32, 48, bias=False)
     experts = Around(lambda a, x: a(x, SPLITS), experts)
-    for model, recipe in itertools.product((te.Linear(32, 48, bias=False), experts), FICKLE):
+    for model, recipe in itertools.product(
+        (te.Linear(32, 48, bias=False), experts), oracles.FICKLE
+    ):
         assert_forward_is_reused(model, model, heavy(64, 32), list(model.parameters()), recipe)
 
 

@@ -67,10 +67,7 @@ def test_dgrads_scores_follow_the_measured_damage(tmp_path):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_probe_changes_no_bit_and_does_not_depend_on_checkpoints(architecture):
     def build(reentrant=None):
-        model = tiny(architecture)
-        if reentrant is not None:
-            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        return model
+        return tiny(architecture, reentrant=reentrant)
 
     def run(model):
         train(model, steps=1)

@@ -110,10 +110,7 @@ def test_a_gemm_that_never_runs_has_no_score():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_scoring_changes_no_bit_and_does_not_depend_on_checkpoints(architecture):
     def build(reentrant=None):
-        model = tiny(architecture)
-        if reentrant is not None:
-            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        return model
+        return tiny(architecture, reentrant=reentrant)
 
     def run(model):
         torch.manual_seed(1)

@@ -145,6 +145,13 @@ def test_a_write_that_cannot_be_redirected_is_refused(write, tmp_path):
     assert (tmp_path / "last.pt").read_text() == "old"
 
 
+def assert_refused_with_no_change(folder, message):
+    before = contents(folder)
+    with pytest.raises(InputError, match=message):
+        trial_in(folder)
+    assert contents(folder) == before
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -157,10 +164,7 @@ def test_a_command_that_would_change_a_file_is_refused(call, tmp_path):
     write_script(tmp_path, call)
     (tmp_path / "checkpoint").mkdir()
     (tmp_path / "checkpoint/last.pt").write_text("old")
-    before = contents(tmp_path)
-    with pytest.raises(InputError, match="would change checkpoint"):
-        trial_in(tmp_path)
-    assert contents(tmp_path) == before
+    assert_refused_with_no_change(tmp_path, "would change checkpoint")
 
 
 def test_commands_may_write_to_a_temporary_folder_which_is_then_removed(tmp_path):
@@ -179,10 +183,7 @@ def test_commands_may_write_to_a_temporary_folder_which_is_then_removed(tmp_path
 def test_a_spawned_process_is_guarded_and_may_not_train(tmp_path):
     (tmp_path / "train.py").write_text(SPAWNING)
     (tmp_path / "last.pt").write_text("old")
-    before = contents(tmp_path)
-    with pytest.raises(InputError, match="--nproc-per-node"):
-        trial_in(tmp_path)
-    assert contents(tmp_path) == before
+    assert_refused_with_no_change(tmp_path, "--nproc-per-node")
 
 
 def test_a_file_that_another_program_adds_is_left_and_named(tmp_path):

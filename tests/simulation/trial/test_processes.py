@@ -21,8 +21,6 @@ from tests.simulation.trial.scripts import (
     write_script,
 )
 
-thorough = pytest.mark.thorough
-
 DDP = """
 torch.distributed.init_process_group("gloo")
 model = nn.parallel.DistributedDataParallel(model)
@@ -55,7 +53,7 @@ def test_replicas_stay_equal_in_a_noise_run(on_two_ranks):
     assert weights("noise-1", 0) == weights("noise-1", 1) != weights("baseline", 0)
 
 
-@thorough
+@pytest.mark.thorough
 def test_ranks_may_meet_in_a_file(tmp_path):
     meeting = f'"gloo", "file://{tmp_path}/meeting", rank=rank, world_size=2'
     write_script(tmp_path, DDP.replace('"gloo"', meeting))
@@ -75,7 +73,7 @@ def test_a_rank_that_leaves_quietly_does_not_hang_the_rest(tmp_path, monkeypatch
     assert "already ended" in trial_in(tmp_path, nproc_per_node=2).failures[0].error
 
 
-@thorough
+@pytest.mark.thorough
 def test_beside_a_gpu_each_worker_is_a_fresh_interpreter(on_two_ranks, tmp_path, monkeypatch):
     pretence = "import torch; torch.accelerator.is_available = lambda: True; "
     monkeypatch.setattr(launcher, "_BOOT", pretence + launcher._BOOT)
@@ -155,7 +153,7 @@ def test_an_interrupted_trial_keeps_its_runs_and_goes_on(tmp_path):
     assert result.recipes[1].loss_gap
 
 
-@thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_ctrl_c_reports_the_finished_runs(ranks, tmp_path):
     work, before = prepare_to_hold(tmp_path, DDP * (ranks > 1))
@@ -169,7 +167,7 @@ def test_ctrl_c_reports_the_finished_runs(ranks, tmp_path):
     assert not any(map(is_running, holders(work)))
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_killed_trial_leaves_no_process_and_no_file(tmp_path):
     work, before = prepare_to_hold(tmp_path)
     with start(work) as process:
@@ -183,7 +181,7 @@ def test_a_killed_trial_leaves_no_process_and_no_file(tmp_path):
     assert contents(work) == before
 
 
-@thorough
+@pytest.mark.thorough
 def test_under_torchrun_rank_0_gives_the_one_report(on_two_ranks, tmp_path):
     write_script(tmp_path, DDP, after=EACH_STEP)
     (tmp_path / "last.pt").write_text("old")
@@ -195,7 +193,7 @@ def test_under_torchrun_rank_0_gives_the_one_report(on_two_ranks, tmp_path):
     assert contents(tmp_path) == before
 
 
-@thorough
+@pytest.mark.thorough
 def test_under_torchrun_a_rank_that_fails_ends_the_trial(tmp_path):
     write_script(tmp_path, DDP, after="1 / 0 if rank else time.sleep(500)")
     done = python(*torchrun_options(), "-m", "--", *COMMAND, "train.py", cwd=tmp_path, status=1)
