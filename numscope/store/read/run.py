@@ -27,7 +27,7 @@ log = logging.getLogger("numscope")
 
 @dataclass(frozen=True)
 class RunReader:
-    """Reads one run. Every call sees what has been committed by then."""
+    """Reads one run as it is now. During `one_answer`, each table's parts are listed only once."""
 
     files: Files
     info: Run
