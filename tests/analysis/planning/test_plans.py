@@ -324,7 +324,6 @@ def test_the_backward_scores_predict_the_gradients_error(gemm):
     assert ratio == pytest.approx(1, rel=0.05) if gemm == "wgrad" else 0.5 < ratio < 2
 
 
-@pytest.mark.thorough
 def test_on_a_real_model_the_plan_beats_the_rule_and_its_loss_is_predicted(tmp_path):
     model = load(DISTILGPT2).eval()
     # No score or error involves the embedding's gradient, which takes a third of the time.
