@@ -105,7 +105,8 @@ def _loggers(value: Any) -> Any:
 
 def _store(value: Any) -> Any:
     if not isinstance(value, str | os.PathLike | Sink):
-        raise InputError(f"Expected a folder or an s3:// URL, not {quoted(value)}.")
+        sink = ", or a sink with `begin`, `write` and `end`" * hasattr(value, "write")
+        raise InputError(f"Expected a folder or an s3:// URL{sink}, not {quoted(value)}.")
     return value
 
 

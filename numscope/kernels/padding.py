@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from numscope.kernels.reduction import Pending, Reduction, Result
-from numscope.kernels.transfer import Transfer
+from numscope.kernels.transfer import Transfer, sent_to
 from numscope.schema.fingerprint import Encoding, Fingerprint
 
 # The pattern of `torch.nan`.
@@ -20,7 +20,7 @@ class Unpadded:
     """
 
     def __init__(self, whole: Pending, x: torch.Tensor, real: torch.Tensor) -> None:
-        real = real.to(x.device, non_blocking=True)
+        real = sent_to(real, x.device)
         self._whole, self._masked = whole, Reduction(x.masked_fill(~real, torch.nan))
         self._hidden = (~real).sum() * (x.numel() // max(1, real.numel()))
         self._transfer = Transfer(x.device)

@@ -72,6 +72,11 @@ def parked(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.is_cpu else tensor.contiguous().to("cpu", non_blocking=True)
 
 
+def sent_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move a tensor to where it is used. Only the host must wait, as no stream orders its reads."""
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
 class Transfer:
     """Brings results to the host, without making the training thread wait.
 

@@ -1,8 +1,10 @@
 """`attach` and its handle: the schedule, the filters, and what they refuse."""
 
+import dataclasses
 import math
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -303,3 +305,19 @@ def test_no_module_of_the_training_process_imports_pydantic_as_it_runs(monkeypat
     with numscope.simulate(model, "mxfp8"), capture.attach(model, sink, watch=True, strict=True):
         train_mlp(model, steps=1)
     assert len(sink.tensors) == 20
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_a_sink_of_ones_own_gets_errors_as_a_tuple_of_records(merges):
+    model, records = mlp(), []
+    sink = types.SimpleNamespace(write=records.extend)
+    with pytest.raises(InputError, match="a sink with `begin`, `write` and `end`"):
+        capture.attach(model, sink)
+    sink.begin = sink.end = lambda *_, **__: None
+    expected = numscope.measure(model[0].weight, ["fp8"])["fp8"]
+    settings = {"roles": ["weight"], "recipes": ["fp8"], "merge_micro_batches": merges}
+    with capture.attach(model, sink, strict=True, **settings):
+        train_mlp(model)
+    first = next(record for record in records if hasattr(record, "errors"))
+    assert first.errors == (expected,)
+    assert dataclasses.asdict(first)["errors"] == (dataclasses.asdict(expected),)

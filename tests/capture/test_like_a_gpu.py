@@ -104,3 +104,11 @@ def test_megatrons_distributed_optimizer_gives_whole_gradients_or_none(ranks, mo
     updates = [piece.update_norm for piece in sink.gradients if piece.level == "model"]
     norm = weight.main_grad.norm().item()
     assert norms + updates == pytest.approx([norm, norm / 2] if ranks == 1 else [])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:1"])
+def test_only_a_copy_to_the_host_waits(device):
+    """A layer on the CPU would else read a GPU's loss scale or mask before it had arrived."""
+    tensor, device = mock.Mock(), torch.device(device)
+    transfer.sent_to(tensor, device)
+    tensor.to.assert_called_once_with(device, non_blocking=device.type == "cuda")

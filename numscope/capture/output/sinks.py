@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import dataclasses
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -49,8 +48,6 @@ class MemorySink:
             schema.Missed: self.missed,
         }
         for record in records:
-            if isinstance(record, schema.TensorRecord):
-                record = dataclasses.replace(record, errors=tuple(record.errors))
             lists[type(record)].append(record)
 
     def end(self, step: int, stored: bool) -> None:

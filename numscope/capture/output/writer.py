@@ -56,6 +56,8 @@ class BackgroundWriter:
         self, sink: Sink, on_error: Callable[[str, Exception], None], merge_micro_batches: bool
     ) -> None:
         self._sink, self._on_error = sink, on_error
+        # A user's sink gets errors as a tuple, which it can compare, print and convert.
+        self._unpacks = not getattr(sink, "takes_packed_errors", False)
         self._queue, self._queued_bytes = collections.deque[Entry | _Flush | None](), 0
         self._changed = threading.Condition()
         # Guards the batch and the sink, which `save` uses from another thread.
@@ -201,8 +203,9 @@ class BackgroundWriter:
         for record in records:
             self._batch.append(record)
             self._due = min(self._due, time.monotonic() + COMMIT_SECONDS)
-            if isinstance(record, TensorRecord) and record.raw is not None:
-                self._batch_bytes += record.raw.nbytes
+            if isinstance(record, TensorRecord):
+                record.errors = tuple(record.errors) if self._unpacks else record.errors
+                self._batch_bytes += 0 if record.raw is None else record.raw.nbytes
 
     def _miss(self, moment: Moment, cause: str, message: str) -> None:
         with self._gathering:

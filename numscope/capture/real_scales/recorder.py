@@ -18,7 +18,7 @@ from numscope.formats.roles import role_named
 from numscope.formats.schemes import FORWARD
 from numscope.kernels.delayed import GivenScale
 from numscope.kernels.reduction import Reduction
-from numscope.kernels.transfer import Transfer
+from numscope.kernels.transfer import Transfer, sent_to
 from numscope.schema.jobs import Identity
 from numscope.schema.records import RealScale, Record
 from numscope.tracing import torch_private
@@ -130,7 +130,7 @@ class RealScales:
         device = next((t.device for t in (x, rounding.scale) if t is not None), None)
         if device and role_named(role).is_backward:
             numbers["loss_scale"] = self._loss_scale()
-        sent = {k: v.to(device, non_blocking=True) for k, v in numbers.items() if v is not None}
+        sent = {k: sent_to(v, device) for k, v in numbers.items() if device and v is not None}
         transfer = Transfer(device) if device and sent else None
         recipe, element, place = rounding.recipe, rounding.element, call.layer.place
         fields: dict[str, Any] = {

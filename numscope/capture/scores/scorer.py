@@ -25,7 +25,7 @@ from numscope.capture.scores.stacks import find_room, held_bytes, stack_key, wei
 from numscope.formats import Gemm, Recipe
 from numscope.kernels.delayed import AmaxHistory, SingleStepHistory, WarmHistory
 from numscope.kernels.heads import Pieces
-from numscope.kernels.transfer import Transfer
+from numscope.kernels.transfer import Transfer, sent_to
 from numscope.schema.jobs import Identity
 from numscope.schema.records import Event, Record
 from numscope.tracing import torch_private
@@ -251,9 +251,7 @@ class Scorer:
             }
             if tangents and moved and "chosen" in moved:
                 found["ties"] = find_ties(x, weight, tangents.grad_output, moved)
-        results = {
-            k: v.to(x.device, non_blocking=True) for k, v in found.items() if torch.is_tensor(v)
-        }
+        results = {k: sent_to(v, x.device) for k, v in found.items() if torch.is_tensor(v)}
         transfer = Transfer(x.device)
         shared: dict[str, Any] = {
             "attempt": identity.attempt,

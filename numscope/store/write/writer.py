@@ -34,6 +34,8 @@ class _Commit:
 class RunWriter:
     """The `Sink` that writes to a store. A part commits the arrays that were written before it."""
 
+    takes_packed_errors = True
+
     def __init__(self, store: Location) -> None:
         self._files = open_files(store)
         self._next_id = self._end_id = 0
