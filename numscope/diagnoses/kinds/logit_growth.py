@@ -27,7 +27,7 @@ def find(measured: Measured) -> Iterator[Finding | Unchecked]:
     if any(series.values.min() for series in measured["unread"]):
         yield Unchecked("Some attention runs in a kernel or a graph whose logits cannot be read.")
     if seen and max(map(len, seen)) < 3:
-        yield Unchecked("Logits were sampled on too few steps. Set watch=True, or lower every.")
+        yield Unchecked("Logits were sampled on too few steps. Train for longer, with watch=True.")
 
 
 def _judge(logits: Series, entropy: np.ndarray, where: str) -> Iterator[Finding]:

@@ -59,5 +59,5 @@ def find_gaps(measured: Measured, what: str, steady_samples: int) -> Iterator[Un
     if len(steady_steps(measured)) < steady_samples:
         yield Unchecked(
             "Too few steps were sampled between the warm-up and the decay of the learning rate. "
-            "Train for longer, or set watch=True."
+            "Train for longer, with watch=True."
         )

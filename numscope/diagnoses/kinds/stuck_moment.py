@@ -31,7 +31,7 @@ def find(measured: Measured) -> Iterator[Finding | Unchecked]:
     yield from find_gaps(measured, "moments", 0)
     if measured["stuck"] and max(map(len, measured["stuck"])) < 2:
         yield Unchecked(
-            "The moments were sampled on too few steps. Set watch=True, or lower every."
+            "The moments were sampled on too few steps. Train for longer, with watch=True."
         )
 
 
