@@ -24,7 +24,6 @@ from numscope.store.read.store import Store, open_run
 
 RECIPES = ("bf16", "mxfp8", "fp8_e5m2", "hif8", "te_nvfp4", "nvfp4", "mxfp4", "e4m3")
 HIGH, LOW, SHARE = "mxfp8", "mxfp4", 0.5
-SEEDS = (0, 1, 2)
 METHODS = {"default": False, "probe": True}
 # A plan that is called safe may end so far behind, beyond the noise.
 TOLERATED = 0.01
@@ -48,9 +47,9 @@ class Gap:
 
 def capture_training(architecture: Architecture, folder: str) -> Store:
     for method, probe in METHODS.items():
-        model = architecture.model(SEEDS[0])
+        model = architecture.model(0)
         with capture.attach(model, folder, method, recipes=RECIPES, probe=probe, strict=True):
-            architecture.train(model, SEEDS[0])
+            architecture.train(model, 0)
     return numscope.open(folder)
 
 
@@ -90,7 +89,7 @@ def held_out_loss(name: str, plan: object, seed: int, kept: Path) -> float:
     return loss
 
 
-def calibrate(name: str, folder: str, kept: Path) -> dict[str, list[tuple[str, Gap]]]:
+def calibrate(name: str, folder: str, kept: Path, seeds: int) -> dict[str, list[tuple[str, Gap]]]:
     architecture = ARCHITECTURES[name]
     store = capture_training(architecture, folder)
     mixed = mixed_plans(store, architecture.head)
@@ -98,7 +97,7 @@ def calibrate(name: str, folder: str, kept: Path) -> dict[str, list[tuple[str, G
     plans = {recipe: recipe for recipe in (NONE, *RECIPES)}
     plans |= {label: files.plan_values(assignment) for label, assignment in mixed.items()}
     losses = {
-        label: [held_out_loss(name, plan, seed, kept) for seed in SEEDS]
+        label: [held_out_loss(name, plan, seed, kept) for seed in range(seeds)]
         for label, plan in plans.items()
     }
     gaps = {label: Gap.between(losses[label], losses[NONE]) for label in plans if label != NONE}
@@ -114,12 +113,14 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.calibration")
     parser.add_argument("names", nargs="*", metavar="ARCHITECTURE", help=", ".join(ARCHITECTURES))
     parser.add_argument("--losses", type=Path, metavar="FILE", help="keeps losses between runs")
+    parser.add_argument("--seeds", type=int, default=3, choices=range(2, 100), metavar="COUNT")
     options, found = parser.parse_args(), []
     if unknown := set(options.names) - set(ARCHITECTURES):
         parser.error(f"There is no {min(unknown)!r}. Choose from {', '.join(ARCHITECTURES)}.")
     for name in options.names or ARCHITECTURES:
         with tempfile.TemporaryDirectory() as folder:
-            found.append(calibrate(name, folder, options.losses or Path(folder, "losses.jsonl")))
+            kept = options.losses or Path(folder, "losses.jsonl")
+            found.append(calibrate(name, folder, kept, options.seeds))
     for method in METHODS:
         cases = [case for own in found for case in own[method]]
         safe, unsafe = ([gap for v, gap in cases if v == grade] for grade in ("safe", "unsafe"))
