@@ -116,6 +116,24 @@ def test_a_flushed_gradient_is_lost_however_small_its_share(tmp_path):
     assert found["loud", "wgrad"].lost == {}
 
 
+def test_a_heads_dgrad_is_estimated_by_the_gradient_that_it_can_reach(tmp_path):
+    class Block(nn.Linear):
+        def forward(self, x):
+            return x + 0.05 * super().forward(x)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(*(Block(64, 64) for _ in range(8)), nn.Linear(64, 64))
+    x, labels = torch.randn(256, 64), torch.randint(64, (256,))
+
+    def loss():
+        return nn.functional.cross_entropy(model(x), labels)
+
+    with capture.attach(model, tmp_path, recipes=[RECIPE]):
+        loss().backward()
+    measured = Measured(model, loss).damage({"layers": {"8": {"dgrad": RECIPE}}})
+    assert measured < gemms_of(tmp_path)["8", "dgrad"].damage[RECIPE] < 8 * measured
+
+
 def test_a_step_without_any_weighted_gradient_is_left_out_of_the_mean(tmp_path):
     def damage(steps):
         model, folder = classifier(), tmp_path / str(steps)

@@ -19,6 +19,9 @@ from numscope.store.read.run import RunReader
 # The fitted gains of fprop's estimate: through the loss's curvature, and through later layers'
 # inputs. A loss that is no cross-entropy has an unknown scale, so its curvature is capped.
 CURVATURE_GAIN, PASSED_ON_GAIN, MAX_CURVATURE = 0.45, 2.7, 300.0
+# The gain of the head's dgrad is at most so many times the other layers' gradient energy over its
+# own. The true gain is about that ratio in small models, and higher in pretrained ones.
+MAX_HEAD_GAIN = 4.0
 # For each GEMM, estimated and then not: by what factor its sum over a model may be too low.
 # docs/reference/scores.md says what they cover.
 MARGINS = {"fprop": (4.0, 4.0), "dgrad": (8.0, 3.0), "wgrad": (1.25, 1.25)}
@@ -97,7 +100,7 @@ def score_rows(run: RunReader, weights: Mapping[int, int], has_relu: bool) -> pa
         run,
         _read_sql("scores"),
         _MERGED_SCORES,
-        [*gains, _margins(), LOST_BELOW],
+        [*gains, _margins(), LOST_BELOW, MAX_HEAD_GAIN],
         **on_steps,
         most_rows=_QUERY_ROWS,
         settings=_SETTINGS,

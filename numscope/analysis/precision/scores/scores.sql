@@ -1,7 +1,7 @@
 -- Each recipe's damage in each GEMM with one weight, summed over `steps` with their weights.
 -- $1 and $2 are the two gains of fprop's estimate, and $3 the most curvature of an unknown loss.
--- $4 is the weight of a bias, and $5 lists how far too low scores may be. Under $6 of its energy, a gradient
--- is lost. See docs/reference/scores.md.
+-- $4 is the weight of a bias, and $5 lists how far too low scores may be. Under $6 of its energy, a
+-- gradient is lost. $7 bounds the head's dgrad. See docs/reference/scores.md.
 WITH chosen AS NOT MATERIALIZED (
     SELECT
         *,
@@ -86,6 +86,7 @@ matrices AS (
     SELECT
         sums.* EXCLUDE (energy, noise),
         replicas,
+        closeness IS NOT NULL AND token_weight IS NOT NULL AS is_head,
         CASE
             WHEN product != 'linear' AND splits_heads THEN 1
             WHEN splits_sequences AND (expert IS NOT NULL OR tokens = all_tokens) THEN 1
@@ -104,6 +105,7 @@ totals AS (
         nullif(sum(whole) FILTER (trained), 0) AS of_trained,
         -- An estimate takes frozen layers to stand for the trained ones around them.
         CASE WHEN of_trained IS NOT NULL OR NOT bool_or(trained) THEN nullif(sum(whole), 0) END AS of_all,
+        sum(whole) FILTER (is_head) AS of_head,
         greatest(
             0.001, coalesce(sum(its_noise) FILTER (trained) / of_trained, sum(its_noise) / of_all)
         ) AS noise_share,
@@ -123,6 +125,7 @@ errors AS (
     SELECT
         step, matrix, gemm, recipe, exact,
         sum(score) AS score,
+        avg(damping) AS damping,
         sum(best * (1 - coalesce(weight_share + bias_share, 0))) AS from_activations,
         sum(best * coalesce(weight_share, 0)) AS from_weight,
         sum(best * coalesce(bias_share, 0)) AS from_bias,
@@ -161,7 +164,11 @@ on_step AS (
         averaged * CASE
             WHEN exact THEN 1 / of_trained
             WHEN gemm = 'fprop' THEN $1 * curvature / of_all
-            WHEN of_trained IS NOT NULL THEN coalesce(layer + 1, last_depth) / of_all
+            WHEN of_trained IS NOT NULL THEN least(
+                coalesce(layer + 1, last_depth),
+                -- The head's dgrad reaches only the other layers, which may have little gradient.
+                CASE WHEN is_head THEN $7 * nullif(of_all - of_head, 0) / nullif(of_head, 0) / damping END
+            ) / of_all
         END AS gain,
         gain * copies * from_activations AS averaging,
         gain * from_weight * CASE
