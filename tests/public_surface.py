@@ -9,6 +9,7 @@ import inspect
 import re
 import tempfile
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 
 import numscope
@@ -86,7 +87,7 @@ def call(path, function):
 def members(path, kind):
     """Of our own classes, by the way to them: their names are not public."""
     if arguments := typing.get_args(kind):
-        inside = "[]" * (typing.get_origin(kind) in (list, tuple, dict))
+        inside = "[]" * (typing.get_origin(kind) in (list, tuple, dict, Sequence))
         for argument in arguments:
             yield from members(path + inside, argument)
     if not inspect.isclass(kind) or not kind.__module__.startswith("numscope.") or kind in OPAQUE:

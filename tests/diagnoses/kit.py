@@ -14,6 +14,7 @@ from benchmarks import small_models
 from numscope import analysis, capture
 from numscope.diagnoses.judge import causes_first, from_json
 from numscope.diagnoses.kinds import KINDS
+from tests.processes import ROOT
 
 WIDTH, HEADS, LENGTH, BATCH, CLASSES = 64, 4, 16, 8, small_models.CLASSES
 DEFAULTS = {"watch": True, "every": 10, "recipes": [], "trigger_steps": 0, "strict": True}
@@ -141,6 +142,13 @@ class ResNet(Classifier, small_models.ResNet):
 def text_batch(generator):
     inputs, labels = small_models.text_batch(generator, False)
     return inputs[:BATCH, :LENGTH].contiguous(), labels[:BATCH, :LENGTH].contiguous()
+
+
+def fixed_text(step, micro_batch, batch):
+    """A `plant` for runs that depend on their exact text. The usual one differs between Pythons."""
+    text = torch.tensor(list((ROOT / "LICENSE").read_bytes())).unfold(0, LENGTH + 1, 1)
+    rows = text[torch.randint(len(text), (BATCH,), generator=torch.Generator().manual_seed(step))]
+    return rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
 
 
 def image_batch(generator):

@@ -12,7 +12,16 @@ from numscope.diagnoses.judge import from_json
 from tests.capture.loops import tiny
 from tests.capture.loops import train as train_hugging_face
 from tests.diagnoses.healthy import balance
-from tests.diagnoses.kit import Classifier, Experts, alerted, build, places, train, watched
+from tests.diagnoses.kit import (
+    Classifier,
+    Experts,
+    alerted,
+    build,
+    fixed_text,
+    places,
+    train,
+    watched,
+)
 from tests.ranks import on_ranks
 from tests.records import rows
 
@@ -84,12 +93,12 @@ def test_a_layer_that_the_optimizer_lacks_is_dead_unless_it_is_frozen(frozen):
 
 def test_a_router_without_balancing_starves_an_expert_and_a_balancing_loss_cures_it():
     def run(**options):
-        model = build("moe", mlp=lambda: Experts(top=1), depth=1)
+        model = build("moe", seed=1, mlp=lambda: Experts(top=1), depth=1)
         tokens = dict.fromkeys(model.layers[0].mlp.experts, 0)
         for expert in tokens:
             expert.register_forward_hook(lambda e, _, y: tokens.update({e: tokens[e] + len(y)}))
         with alerted(model, watch=False, roles=["input", "param"]) as raised:
-            train(model, 31, 0.01, **options)
+            train(model, 31, 0.02, plant=fixed_text, **options)
         return list(tokens.values()), raised
 
     tokens, raised = run()

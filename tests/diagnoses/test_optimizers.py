@@ -111,7 +111,7 @@ def test_a_moment_that_the_loop_rounds_is_stuck_too():
             moment["exp_avg_sq"].copy_(moment["exp_avg_sq"].bfloat16())
 
     with alerted(model, every=None) as found:
-        train(model, 5, optimizer=optimizer, plant=round_moment)
+        train(model, 9, optimizer=optimizer, plant=round_moment)
     assert places(found) == [("stuck_moment", "embed")]
 
 

@@ -8,7 +8,7 @@ import numscope
 from numscope.diagnoses import Series
 from numscope.diagnoses.judge import apply_rule
 from numscope.diagnoses.kinds import KINDS
-from tests.diagnoses.kit import WIDTH, alerted, build, places, train
+from tests.diagnoses.kit import WIDTH, alerted, build, fixed_text, places, train
 from tests.diagnoses.planted import grow_channel, loss_jump
 
 
@@ -19,11 +19,12 @@ def test_a_high_rate_grows_a_channel_of_swiglu_and_a_lower_one_cures_it():
         for name, parameter in model.named_parameters():
             groups[".mlp." in name]["params"].append(parameter)
         with alerted(model, every=100) as raised:
-            train(model, 33, optimizer=torch.optim.AdamW(groups, 0.003, fused=True))
+            optimizer = torch.optim.AdamW(groups, 0.003, fused=True)
+            train(model, 33, optimizer=optimizer, plant=fixed_text)
         return raised
 
     [first, *_] = run(0.03)
-    assert (first.kind, first.module) == ("outlier_channel", "layers.0.mlp.down_proj")
+    assert (first.kind, first.module) == ("outlier_channel", "layers.1.mlp.down_proj")
     assert run(0.003) == []
 
 

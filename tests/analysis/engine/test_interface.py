@@ -12,6 +12,7 @@ import numscope
 from numscope.analysis.engine import Result, Scope, public_analysis
 from numscope.analysis.registry import ANALYSES, Analysis
 from numscope.api.app import create_app
+from numscope.cli.analyses.commands import program
 from numscope.config.options import Count, Option
 from numscope.errors import InputError
 from tests import command_line
@@ -45,7 +46,10 @@ def test_python_gets_the_option_after_the_store_and_the_run(store):
         repeat(store, times=-1)
 
 
-def test_the_command_gets_a_flag(store, tmp_path):
+def test_the_command_gets_a_flag(store, tmp_path, request):
+    # The commands are built once, from the analyses that are registered then.
+    program.cache_clear()
+    request.addfinalizer(program.cache_clear)
     flags = "--times", 3, "--steps", 1, "--json", "--store", tmp_path
     assert json.loads(command_line.numscope("analyze", "repeat", *flags)[0])["rows"] == [1, 1, 1]
 
