@@ -219,10 +219,13 @@ def _print_tables(planned: "PlanResult") -> None:
     marks = (top + (bottom - top) * eighth / 8 for eighth in range(9))
     points = dict.fromkeys(min(planned.curve, key=lambda p: abs(p.cost - mark)) for mark in marks)
     print_text("\nWhat other budgets would give", "bold")
-    print_table(
-        [_COSTS[planned.cost_unit], "gradient error"],
-        [(spell_cost(planned.cost_unit, p.cost), f"{max(0, p.damage) ** 0.5:.1%}") for p in points],
-    )
+    table = {
+        _COSTS[planned.cost_unit]: [spell_cost(planned.cost_unit, p.cost) for p in points],
+        "gradient error": [f"{max(0, p.damage) ** 0.5:.1%}" for p in points],
+    }
+    if gemms == ["fprop"]:
+        table["loss gap"] = [f"{max(0, p.loss_gap):.3g}" for p in points]
+    print_table(list(table), list(zip(*table.values(), strict=True)))
 
 
 def _print_more(groups: Sequence[Sequence[Any]]) -> None:

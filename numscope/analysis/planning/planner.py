@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 from numscope.analysis.engine import Filter
@@ -345,21 +345,25 @@ def _reasons(
 def _curve(
     scored: list[ScoredGemm], groups: list[list[Alternative]], descent: list[solver.Downgrade]
 ) -> tuple[CurvePoint, ...]:
-    def damage(own: Alternative) -> float:
-        return sum(by_key[key][recipe] for key, recipe in own.recipes.items())
+    def along(harms: Mapping[GemmKey, Mapping[str, float]]) -> Iterator[float]:
+        def harm(own: Alternative) -> float:
+            return sum(harms[key][recipe] for key, recipe in own.recipes.items())
+
+        added = (harm(step.after) - harm(step.before) for step in descent)
+        return itertools.accumulate(added, initial=sum(map(harm, start)))
 
     def changes(alternatives: list[Alternative]) -> tuple[tuple[str, str, str, str], ...]:
         return tuple((*key, recipe) for own in alternatives for key, recipe in own.recipes.items())
 
-    start, by_key = solver.safest(groups), {gemm.key: gemm.damage for gemm in scored}
+    start = solver.safest(groups)
     # Summed from the cheap end, where rounding would otherwise leave more than nothing.
     saved = (step.before.cost - step.after.cost for step in reversed(descent))
     cheapest = math.fsum(min(own.cost for own in group) for group in groups)
     costs = list(itertools.accumulate(saved, initial=cheapest))[::-1]
-    added = (damage(step.after) - damage(step.before) for step in descent)
-    damages = itertools.accumulate(added, initial=sum(map(damage, start)))
+    damages = along({gemm.key: gemm.damage for gemm in scored})
+    gaps = along({gemm.key: gemm.loss_gaps for gemm in scored})
     changed = [changes(start), *(changes([step.after]) for step in descent)]
-    return tuple(map(CurvePoint, costs, damages, changed))
+    return tuple(map(CurvePoint, costs, damages, changed, gaps))
 
 
 def _out_of_reach(budget: Budget, least: float, low: str, limits: list[str]) -> str:

@@ -52,6 +52,7 @@ class CurvePoint:
     cost: float
     damage: float
     changes: tuple[tuple[str, str, str, str], ...]
+    loss_gap: float
 
 
 @dataclass(frozen=True)

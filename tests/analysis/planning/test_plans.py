@@ -118,6 +118,8 @@ def test_fprop_alone_aims_at_the_loss_and_still_reports_damage(tmp_path):
     # Damage is over the two gradients' energy, which is 2.
     assert forward.damage == pytest.approx(0.04)
     assert [point.damage for point in forward.curve] == pytest.approx([0, 0.04, 0.05])
+    gaps = [point.loss_gap / forward.predicted_loss_gap for point in forward.curve]
+    assert gaps == pytest.approx([0, 1, 3])
 
 
 def test_pins_exclusion_and_attention(store):
