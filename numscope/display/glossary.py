@@ -169,7 +169,8 @@ raw tensor = raw values
 
 verdict = safe|marginal|unsafe
     The prediction of whether training in a recipe will do as well as in high precision: safe,
-    marginal (too close to call), unsafe, or unknown (not seen in full).
+    marginal (too close to call), unsafe, or unknown (not seen in full). A marginal layer must stay
+    high for the others to be safe.
 score = scored
     A measurement, made at capture, of how much a recipe's rounding in one GEMM would disturb the
     gradients. Verdicts and plans follow from the scores.
@@ -183,8 +184,8 @@ batch noise = batch's (own )?noise
     The error that the gradient has anyway, because a batch is only a sample of the data. Rounding
     does little harm while its error is well under this noise.
 bias
-    Rounding error that points the same way for many tokens. It does not average out as noise does,
-    so it does more harm.
+    Rounding error that points the same way for many tokens. It does not average out as noise does
+    and often harms more, so it counts four times against safe, but only once towards unsafe.
 probe = estimate[sd]
     One more forward and backward pass on a captured step, which measures the scores that are
     otherwise estimated. Turn it on with `run --probe` or `probe=True`.
@@ -195,7 +196,7 @@ rolled up
     `layers.{0-29}.mlp.down_proj`. The row has the worst verdict among them.
 plan
     A choice of recipe for each GEMM of each layer, kept in a YAML file. It puts as much as it can
-    in low precision for the least damage.
+    in low precision for the least damage, or for the least loss gap if it plans fprop alone.
 budget
     What a plan tries to save: FLOPs in high precision, memory or GEMM time.
 card

@@ -89,7 +89,10 @@ def test_unsafe_has_its_own_limit_and_gives_bias_no_extra_weight(noise, bias, gr
     found = judged(gemm("a", 0.1, effects={"e4m3": effect}))
     [layer] = found.layers
     assert found.whole.verdict == layer.verdict == layer.gemms[0].verdict == grade
-    assert "(at worst 1×)" in found.whole.reason
+    # With bias, the table's figure is not the one that the limit is held against.
+    once = {0.15: "0.21× with bias counted once", 0.26: "0.26× with bias counted once"}.get(bias)
+    assert (f"(at worst 1×; {once})" if once else "(at worst 1×)") in found.whole.reason
+    assert (f"noise ({once})" in layer.reason) if once else "counted once" not in layer.reason
     assert ("harm is uncertain" in found.whole.reason) == (bias == 0.15)
 
 

@@ -156,8 +156,8 @@ def basis(scope: Scope, judged: Sequence[Judged], evidence: Evidence) -> Iterato
             yield f"There are no scores for {_steps_text(unscored).removesuffix(' alone')}."
         yield (
             f"A recipe is safe if its error is under {ratio_text(LIMIT)} the batch's own noise "
-            f"even at worst, and unsafe if it is over {ratio_text(UNSAFE_LIMIT)} with no extra "
-            "weight for bias. Otherwise it is marginal."
+            "even at worst, where bias counts four times, as in the table. It is unsafe if over "
+            f"{ratio_text(UNSAFE_LIMIT)} with bias counted once, and otherwise marginal."
         )
         linear = evidence.scores.of(BASELINE)[gemms["is_linear"]]
         if linear["has_effect"].any():

@@ -32,9 +32,10 @@ from numscope.analysis.precision.grading.results import (
     Verdict,
     percent_text,
     ratio_text,
+    unweighted_text,
     with_severity,
 )
-from numscope.analysis.precision.scores.effect import BIAS_WEIGHT, UNSAFE_LIMIT
+from numscope.analysis.precision.scores.effect import UNSAFE_LIMIT, Effect
 from numscope.analysis.precision.scores.gemms import GEMMS
 from numscope.analysis.precision.scores.table import GemmRow, ScoreRow
 
@@ -178,9 +179,8 @@ def _score_words(recipe: str, scored: list[Scored], level: int, mostly: str) -> 
             f"{percent_text(score.lost)} of the layer's own gradient to zero"
             f"{loss_scale_advice(recipe)}"
         )
-    weighed = [score for _, score in scored if score.has_effect]
-    figure = percent_text(math.sqrt(sum(score.damage for score in weighed)))
-    size = math.sqrt(sum(score.noise + BIAS_WEIGHT * score.bias for score in weighed))
+    effect = sum((Effect(s.damage, s.noise, s.bias) for _, s in scored if s.has_effect), Effect())
+    figure, once = percent_text(effect.gradient_error), unweighted_text(effect)
     why = _DAMAGE_WORDS[level]
     if level == MARGINAL and any(gemm.unknown_loss for gemm, _ in scored):
         why = "; under this loss it may be far more"
@@ -188,6 +188,6 @@ def _score_words(recipe: str, scored: list[Scored], level: int, mostly: str) -> 
         why = "; with ReLUs it may be far more"
     return figure, (
         f"{'a' if all(gemm.exact for gemm, _ in scored) else 'an estimated'} gradient error of "
-        f"{figure}, {ratio_text(size)} the batch's noise"
+        f"{figure}, {ratio_text(effect.size)} the batch's noise{f' ({once})' * bool(once)}"
         f"{f', most from {mostly}' * bool(mostly)}{why}"
     )

@@ -18,6 +18,7 @@ from numscope.analysis.precision.grading.results import (
     layer_name,
     percent_text,
     ratio_text,
+    unweighted_text,
 )
 from numscope.analysis.precision.grading.roll_up import roll_up_worst
 from numscope.analysis.precision.layer_errors import mean_gain
@@ -135,11 +136,12 @@ def _effect_reason(effect: Effect, estimated: bool, partial: bool) -> str:
     bias = f", with {percent_text(share)} of it bias" if share and share >= 0.01 else ""
     if bias and effect.grade == "marginal" and effect.size > UNSAFE_LIMIT:
         bias += ", whose harm is uncertain"
-    margin = f" (at worst {ratio_text(math.sqrt(effect.most))})" * (not partial)
+    others = [f"at worst {ratio_text(math.sqrt(effect.most))}" * (not partial)]
+    margin = "; ".join(filter(None, [*others, unweighted_text(effect)]))
     return (
         f"{'An estimated' if estimated else 'A'} gradient error of {'at least ' * partial}"
         f"{percent_text(effect.gradient_error)}, which is {ratio_text(effect.size)} the batch's "
-        f"own noise{margin}{bias}."
+        f"own noise{f' ({margin})' * bool(margin)}{bias}."
     )
 
 

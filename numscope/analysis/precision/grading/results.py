@@ -11,6 +11,7 @@ from numscope.analysis.engine.completeness import Miss
 from numscope.analysis.engine.non_finite import NonFinite
 from numscope.analysis.precision.grading.listing import Listing
 from numscope.analysis.precision.overflow import Gap
+from numscope.analysis.precision.scores.effect import UNSAFE_LIMIT, Effect
 from numscope.config.options import Option, Real, check_fields
 from numscope.errors import InputError
 
@@ -222,6 +223,13 @@ def ratio_text(ratio: float) -> str:
     if 0 < ratio < 0.001 or ratio >= 10_000:
         return "<0.001×" if ratio < 1 else ">9999×"
     return f"{ratio:.0f}×" if ratio >= 9.95 else f"{ratio:.2g}×"
+
+
+def unweighted_text(effect: Effect) -> str:
+    """The figure that decides unsafe, if the one that is shown is over that limit and differs."""
+    once = ratio_text(math.sqrt(effect.noise + effect.bias))
+    differs = effect.size > UNSAFE_LIMIT and once != ratio_text(effect.size)
+    return f"{once} with bias counted once" * differs
 
 
 def gain_text(gain: float | None) -> str:
