@@ -21,15 +21,14 @@ STEPS, MICRO_BATCHES = 3, 2
 
 
 def capture_distilgpt2(folder, run, autocast):
-    """Its first two blocks and 2,048 tokens of its head. Only what is captured is trained."""
+    """Its first two blocks. A head of 2,048 tokens keeps bfloat16 on a CPU bearable."""
     torch.manual_seed(0)
-    model = load(DISTILGPT2).eval().requires_grad_(False)
-    _, block = model.transformer.h = model.transformer.h[:2]
-    trained = torch.nn.ModuleList([block.ln_1, block.attn]).requires_grad_()
+    model = load(DISTILGPT2).eval()
+    model.transformer.h = model.transformer.h[:2]
     model.set_attn_implementation("eager")
-    words = model.lm_head.weight[:2048]
+    words = model.lm_head.weight.requires_grad_(False)[:2048]
     batches = iter(token_batches(DISTILGPT2, STEPS * MICRO_BATCHES, 1, 32))
-    optimizer = torch.optim.SGD(trained.parameters(), 1e-2)
+    optimizer = torch.optim.SGD(model.transformer.h.parameters(), 1e-2)
     settings = {"every": 1, "raw": True, "recipes": ["mxfp8"], "strict": True}
     with capture.attach(model, folder, run, include=[LINEAR, ATTENTION], **settings) as cap:
         for _ in range(STEPS):

@@ -110,7 +110,9 @@ def prepare_to_hold(tmp_path, setup=""):
 
 
 def holders(work):
-    lines = (x for log in work.rglob("rank-*.log") for x in log.read_text().splitlines())
+    # A search of every subfolder would meet those that a run is deleting.
+    logs = work.glob("numscope-trial/*/*/rank-*.log")
+    lines = (x for log in logs for x in log.read_text().splitlines())
     return [int(pid) for line in lines if line.startswith("holding") for pid in line.split()[1:]]
 
 
