@@ -1,6 +1,6 @@
 """What the kernels measure, and what capture hands to a store.
 
-No record is ever changed. The most numerous are not `frozen`, which would triple their cost.
+No sink changes a record. The most numerous are not `frozen`, which would triple their cost.
 """
 
 import math

@@ -136,8 +136,8 @@ def _effect_reason(effect: Effect, estimated: bool, partial: bool) -> str:
     bias = f", with {percent_text(share)} of it bias" if share and share >= 0.01 else ""
     if bias and effect.grade == "marginal" and effect.size > UNSAFE_LIMIT:
         bias += ", whose harm is uncertain"
-    others = [f"at worst {ratio_text(math.sqrt(effect.most))}" * (not partial)]
-    margin = "; ".join(filter(None, [*others, unweighted_text(effect)]))
+    worst = "" if partial else f"at worst {ratio_text(math.sqrt(effect.most))}"
+    margin = "; ".join(filter(None, [worst, unweighted_text(effect)]))
     return (
         f"{'An estimated' if estimated else 'A'} gradient error of {'at least ' * partial}"
         f"{percent_text(effect.gradient_error)}, which is {ratio_text(effect.size)} the batch's "

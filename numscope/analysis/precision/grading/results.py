@@ -227,7 +227,7 @@ def ratio_text(ratio: float) -> str:
 
 def unweighted_text(effect: Effect) -> str:
     """The figure that decides unsafe, if the one that is shown is over that limit and differs."""
-    once = ratio_text(math.sqrt(effect.noise + effect.bias))
+    once = ratio_text(math.sqrt(effect.unweighed))
     differs = effect.size > UNSAFE_LIMIT and once != ratio_text(effect.size)
     return f"{once} with bias counted once" * differs
 

@@ -37,6 +37,11 @@ class Effect:
         return self.noise + BIAS_WEIGHT * self.bias
 
     @property
+    def unweighed(self) -> float:
+        """The same with bias counted once, which decides unsafe."""
+        return self.noise + self.bias
+
+    @property
     def size(self) -> float:
         """The error as a multiple of the batch's own noise."""
         return math.sqrt(self.weighed)
@@ -45,4 +50,4 @@ class Effect:
     def grade(self) -> Literal["safe", "marginal", "unsafe"]:
         if self.most <= LIMIT**2:
             return "safe"
-        return "marginal" if self.noise + self.bias <= UNSAFE_LIMIT**2 else "unsafe"
+        return "marginal" if self.unweighed <= UNSAFE_LIMIT**2 else "unsafe"
