@@ -170,6 +170,32 @@ class GatedConvolutions(nn.Module):
         return self.lm_head(self.layers(self.embed(tokens)))
 
 
+class FromTransformers(nn.Module):
+    """One of Hugging Face's architectures, with random weights."""
+
+    def __init__(self, auto_class: str, kind: str, **options: object) -> None:
+        import transformers
+
+        super().__init__()
+        config = transformers.AutoConfig.for_model(kind, **options)
+        self.net = getattr(transformers, auto_class).from_config(config)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.net(inputs).logits
+
+
+def language_model(kind: str, **options: object) -> Callable[[], nn.Module]:
+    options |= {"vocab_size": 256, "hidden_size": WIDTH, "max_position_embeddings": LENGTH}
+    options |= {"num_hidden_layers": 2, "num_attention_heads": HEADS, "tie_word_embeddings": False}
+    return lambda: FromTransformers("AutoModelForCausalLM", kind, use_cache=False, **options)
+
+
+def swin() -> nn.Module:
+    options = {"image_size": SIDE, "patch_size": PATCH, "window_size": 2, "num_labels": CLASSES}
+    options |= {"embed_dim": 64, "depths": [2, 2], "num_heads": [2, 4], "drop_path_rate": 0.0}
+    return FromTransformers("AutoModelForImageClassification", "swin", **options)
+
+
 _BYTES = torch.tensor(list(TEXT.encode()))
 # Every tenth page of 1,024 bytes is held out.
 _PAGES = _BYTES[: len(_BYTES) // 1024 * 1024].view(-1, 1024)
@@ -241,4 +267,11 @@ ARCHITECTURES = {
     "resnet": Architecture(ResNet, image_batch, 3e-3, "head"),
     "mixer": Architecture(Mixer, image_batch, 1e-3, "head"),
     "gated": Architecture(GatedConvolutions, text_batch, 2e-3, "lm_head"),
+    "neox": Architecture(
+        language_model("gpt_neox", intermediate_size=4 * WIDTH), text_batch, 2e-3, "net.lm_head"
+    ),
+    "opt": Architecture(
+        language_model("opt", ffn_dim=4 * WIDTH, dropout=0.0), text_batch, 2e-3, "net.lm_head"
+    ),
+    "swin": Architecture(swin, image_batch, 1e-3, "net.classifier"),
 }
