@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numscope
+from benchmarks.scores import METHODS
 from benchmarks.small_models import ARCHITECTURES, Architecture
 from benchmarks.timing import report
 from numscope import analysis, capture
@@ -24,7 +25,6 @@ from numscope.store.read.store import Store, open_run
 
 RECIPES = ("bf16", "mxfp8", "fp8_e5m2", "hif8", "te_nvfp4", "nvfp4", "mxfp4", "e4m3")
 HIGH, LOW, SHARE = "mxfp8", "mxfp4", 0.5
-METHODS = {"default": False, "probe": True}
 # A plan that is called safe may end so far behind, beyond the noise.
 TOLERATED = 0.01
 

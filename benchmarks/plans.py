@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 import torch
 
 import numscope
-from benchmarks.scores import Measured
+from benchmarks.scores import METHODS, Measured
 from benchmarks.timing import report
 from numscope import analysis, capture
 from numscope.analysis.planning import baselines, files, solver
@@ -22,7 +22,6 @@ from numscope.store.read.store import open_run
 
 HIGH, LOW, SHARE = "mxfp8", "mxfp4", 0.5
 TARGETS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.33, "distilbert/distilgpt2": 1.0}
-METHODS = {"default": False, "probe": True}
 RULE, BEST = "first and last", "measured"
 PLAIN, RESCUES = "nvfp4", ["nvfp4:search=4over6", "nvfp4:hadamard=true"]
 

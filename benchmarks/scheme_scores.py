@@ -1,12 +1,11 @@
 """Scores of mixed schemes against simulation: python -m benchmarks.scheme_scores [MODEL]"""
 
 import sys
-import tempfile
 
 import numscope
-from benchmarks.scores import Measured, load
+from benchmarks.scores import Measured, load, predict
 from benchmarks.timing import report
-from numscope import analysis, capture, define_scheme
+from numscope import define_scheme
 
 MODELS = "gpt", "vit", "distilgpt2"
 # One probe is one random direction, so the batch is probed several times.
@@ -58,18 +57,12 @@ SCHEMES = [
 
 def main(names: list[str]) -> None:
     for name in names or MODELS:
-        model, loss = load(name)
+        model, (loss, *_) = load(name)
         measured = Measured(model, loss)
         errors = {scheme.name: measured.damage(scheme) ** 0.5 for scheme in SCHEMES}
         for method, steps in (("estimate", 1), ("probe", PROBES)):
             settings = {"recipes": SCHEMES, "roles": ["weight"], "probe": method == "probe"}
-            with tempfile.TemporaryDirectory() as folder:
-                with capture.attach(model, folder, every=1, strict=True, **settings) as cap:
-                    for _ in range(steps):
-                        loss().backward()
-                        model.zero_grad()
-                        cap.step()
-                found = analysis.verdicts(numscope.open(folder)).recipes
+            found = predict(model, [loss] * steps, **settings).recipes
             ratios = {own.recipe: own.gradient_error / errors[own.recipe] for own in found}
             worst = max(max(ratios.values()), 1 / min(ratios.values()))
             detail = ", ".join(f"{scheme} {ratio:.2f}" for scheme, ratio in ratios.items())

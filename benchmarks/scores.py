@@ -1,15 +1,18 @@
-"""How well scores predict measured damage: python -m benchmarks.scores [MODEL] ...
+"""How well scores predict measured damage: python -m benchmarks.scores [step|run] [MODEL] ...
 
 Damage is measured by simulating a recipe in some GEMMs, and comparing the weights' gradients.
+`step` compares the scores of one step, and `run` those of eight steps on different batches.
 """
 
 import functools
 import itertools
 import random
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,29 +31,35 @@ PRETRAINED = {
     "distilgpt2": "distilbert/distilgpt2",
 }
 MODELS = (*PRETRAINED, "gpt", "moe", "vit")
-BY_LAYER = ("mxfp8", "mxfp4")
+METHODS = {"default": False, "probe": True}
+BY_LAYER, ALL = ("mxfp8", "mxfp4"), "*"
 # In a model with more layers, so many are measured, and the few that are predicted to be the worst.
 SAMPLED, SUSPECTS = 20, 5
+# The steps of a run, and the tokens that a pretrained model gets on each.
+STEPS, TOKENS = 8, 128
+
+Loss = Callable[[], Tensor]
 
 
-def load(name: str) -> tuple[nn.Module, Callable[[], Tensor]]:
-    """Return a trained model, and its loss on a batch that it has not seen."""
+def load(name: str) -> tuple[nn.Module, list[Loss]]:
+    """Return a trained model, and its losses on some batches that it has not seen."""
     if architecture := ARCHITECTURES.get(name):
         model = architecture.model(seed=0)
         architecture.train(model, seed=0)
-        return model, functools.partial(batch_loss, model, next(architecture.batches(1000, 1)))
+        batches = architecture.batches(1000, STEPS)
+        return model, [functools.partial(batch_loss, model, batch) for batch in batches]
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(PRETRAINED[name], dtype=torch.float32).eval()
-    tokens = AutoTokenizer.from_pretrained(PRETRAINED[name])(topics["import"][:3000]).input_ids
-    batch = torch.tensor(tokens[:128])[None]
-    return model, lambda: model(batch, labels=batch).loss
+    tokens = AutoTokenizer.from_pretrained(PRETRAINED[name])(topics["import"][:8000]).input_ids
+    texts = torch.tensor(tokens[: STEPS * TOKENS]).view(STEPS, 1, TOKENS)
+    return model, [functools.partial(lambda x: model(x, labels=x).loss, text) for text in texts]
 
 
 class Measured:
     """Measures the damage of a plan, with no use of the scores."""
 
-    def __init__(self, model: nn.Module, loss: Callable[[], Tensor]) -> None:
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
         self._model, self._loss = model, loss
         self.layers = {
             name: layer
@@ -76,11 +85,14 @@ class Measured:
         return [gradient.mul_(size.sqrt()) for gradient, size in zip(found, sizes, strict=True)]
 
 
-def predict(model: nn.Module, loss: Callable[[], Tensor], probe: bool) -> VerdictResult:
+def predict(model: nn.Module, losses: list[Loss], **settings: Any) -> VerdictResult:
+    """Capture a step for each loss."""
     with tempfile.TemporaryDirectory() as folder:
-        with capture.attach(model, folder, probe=probe, strict=True):
-            loss().backward()
-        model.zero_grad()
+        with capture.attach(model, folder, every=1, strict=True, **settings) as cap:
+            for loss in losses:
+                loss().backward()
+                model.zero_grad()
+                cap.step()
         return analysis.verdicts(numscope.open(folder))
 
 
@@ -102,54 +114,80 @@ def whole_recipes(name: str, measured: Measured, found: dict[str, VerdictResult]
         report(what, wrong, "", at_most=0, detail=", ".join(listed))
 
 
-def by_layer(name: str, measured: Measured, found: dict[str, VerdictResult]) -> None:
-    layers = random.Random(0).sample(list(measured.layers), min(SAMPLED, len(measured.layers)))
+def sampled_layers(measured: Measured) -> list[str]:
+    return random.Random(0).sample(list(measured.layers), min(SAMPLED, len(measured.layers)))
+
+
+def worst_layer(name: str, measured: Measured, found: dict[str, VerdictResult]) -> None:
     for recipe in BY_LAYER:
-        scored = {
-            method: {own.module: own for own in result.verdicts if own.recipe == recipe}
-            for method, result in found.items()
-        }
-        ranked = {
-            method: sorted(measured.layers, key=lambda layer: -own[layer].damage)
-            for method, own in scored.items()
-        }
+        ranked = {}
+        for method, result in found.items():
+            damages = {own.module: own.damage for own in result.verdicts if own.recipe == recipe}
+            ranked[method] = sorted(measured.layers, key=damages.__getitem__, reverse=True)
         suspects = [layer for order in ranked.values() for layer in order[:SUSPECTS]]
-        whole = {
-            layer: measured.damage({"layers": {layer: recipe}})
-            for layer in dict.fromkeys(layers + suspects)
-        }
-        worst = max(whole, key=whole.__getitem__)
+        worst = max(
+            dict.fromkeys(sampled_layers(measured) + suspects),
+            key=lambda layer: measured.damage({"layers": {layer: recipe}}),
+        )
         for method, order in ranked.items():
             what = f"{name}, {method}: rank of the worst layer in {recipe}"
             report(what, order.index(worst) + 1, "", at_most=1, detail=worst)
-        for gemm in Gemm:
-            truth = {x: measured.damage({"layers": {x: {gemm.value: recipe}}}) for x in layers}
-            # The first layer's dgrad may reach no weight.
-            truth = {layer: damage for layer, damage in truth.items() if damage}
-            total = measured.damage({"default": {gemm.value: recipe}})
-            for method, own in scored.items():
-                damages = {
-                    layer: next((g.damage for g in own[layer].gemms if g.gemm == gemm), None) or 0
-                    for layer in measured.layers
-                }
-                predicted = np.array([damages[layer] for layer in truth])
-                ratios, has_target = predicted / list(truth.values()), method == "probe"
-                what = f"{name}, {method}: {recipe} {gemm}"
-                correlation = spearmanr(predicted, list(truth.values())).statistic
-                report(f"{what}, rank correlation", correlation, "", 0.85 if has_target else None)
-                close = 100 * np.mean((ratios >= 0.5) & (ratios <= 2))
-                detail = f"{ratios.min():.2f} to {ratios.max():.2f}; "
-                detail += f"all layers together {sum(damages.values()) / total:.2f}"
-                report(f"{what}, within 2×", close, "%", 75 if has_target else None, detail=detail)
 
 
-def main(names: list[str]) -> None:
-    for name in names or MODELS:
-        model, loss = load(name)
-        found = {"default": predict(model, loss, False), "probe": predict(model, loss, True)}
-        measured = Measured(model, loss)
-        whole_recipes(name, measured, found)
-        by_layer(name, measured, found)
+def alone(measured: Measured, recipe: str, gemm: Gemm) -> dict[str, float]:
+    """Measure the damage of one GEMM in each sampled layer, and under `ALL` in all layers."""
+    plans = {layer: {"layers": {layer: {gemm.value: recipe}}} for layer in sampled_layers(measured)}
+    plans[ALL] = {"default": {gemm.value: recipe}}
+    return {layer: measured.damage(plan) for layer, plan in plans.items()}
+
+
+def compare(
+    name: str, found: dict[str, VerdictResult], recipe: str, gemm: Gemm, truth: dict[str, float]
+) -> None:
+    # The first layer's dgrad may reach no weight.
+    layers = [layer for layer, damage in truth.items() if damage and layer != ALL]
+    for method, result in found.items():
+        damages = {
+            own.module: sum(g.damage or 0 for g in own.gemms if g.gemm == gemm)
+            for own in result.verdicts
+            if own.recipe == recipe
+        }
+        predicted, measured = (np.array([own[x] for x in layers]) for own in (damages, truth))
+        ratios, has_target = predicted / measured, method == "probe"
+        what = f"{name}, {method}: {recipe} {gemm}"
+        correlation = spearmanr(predicted, measured).statistic
+        report(f"{what}, rank correlation", correlation, "", 0.85 if has_target else None)
+        close = 100 * np.mean((ratios >= 0.5) & (ratios <= 2))
+        detail = f"{ratios.min():.2f} to {ratios.max():.2f}; "
+        detail += f"all layers together {sum(damages.values()) / truth[ALL]:.2f}"
+        report(f"{what}, within 2×", close, "%", 75 if has_target else None, detail=detail)
+
+
+def one_step(name: str, model: nn.Module, losses: list[Loss]) -> None:
+    found = {method: predict(model, losses[:1], probe=on) for method, on in METHODS.items()}
+    measured = Measured(model, losses[0])
+    whole_recipes(name, measured, found)
+    worst_layer(name, measured, found)
+    for recipe, gemm in itertools.product(BY_LAYER, Gemm):
+        compare(name, found, recipe, gemm, alone(measured, recipe, gemm))
+
+
+def whole_run(name: str, model: nn.Module, losses: list[Loss]) -> None:
+    """Compare a run's scores of fprop, which vary the most, with its steps' mean damage."""
+    settings = {"recipes": BY_LAYER, "roles": ["weight"]}
+    found = {method: predict(model, losses, probe=on, **settings) for method, on in METHODS.items()}
+    for recipe in BY_LAYER:
+        steps = [alone(Measured(model, loss), recipe, Gemm.FPROP) for loss in losses]
+        means = {layer: statistics.fmean(own[layer] for own in steps) for layer in steps[0]}
+        compare(f"{name}, {len(losses)} steps", found, recipe, Gemm.FPROP, means)
+
+
+def main(words: list[str]) -> None:
+    parts = {"step": one_step, "run": whole_run}
+    for name in [word for word in words if word not in parts] or MODELS:
+        model, losses = load(name)
+        for part in [word for word in words if word in parts] or parts:
+            parts[part](name, model, losses)
 
 
 if __name__ == "__main__":
