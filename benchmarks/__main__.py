@@ -18,7 +18,7 @@ from benchmarks.timing import FIGURES_FILE, FOLDER_VARIABLE, Figure
 HERE = Path(__file__).parent
 NAMES = sorted({path.stem for path in HERE.glob("[!_]*.py")} - {"timing", "gpu", "small_models"})
 # They train many models, or run large ones hundreds of times.
-ONLY_IF_NAMED = ("calibration", "diff", "scheme_scores", "scores")
+ONLY_IF_NAMED = ("calibration", "diff", "scheme_scores", "scores", "switches")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -71,7 +71,11 @@ class Measured:
 
     def damage(self, plan: object) -> float:
         with numscope.simulate(self._model, plan):
-            pairs = zip(self._gradients(), self._exact, strict=True)
+            return self.current_damage()
+
+    def current_damage(self) -> float:
+        """Measure the damage of whatever has been done to the model since this was made."""
+        pairs = zip(self._gradients(), self._exact, strict=True)
         return sum(own.sub_(exact).square_().sum().item() for own, exact in pairs) / self._energy
 
     def _gradients(self) -> list[Tensor]:

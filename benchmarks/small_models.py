@@ -1,5 +1,6 @@
 """Architectures that train from scratch in half a minute, for the benchmarks of verdicts."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -19,12 +20,14 @@ Batch = tuple[Tensor, Tensor]
 
 
 class Mlp(nn.Module):
-    def __init__(self, hidden: int) -> None:
+    def __init__(self, hidden: int = 4 * WIDTH, relu: bool = False) -> None:
         super().__init__()
         self.fc1, self.fc2 = nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH)
+        self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(functional.gelu(self.fc1(x)))
+        x = self.fc1(x)
+        return self.fc2(x.relu() if self.relu else functional.gelu(x))
 
 
 class Experts(nn.Module):
@@ -84,11 +87,11 @@ class Gpt(nn.Module):
 
 
 class VisionTransformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, depth: int, make_mlp: Callable[[], nn.Module]) -> None:
         super().__init__()
         self.patches = nn.Linear(3 * PATCH**2, WIDTH)
         self.positions = nn.Embedding((SIDE // PATCH) ** 2, WIDTH)
-        self.layers = nn.Sequential(*(Block(Mlp(4 * WIDTH), causal=False) for _ in range(3)))
+        self.layers = nn.Sequential(*(Block(make_mlp(), causal=False) for _ in range(depth)))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, CLASSES)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -259,14 +262,17 @@ def batch_loss(model: nn.Module, batch: Batch) -> Tensor:
     return functional.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
 
 
+_RELU_MLP = functools.partial(Mlp, relu=True)
 ARCHITECTURES = {
-    "gpt": Architecture(lambda: Gpt(3, lambda: Mlp(4 * WIDTH)), text_batch, 2e-3, "lm_head"),
+    "gpt": Architecture(lambda: Gpt(3, Mlp), text_batch, 2e-3, "lm_head"),
     "llama": Architecture(ByteLlama, text_batch, 2e-3, "lm_head"),
     "moe": Architecture(lambda: Gpt(2, Experts), text_batch, 2e-3, "lm_head"),
-    "vit": Architecture(VisionTransformer, image_batch, 1e-3, "head"),
+    "vit": Architecture(lambda: VisionTransformer(3, Mlp), image_batch, 1e-3, "head"),
     "resnet": Architecture(ResNet, image_batch, 3e-3, "head"),
     "mixer": Architecture(Mixer, image_batch, 1e-3, "head"),
     "gated": Architecture(GatedConvolutions, text_batch, 2e-3, "lm_head"),
+    "relu_gpt": Architecture(lambda: Gpt(2, _RELU_MLP), text_batch, 2e-3, "lm_head"),
+    "relu_vit": Architecture(lambda: VisionTransformer(2, _RELU_MLP), image_batch, 1e-3, "head"),
     "neox": Architecture(
         language_model("gpt_neox", intermediate_size=4 * WIDTH), text_batch, 2e-3, "net.lm_head"
     ),
