@@ -6,6 +6,7 @@ from torch import Tensor
 
 from numscope.capture.scores.energies import Energies
 from numscope.capture.scores.routers import switch_score
+from numscope.capture.scores.shrinkage import with_shrinkage
 from numscope.formats import Gemm
 from numscope.schema.records import Record, Sensitivity
 
@@ -26,6 +27,8 @@ def make_rows(
     sketches = (values["sketches"] / scale).tolist() if "sketches" in values else []
     count = len(Energies._fields)
     sums = [[Energies(*row) for row in rows] for rows in values["sums"][..., :count].tolist()]
+    if probed:
+        sums[0] = [with_shrinkage(own, values["response"].item()) for own in sums[0]]
     if probed and "ties" in values:
         logits = shared["tokens"] * shared["out_features"]
         sums[0] = [

@@ -21,6 +21,7 @@ from numscope.capture.scores.operands import Held, Holder
 from numscope.capture.scores.routers import find_ties
 from numscope.capture.scores.rows import make_rows
 from numscope.capture.scores.sampling import ERROR_SKETCH, sum_lines
+from numscope.capture.scores.shrinkage import scale_response
 from numscope.capture.scores.stacks import find_room, held_bytes, stack_key, weigh_together
 from numscope.formats import Gemm, Recipe
 from numscope.kernels.delayed import AmaxHistory, SingleStepHistory, WarmHistory
@@ -249,6 +250,8 @@ class Scorer:
                 "scale": scale,
                 "change": change,
             }
+            if tangents:
+                found["response"] = scale_response(x, weight, tangents.grad_output)
             if tangents and moved and "chosen" in moved:
                 found["ties"] = find_ties(x, weight, tangents.grad_output, moved)
         results = {k: sent_to(v, x.device) for k, v in found.items() if torch.is_tensor(v)}
