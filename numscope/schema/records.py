@@ -15,6 +15,10 @@ import numpy as np
 from numscope.schema.columns import ALL, MAX, MIN, SUM, column, declared_columns
 from numscope.schema.fingerprint import Fingerprint
 
+# A probe moves each weight by this share of its row's RMS: well above bfloat16's rounding, and
+# small enough to be linear.
+PROBE_MOVE = 0.02
+
 
 @dataclass(slots=True)
 class Summary:

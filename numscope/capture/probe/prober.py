@@ -14,8 +14,9 @@ from numscope.capture.probe import libraries, loss
 from numscope.capture.probe.rerun import ProbedPass, Rerun
 from numscope.capture.probe.state import CannotProbeError, Snapshot
 from numscope.capture.schedule import Schedule
-from numscope.capture.scores.scorer import EPSILON, is_out_of_memory
+from numscope.capture.scores.scorer import is_out_of_memory
 from numscope.kernels.transfer import parked
+from numscope.schema.records import PROBE_MOVE
 from numscope.tracing import torch_private
 from numscope.tracing.autograd import Edge
 from numscope.tracing.calls import MicroBatch
@@ -130,7 +131,7 @@ class Prober(ModuleListener, StepListener):
             self._run_again(losses, used, move=0)
             for probed, twin in zip(passes, twins, strict=True):
                 probed.snapshot, probed.unmoved, probed.moved = twin, probed.moved, {}
-        self._run_again(losses, used, move=EPSILON)
+        self._run_again(losses, used, move=PROBE_MOVE)
 
     def _run_again(self, losses: list[Tensor], used: dict[Edge, ProbedPass], move: float) -> None:
         layers, step = self._stack.layers, self._stack.clock.step.number

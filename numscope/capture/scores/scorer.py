@@ -28,7 +28,7 @@ from numscope.kernels.delayed import AmaxHistory, SingleStepHistory, WarmHistory
 from numscope.kernels.heads import Pieces
 from numscope.kernels.transfer import Transfer, sent_to
 from numscope.schema.jobs import Identity
-from numscope.schema.records import Event, Record
+from numscope.schema.records import PROBE_MOVE, Event, Record
 from numscope.tracing import torch_private
 from numscope.tracing.calls import LayerCall
 from numscope.tracing.error_log import log
@@ -43,10 +43,7 @@ from numscope.tracing.tensors import (
 
 # Attention is scored on a sample of its heads, of about this many probabilities, or on one head.
 MAX_HEADS, SAMPLED_PROBABILITIES = 8, 2**22
-# A probe moves each weight by this share of its row's RMS: well above bfloat16's rounding, and
-# small enough to be linear.
-EPSILON = 0.02
-# If that changes a layer's input by more than this share, the two passes differ in something else.
+# If a probe changes a layer's input by more than this share, its pass differs in something else.
 MAX_CHANGE = 0.5
 _DISTRUSTED = (
     "Some scores are estimates, as the probe's pass differs too much from the real one. The model "
@@ -339,12 +336,12 @@ def _tangents(
     x = operands["input"]
     tangents = Tangents(
         *(
-            call.batch.probe.difference(moved[r], operands[r]).div_(EPSILON)
+            call.batch.probe.difference(moved[r], operands[r]).div_(PROBE_MOVE)
             for r in Tangents._fields
         )
     )
     moved_by, size = (sum_lines(own, axis=1).energies.sum().sqrt() for own in (tangents.input, x))
-    change, probe = (EPSILON * (moved_by / size)).nan_to_num(0), call.batch.probe
+    change, probe = (PROBE_MOVE * (moved_by / size)).nan_to_num(0), call.batch.probe
     # What spoils a later layer's input spoils this one's gradient.
     probe.change = change if probe.change is None else change.maximum(probe.change.to(x.device))
     return tangents, probe.change

@@ -22,7 +22,7 @@ def scale_response(x: Tensor, weight: Tensor, tangent: Tensor) -> Tensor:
 
 def with_shrinkage(sums: Energies, response: float) -> Energies:
     """Add the score of the result's gain. Like a weight's error, it is the same for every token."""
-    if not sums.exact:
+    if not (sums.error and sums.exact):
         return sums
     change = response * (sums.rounded - sums.exact - sums.error) / (2 * sums.exact)
     score = change * change

@@ -38,7 +38,7 @@ def table_of(gemms):
     for index, own in enumerate(gemms):
         module, product, kind = own.key
         place = modules.index(module), GEMMS.index(kind), product, "Linear", own.layer or 0
-        flags = own.exact, own.unknown_loss, own.switches_gradients, bool(own.unscored)
+        flags = own.exact, own.unknown_loss, False, bool(own.unscored)
         rows[index] = *place, product == "linear", 0, 0, own.flops, *flags, own.unscored
         for recipe, damage in own.damage.items():
             effect = dataclasses.astuple(own.effects.get(recipe, Effect(damage)))

@@ -207,9 +207,25 @@ def test_scores_are_enough_without_the_operands(tmp_path):
     assert [verdict.damage > 0 for verdict in result.verdicts] == [True, True]
 
 
-def test_estimates_say_that_they_leave_out_what_a_relu_switches(folder, tmp_path):
-    with capture.attach(model := mlp(), tmp_path, recipes=["bf16"]):
-        train_mlp(model, 1)
-    for store, run, has_relu in ((tmp_path, None, True), (folder, "llama", False)):
-        basis = analysis.verdicts(numscope.open(store), run).answer.basis
-        assert any("follow a ReLU" in sentence for sentence in basis) == has_relu
+class SquaredRelu(nn.Module):
+    def forward(self, x):
+        return x.relu().square()
+
+
+@pytest.mark.parametrize(
+    ("activation", "probe", "words"),
+    [
+        (nn.ReLU, False, "Estimates leave those out"),
+        (nn.ReLU, True, "they count a quarter"),
+        (SquaredRelu, False, None),
+        (nn.GELU, True, None),
+    ],
+)
+def test_the_answer_says_how_it_counts_what_a_relu_switches(tmp_path, activation, probe, words):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 256), activation(), nn.Linear(256, 16))
+    with capture.attach(model, tmp_path, recipes=["mxfp8"], probe=probe):
+        nn.functional.cross_entropy(model(torch.randn(256, 64)), torch.arange(256) % 16).backward()
+    basis = analysis.verdicts(numscope.open(tmp_path)).answer.basis
+    said = [sentence for sentence in basis if "follow a ReLU" in sentence]
+    assert [words in sentence for sentence in said] == [True] * bool(words)

@@ -14,12 +14,15 @@ from tests.capture.loops import captured, inputs
 LABELS = torch.arange(512) % 16
 
 
-def over_measured(model, x, folder, module, gemm, scheme):
+def over_measured(model, x, folder, module, gemm, scheme, steps=1):
     def loss():
         return nn.functional.cross_entropy(model(x), LABELS)
 
-    with capture.attach(model, folder, probe=True, recipes=[scheme], roles=["weight"], strict=True):
-        loss().backward()
+    settings = {"recipes": [scheme], "roles": ["weight"], "every": 1, "strict": True}
+    with capture.attach(model, folder, probe=True, **settings) as cap:
+        for _ in range(steps):
+            loss().backward()
+            cap.step()
     gemms = {g.key[::2]: g for g in read_scores(open_run(numscope.open(folder)))[0]}
     [damage] = (own for name, own in gemms[module, gemm].damage.items() if name != "none")
     return damage / Measured(model, loss).damage({"layers": {module: scheme}})
@@ -35,6 +38,18 @@ def test_an_error_common_to_all_logits_does_no_damage(tmp_path, gemm, other):
     scheme = define_scheme(f"{gemm}_weight", **plain | {gemm: {other: "none", "weight": "mxfp4"}})
     x = inputs(0, (512, 64)).detach()
     assert 1 / 2 < over_measured(model, x, tmp_path, "1", gemm, scheme) < 2
+
+
+def test_an_error_that_only_shrinks_the_result_adds_up_over_all_values(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 16, bias=False))
+    # Every weight rounds from 1.15 to 1 in size, so the result is exact but for its scale.
+    model[0].weight.data.sign_().mul_(1.15)
+    weight_only = {"input": "none", "weight": "mxfp4"}
+    scheme = define_scheme("fprop_weight", fprop=weight_only, dgrad="none", wgrad="none")
+    # As after training, each token lines up with its label's row.
+    x = (model[0].weight.detach()[LABELS] + inputs(0, (512, 256)).detach()) / 100
+    assert 1 / 2 < over_measured(model, x, tmp_path, "0", "fprop", scheme, steps=16) < 2
 
 
 def softmax(logits):

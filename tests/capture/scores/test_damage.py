@@ -11,6 +11,7 @@ import numscope
 from benchmarks.scores import Measured
 from benchmarks.small_models import ARCHITECTURES, batch_loss
 from numscope import analysis, capture
+from numscope.analysis.precision.scores.effect import SWITCH_WEIGHT, Effect
 from numscope.analysis.precision.scores.gemms import read_gemms
 from numscope.store.read.store import open_run
 from tests.capture.loops import inputs
@@ -182,13 +183,31 @@ def test_a_bias_on_a_norms_outlier_feature_is_not_missed(tmp_path):
     assert 1 / 4 < gemms_of(tmp_path)["2", "dgrad"].damage["mxfp4"] / measured < 4
 
 
-def test_with_relus_the_margin_covers_the_error_that_simulation_gives(tmp_path):
+def resnet_effects(folder, recipes, **settings):
+    """Return the sum of fprop's effects for each recipe, and fprop's simulated damage."""
     model, [batch] = ARCHITECTURES["resnet"].model(0), ARCHITECTURES["resnet"].batches(0, 1)
-    with capture.attach(model, tmp_path, recipes=["mxfp8"]):
+    with capture.attach(model, folder, recipes=recipes, **settings):
         batch_loss(model, batch).backward()
     model.zero_grad()
-    gemms = read_gemms(open_run(numscope.open(tmp_path)), None)
-    effects = [gemm.effects["mxfp8"] for gemm in gemms]
-    measured = Measured(model, lambda: batch_loss(model, batch)).damage("mxfp8")
-    assert 4 * sum(effect.damage for effect in effects) < measured
-    assert measured < sum(effect.damage * effect.most / effect.weighed for effect in effects)
+    gemms = [gemm for key, gemm in gemms_of(folder).items() if key[1] == "fprop"]
+    measured = Measured(model, lambda: batch_loss(model, batch))
+    return [
+        (sum((g.effects[r] for g in gemms), Effect()), measured.damage({"default": {"fprop": r}}))
+        for r in recipes
+    ]
+
+
+def test_with_relus_the_margin_covers_the_harm_of_the_error_that_simulation_gives(tmp_path):
+    [(effect, measured)] = resnet_effects(tmp_path, ["mxfp8"])
+    assert 4 * effect.damage < measured
+    harmful = effect.damage + SWITCH_WEIGHT * (measured - effect.damage)
+    assert harmful < effect.damage * effect.most / effect.weighed
+
+
+def test_with_relus_a_probe_holds_for_errors_far_from_the_size_of_its_move(tmp_path):
+    recipes = ["bf16", "mxfp8", "nvfp4"]
+    probed = resnet_effects(tmp_path / "probed", recipes, probe=True)
+    assert [1 / 2 < effect.damage / measured < 2 for effect, measured in probed] == [True] * 3
+    # What the estimate leaves out is switches, which weigh less against the batch's noise.
+    [(estimate, _)], (effect, _) = resnet_effects(tmp_path / "default", ["mxfp8"]), probed[1]
+    assert 1 < effect.noise / estimate.noise < effect.damage / estimate.damage / 2

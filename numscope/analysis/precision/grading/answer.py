@@ -32,6 +32,12 @@ MOST_KEPT_HIGH = 0.8
 SPELLED_OUT = 3
 # A run whose scores all come before this step has hardly begun.
 EARLY = 50
+_SWITCHES = "Some layers seem to follow a ReLU, where rounding switches gradients on and off. "
+_SWITCHES_PROBED = "Those do less harm, so they count a quarter against the batch's noise."
+_SWITCHES_ESTIMATED = (
+    "Estimates leave those out, so the errors may be several times larger. Safe allows for their "
+    "harm, and a probe measures them."
+)
 
 
 def first_non_finite(judged: Sequence[Judged]) -> Verdict | None:
@@ -137,14 +143,10 @@ def basis(scope: Scope, judged: Sequence[Judged], evidence: Evidence) -> Iterato
             probed = scope.run.config.get("probe")
             how = "as the probe did not reach every score," if probed else "made without a probe"
             yield f"The errors are estimates, {how} on {steps}."
-            if gemms["switches_gradients"].any():
-                yield (
-                    "Some layers seem to follow a ReLU. Estimates leave out the gradients that "
-                    "rounding switches on and off there, so the errors may be four times larger. "
-                    "Safe allows for that, and a probe measures it."
-                )
         else:
             yield f"The errors are from probed scores, on {steps}."
+        if len(probed_switches := gemms["exact"][gemms["switches_gradients"]]):
+            yield _SWITCHES + (_SWITCHES_PROBED if probed_switches.all() else _SWITCHES_ESTIMATED)
         if gemms["unknown_loss"].any():
             yield (
                 "The loss is not seen to be a cross-entropy on labels, so near a good fit the "

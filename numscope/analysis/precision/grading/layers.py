@@ -184,8 +184,6 @@ def _score_words(recipe: str, scored: list[Scored], level: int, mostly: str) -> 
     why = _DAMAGE_WORDS[level]
     if level == MARGINAL and any(gemm.unknown_loss for gemm, _ in scored):
         why = "; under this loss it may be far more"
-    elif level == MARGINAL and any(gemm.switches_gradients for gemm, _ in scored):
-        why = "; with ReLUs it may be far more"
     return figure, (
         f"{'a' if all(gemm.exact for gemm, _ in scored) else 'an estimated'} gradient error of "
         f"{figure}, {ratio_text(effect.size)} the batch's noise{f' ({once})' * bool(once)}"

@@ -11,6 +11,9 @@ LIMIT, UNSAFE_LIMIT = 0.2, 0.25
 # A bias often harms so much more than noise of the same energy. It may also be harmless, so this
 # weight keeps a recipe from being safe, and never makes it unsafe.
 BIAS_WEIGHT = 4.0
+# A gradient that a ReLU switches near a tie is as good a sample as the one that it replaces, so it
+# harms at most so much as other error of the same energy.
+SWITCH_WEIGHT = 0.25
 
 
 @dataclass(frozen=True)

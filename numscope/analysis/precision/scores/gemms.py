@@ -81,8 +81,6 @@ class ScoredGemm:
     exact: bool = False
     # True if it is estimated under a loss that is no cross-entropy, and so may be far too low.
     unknown_loss: bool = False
-    # True if it is estimated in a model with ReLUs, where its rounding switches gradients.
-    switches_gradients: bool = False
     # Why its damage is not known, if it is not. A plan then leaves it alone.
     unscored: str | None = None
 
@@ -123,7 +121,6 @@ def as_objects(table: ScoreTable, recipes: Collection[str] | None = None) -> lis
             dict(enumerate(shapes[row.shapes_start : row.shapes_end])),
             exact=row.exact,
             unknown_loss=row.unknown_loss,
-            switches_gradients=row.switches_gradients,
             unscored=str(row.why_unscored) if row.is_unscored else None,
         )
         for row in map(GemmRow._make, table.gemms.tolist())
@@ -154,8 +151,7 @@ def _read_table(
     wanted = [step for step in sorted(stored) if stored[step] and (steps is None or step in steps)]
     spans = _spans(sorted(stored))
     weights = {step: spans[step] for step in wanted} or {-1: 1}
-    has_relu = _has_relu(run, max(weights))
-    rows = queries.score_rows(run, weights, has_relu)
+    rows = queries.score_rows(run, weights)
     if not rows:
         listed = ", ".join(map(str, sorted(stored)[:20]))
         raise NoScoresError(
@@ -170,8 +166,6 @@ def _read_table(
         rows = _with_unscored(rows, never, queries.unscored_sizes(run, wanted, never))
     table = tabulate(rows, _scheduled_shares(run, weights, scored), factors, execution_order(run))
     gemms = table.gemms
-    gemms["switches_gradients"] = has_relu & (gemms["kind"] == 0) & ~gemms["exact"]
-    gemms["switches_gradients"] &= np.array([m in scored for m in table.modules])[gemms["module"]]
     reasons = [_gap_reason(gaps[m], m in scored) if m in gaps else None for m in table.modules]
     in_gap = np.array(list(map(bool, reasons)))[gemms["module"]]
     gemms["is_unscored"] |= in_gap
@@ -200,15 +194,6 @@ def _with_unscored(rows: pa.Table, gaps: dict[str, dict[str, Any]], sizes: pa.Ta
         for size in weights.get(module, [{}])
     ]
     return pa.concat_tables([rows, pa.Table.from_pylist(added, rows.schema)])
-
-
-def _has_relu(run: RunReader, step: int) -> bool:
-    """Return whether some product's input has many zeros, and otherwise only positive values."""
-    query = """
-        SELECT 1 FROM tensors WHERE role = 'input' AND tokens > 0
-        AND min = 0 AND amin_nonzero < max AND zeros > 0.2 * numel LIMIT 1
-    """
-    return bool(run.within((step, step)).rows(query))
 
 
 def _spans(steps: list[int]) -> dict[int, int]:

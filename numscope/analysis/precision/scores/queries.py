@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from numscope.analysis.engine.schemes import recipe_schedule
 from numscope.analysis.engine.skipped_steps import skipped_steps
 from numscope.analysis.engine.tasks.summaries import DISTINCT, step_summary
-from numscope.analysis.precision.scores.effect import BIAS_WEIGHT
+from numscope.analysis.precision.scores.effect import BIAS_WEIGHT, SWITCH_WEIGHT
 from numscope.formats import Gemm
+from numscope.schema.records import PROBE_MOVE
 from numscope.store.attempts import CURRENT
 from numscope.store.read.run import RunReader
 
@@ -25,8 +26,8 @@ MAX_HEAD_GAIN = 4.0
 # For each GEMM, estimated and then not: by what factor its sum over a model may be too low.
 # docs/reference/scores.md says what they cover.
 MARGINS = {"fprop": (4.0, 4.0), "dgrad": (8.0, 3.0), "wgrad": (1.25, 1.25)}
-# fprop's estimate may be this much too low in a model with ReLUs, as it leaves their switching out.
-RELU_MARGIN = 32.0
+# With ReLUs, fprop's damage may be 16 times its estimate, of which the `SWITCH_WEIGHT` leaves this.
+RELU_MARGIN = 5.0
 # dgrad's estimate may be this much too low if its error comes from the gradient alone.
 GRADIENT_MARGIN = 32.0
 # A gradient is lost if rounding leaves less than this share of its energy.
@@ -34,10 +35,11 @@ LOST_BELOW = 0.25
 
 # Weighted sums over steps, which become means.
 _MEANS = "calls", "tokens", "loss_gap", "damage", "noise", "bias", "most"
-_SUMS = *_MEANS, "most_with_relu", "error_ratio", "error_ratios", "recipe_weight"
+_SUMS = *_MEANS, "error_ratio", "error_ratios", "recipe_weight"
 _MERGED_SCORES = f"""
     SELECT has_gradients, matrix, gemm, recipe, bool_and(exact) AS exact,
-        bool_or(unknown_loss) AS unknown_loss, bool_and(has_noise) AS has_noise,
+        bool_or(unknown_loss) AS unknown_loss, bool_or(switches_gradients) AS switches_gradients,
+        bool_and(has_noise) AS has_noise,
         {", ".join(f'sum("{name}") AS "{name}"' for name in _SUMS)},
         min(least_kept) AS least_kept,
         arg_min(least_kept_step, (least_kept, least_kept_step)) FILTER (least_kept_step IS NOT NULL)
@@ -92,15 +94,16 @@ def stored_recipes(run: RunReader) -> list[str]:
     return sorted(rows["recipe"].to_pylist())
 
 
-def score_rows(run: RunReader, weights: Mapping[int, int], has_relu: bool) -> pa.Table:
+def score_rows(run: RunReader, weights: Mapping[int, int]) -> pa.Table:
     """Give a row for each weight, GEMM and recipe, with means over the steps of `weights`."""
-    on_steps = _on_steps(weights)
+    on_steps, has_relu = _on_steps(weights), _has_relu(run, max(weights))
     gains = CURVATURE_GAIN, PASSED_ON_GAIN, MAX_CURVATURE, BIAS_WEIGHT
+    switches = has_relu, SWITCH_WEIGHT, PROBE_MOVE
     sums = step_summary(
         run,
         _read_sql("scores"),
         _MERGED_SCORES,
-        [*gains, _margins(), LOST_BELOW, MAX_HEAD_GAIN],
+        [*gains, _margins(has_relu), LOST_BELOW, MAX_HEAD_GAIN, *switches],
         **on_steps,
         most_rows=_QUERY_ROWS,
         settings=_SETTINGS,
@@ -126,8 +129,22 @@ def score_rows(run: RunReader, weights: Mapping[int, int], has_relu: bool) -> pa
     coarse = pa.array(_coarser_in_gradients(run), pa.string())
     while batches:
         rows = pa.table(batches.pop()).filter(counted & pc.field("matrix").is_valid())
-        found.append(_means(_widened(rows, coarse), names, recipes, has_relu))
+        found.append(_means(_widened(rows, coarse), names, recipes))
     return pa.concat_tables(found)
+
+
+def _has_relu(run: RunReader, step: int) -> bool:
+    """Return whether some product's input has many zeros, and otherwise only positive values.
+
+    A squared ReLU has no jump in its gradient. The least of its n values is about 1/n² of their
+    RMS, and that of a ReLU 1/n.
+    """
+    query = """
+        SELECT 1 FROM tensors WHERE role = 'input' AND tokens > 0
+        AND min = 0 AND amin_nonzero < max AND zeros > 0.2 * numel
+        AND amin_nonzero * (numel - zeros) ** 2 > l2 LIMIT 1
+    """
+    return bool(run.within((step, step)).rows(query))
 
 
 def _coarser_in_gradients(run: RunReader) -> list[str]:
@@ -147,23 +164,18 @@ def _widened(sums: pa.Table, recipes: pa.Array) -> pa.Table:
     chosen = pc.and_not(pc.equal(sums["gemm"], "dgrad"), sums["exact"])
     chosen = pc.and_(chosen, pc.is_in(sums["recipe"], recipes))
     factors = pc.if_else(chosen, GRADIENT_MARGIN / MARGINS["dgrad"][0], 1.0)
-    for name in ("most", "most_with_relu"):
-        wider = pc.multiply(sums[name], factors)
-        sums = sums.set_column(sums.schema.get_field_index(name), name, wider)
-    return sums
+    wider = pc.multiply(sums["most"], factors)
+    return sums.set_column(sums.schema.get_field_index("most"), "most", wider)
 
 
-def _means(
-    sums: pa.Table, matrices: dict[str, pa.Array], recipes: pa.Table, has_relu: bool
-) -> pa.Table:
+def _means(sums: pa.Table, matrices: dict[str, pa.Array], recipes: pa.Table) -> pa.Table:
     matrix = pc.index_in(sums["matrix"], matrices["matrix"])
     weight = recipes["recipe_weight"].take(pc.index_in(sums["recipe"], recipes["recipe"]))
     columns = {name: own.take(matrix) for name, own in matrices.items() if name != "matrix"}
-    kept = "gemm", "recipe", "exact", "unknown_loss", "has_noise", "least_kept", "least_kept_step"
+    flags = "exact", "unknown_loss", "switches_gradients", "has_noise"
+    kept = "gemm", "recipe", *flags, "least_kept", "least_kept_step"
     columns |= {name: sums[name] for name in kept}
-    for name in _MEANS:
-        total = sums["most_with_relu" if has_relu and name == "most" else name]
-        columns[name] = pc.divide(total, weight)
+    columns |= {name: pc.divide(sums[name], weight) for name in _MEANS}
     columns["error_ratio"] = pc.divide(sums["error_ratio"], sums["error_ratios"])
     return pa.table(columns)
 
@@ -210,11 +222,11 @@ def _on_steps(steps: Collection[int]) -> dict[str, Any]:
     return {"steps": [(pairs[0][0], pairs[-1][0])], "given": {"steps": pairs}}
 
 
-def _margins() -> list[dict[str, Any]]:
+def _margins(has_relu: bool) -> list[dict[str, Any]]:
+    margins = MARGINS | ({"fprop": (RELU_MARGIN, MARGINS["fprop"][1])} if has_relu else {})
     return [
         {"gemm": gemm, "exact": bool(exact), "too_low": low}
-        | {"too_low_with_relu": RELU_MARGIN if gemm == "fprop" and not exact else low}
-        for gemm, both in MARGINS.items()
+        for gemm, both in margins.items()
         for exact, low in enumerate(both)
     ]
 

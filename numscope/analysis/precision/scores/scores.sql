@@ -1,7 +1,8 @@
 -- Each recipe's damage in each GEMM with one weight, summed over `steps` with their weights.
 -- $1 and $2 are the two gains of fprop's estimate, and $3 the most curvature of an unknown loss.
 -- $4 is the weight of a bias, and $5 lists how far too low scores may be. Under $6 of its energy, a
--- gradient is lost. $7 bounds the head's dgrad. See docs/reference/scores.md.
+-- gradient is lost. $7 bounds the head's dgrad. $8 tells whether the model has ReLUs, $9 is the
+-- weight of what they switch, and $10 the size of a probe's move. See docs/reference/scores.md.
 WITH chosen AS NOT MATERIALIZED (
     SELECT
         *,
@@ -137,6 +138,8 @@ errors AS (
         sum(error_ratio * alignment * gradient_energy) AS passed_on,
         sum(tokens) / sum(sampled_tokens) AS stands_for,
         avg(error_ratio) AS error_ratio,
+        -- A move of the weights by this share would change the result as much.
+        sqrt(avg(error_ratio * alignment)) AS as_move,
         sum(kept_ratio * tokens) / sum(tokens) FILTER (kept_ratio IS NOT NULL) AS kept_ratio
     FROM chosen GROUP BY step, matrix, gemm, recipe, exact
 ),
@@ -161,9 +164,11 @@ shared_errors AS (
 on_step AS (
     SELECT
         *,
+        $1 * curvature / of_all AS by_curvature,
+        $2 * coalesce(averaged * together * passed_on, error_ratio * whole) / of_all AS by_inputs,
         averaged * CASE
             WHEN exact THEN 1 / of_trained
-            WHEN gemm = 'fprop' THEN $1 * curvature / of_all
+            WHEN gemm = 'fprop' THEN by_curvature
             WHEN of_trained IS NOT NULL THEN least(
                 coalesce(layer + 1, last_depth),
                 -- The head's dgrad reaches only the other layers, which may have little gradient.
@@ -174,9 +179,17 @@ on_step AS (
         gain * from_weight * CASE
             WHEN exact THEN coalesce(probed.coherence, 1) WHEN gemm = 'dgrad' THEN together
             ELSE copies
-        END + CASE WHEN exact OR gemm = 'dgrad' THEN 0
-            ELSE $2 * coalesce(averaged * together * passed_on, error_ratio * whole) / of_all
-        END AS staying,
+        END + CASE WHEN exact OR gemm = 'dgrad' THEN 0 ELSE by_inputs END AS staying,
+        -- With ReLUs, what a probe finds beyond the estimate is taken to be switched gradients.
+        -- Their number grows with the error and not with its square, as a router's score knows.
+        CASE
+            WHEN $8 AND exact AND gemm = 'fprop' AND swamping IS NULL AND as_move > 0
+                AND NOT regexp_matches(module, '(router|gate)$')
+            THEN least(1, (averaged * by_curvature * copies * score + by_inputs) / (averaging + staying))
+            ELSE 1
+        END AS smooth,
+        CASE WHEN smooth < 1 THEN (1 - smooth) * $10 / as_move ELSE 0 END AS switched,
+        (averaging / noise_share + staying) * (smooth + $9 * switched) AS against_noise,
         coalesce(of_sum - copies * of_each, 0) AS in_common,
         -- Some of that is chance. A false find costs more where few tokens stand for many.
         CASE WHEN gemm = 'wgrad' THEN 1 ELSE least(8, stands_for) END AS doubt,
@@ -184,7 +197,7 @@ on_step AS (
         greatest(0, evident, least(in_common, if_all_agree - copies * from_bias)) AS across_calls,
         -- One probe can all but miss a bias in a single direction, so this holds with a probe too.
         greatest(gain * (copies * from_bias + across_calls), averaged * on_outliers / of_all) AS bias,
-        averaging / noise_share + staying + $4 * bias AS weighed,
+        against_noise + $4 * bias AS weighed,
         NOT exact AND gemm = 'fprop' AND swamping IS NOT NULL AS unknown_loss,
         CASE WHEN unknown_loss THEN 4 * swamping * error_ratio * whole / of_all ELSE 0 END AS at_worst,
         steps.number AS weight,
@@ -203,16 +216,16 @@ SELECT
     of_trained IS NOT NULL AS has_gradients, matrix, gemm, recipe,
     bool_and(exact) AS exact,
     bool_or(unknown_loss) AS unknown_loss,
+    bool_or($8 AND gemm = 'fprop' AND NOT exact OR smooth < 1) AS switches_gradients,
     bool_and(its_noise IS NOT NULL) AS has_noise,
     sum(size_weight * calls / ranks) AS calls,
     -- Under expert parallelism, an expert has the tokens of several replicas.
     sum(size_weight * tokens / replicas / copies) AS tokens,
     sum(CASE WHEN gemm = 'fprop' THEN weight * averaged * copies * score * loss_terms / 2 ELSE 0 END) AS loss_gap,
-    sum(weight * (averaging + staying + bias)) AS damage,
-    sum(weight * (averaging / noise_share + staying)) AS noise,
+    sum(weight * ((averaging + staying) * (smooth + switched) + bias)) AS damage,
+    sum(weight * against_noise) AS noise,
     sum(weight * bias) AS bias,
     sum(weight * (weighed + at_worst) * too_low) AS most,
-    sum(weight * (weighed + at_worst) * too_low_with_relu) AS most_with_relu,
     sum(error_ratio) AS error_ratio,
     count(error_ratio)::DOUBLE AS error_ratios,
     min(kept_ratio) AS least_kept,

@@ -41,6 +41,7 @@ class GemmRow(NamedTuple):
     flops: float
     exact: bool
     unknown_loss: bool
+    # True if ReLUs switch gradients that its estimate leaves out, or that its probe has found.
     switches_gradients: bool
     is_unscored: bool
     why_unscored: object
@@ -119,7 +120,8 @@ def tabulate(
     gemms["module_type"] = np.array(types, object)[type_numbers]
     gemms["is_linear"] = gemms["product"] == "linear"
     gemms["exact"] = ~present(gemm[~_flags(rows["exact"])], count)
-    gemms["unknown_loss"] = present(gemm[_flags(rows["unknown_loss"])], count)
+    for flag in ("unknown_loss", "switches_gradients"):
+        gemms[flag] = present(gemm[_flags(rows[flag])], count)
     recipes, recipe = numbered(rows["recipe"])
     is_score = rows["recipe"].is_valid().to_numpy()
     gemms["is_unscored"] = present(gemm[is_score & rows["damage"].is_null().to_numpy()], count)
