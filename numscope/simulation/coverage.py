@@ -1,14 +1,22 @@
 """Tracks which products have been seen, and which parts of the plan have had no effect."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from numscope.config.plan import Product
 from numscope.display.text import list_some
 from numscope.schema.globs import Globs
 from numscope.simulation.calls import SimulatedCall
 from numscope.simulation.choices import SchemeChoices, has_weight, is_embedding
+from numscope.tracing import torch_private
 from numscope.tracing.error_log import ErrorLog
-from numscope.tracing.layers import Layers
+from numscope.tracing.layers import Layer, Layers, is_matrix
+
+TABLE_OPS = {Tensor.__getitem__, torch.add, Tensor.add, Tensor.add_}
 
 
 @dataclass(frozen=True)
@@ -27,9 +35,32 @@ class Coverage:
     def __init__(self, choices: SchemeChoices, errors: ErrorLog) -> None:
         self._choices, self.warn, self._reviewed = choices, errors.notice, False
         self._latest: dict[tuple[str, Product], SimulatedCall] = {}
+        self._tables: set[int] = set()
 
     def note(self, call: SimulatedCall) -> None:
         self._latest[call.key.module, call.key.product] = call
+
+    def note_table(self, op: Any, args: Sequence[Any], result: Any) -> None:
+        """Note a parameter whose rows one of `TABLE_OPS` looks up, or adds to activations."""
+        if self._reviewed or not isinstance(result, Tensor):
+            return
+        if op is Tensor.__getitem__:
+            tables = args[:1] if isinstance(args[1], Tensor) else ()
+        else:
+            tables = args if result.dim() > 2 else ()
+        bases = (torch_private.view_base(x) for x in tables if isinstance(x, Tensor))
+        self._tables.update(id(x) for x in bases if isinstance(x, nn.Parameter) and x.dim() == 2)
+
+    def _has_only_tables(self, layer: Layer) -> bool:
+        """Whether its matrices are such as class tokens and positions, which multiply nothing."""
+        found = {
+            id(x) in self._tables or len(x) == 1 or "bias" in name
+            for name, x in layer.parameters.items()
+            if is_matrix(x)
+        }
+        return found == {True} and not (
+            layer.is_linear or layer.is_convolution or is_embedding(layer)
+        )
 
     def has_seen(self, module: str) -> bool:
         return (module, Product.LINEAR) in self._latest
@@ -55,6 +86,7 @@ class Coverage:
             for layer in layers
             if has_weight(layer) and not self.has_seen(layer.name) and layer.place.expert is None
             if (choices.weight_rule(layer) if is_embedding(layer) else choices.touches(layer))
+            if not self._has_only_tables(layer)
         ]
         if missed:
             self.warn(

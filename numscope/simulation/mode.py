@@ -13,7 +13,7 @@ from numscope.simulation import checks, replacements
 from numscope.simulation.calls import LOOKUP, CallKey, SimulatedCall
 from numscope.simulation.checks import refusal
 from numscope.simulation.choices import SchemeChoices
-from numscope.simulation.coverage import Coverage
+from numscope.simulation.coverage import TABLE_OPS, Coverage
 from numscope.simulation.replays import SimulatorThread
 from numscope.tracing import gemms, torch_private
 from numscope.tracing.gemms import Weight, find_weight
@@ -89,6 +89,8 @@ class SwapMode(TorchFunctionMode):
         if checks.multiplies(func):
             checks.check_op(frame, self._choices, func, [*args, *kwargs.values()])
         result = func(*args, **kwargs)
+        if func in TABLE_OPS:
+            self._coverage.note_table(func, args, result)
         gemms.note_constant(frame, func, args, kwargs, result)
         return result
 
@@ -135,6 +137,7 @@ class SwapMode(TorchFunctionMode):
                 checks.check_op(frame, self._choices, op.func, [*op.args, *op.kwargs.values()])
         result = op()
         if op.func is Tensor.__getitem__:
+            self._coverage.note_table(op.func, op.args, result)
             gemms.note_constant(frame, op.func, op.args, op.kwargs, result)
         return result
 

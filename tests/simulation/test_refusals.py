@@ -175,6 +175,41 @@ def test_convolutions_unseen_weights_and_missing_attention_are_named(warnings_of
     assert "no attention has been seen" in warnings_of()
 
 
+@pytest.mark.parametrize("kind", ["vit", "swin", "beit"])
+def test_a_vision_transformers_tables_are_not_taken_for_unseen_weights(kind, warnings_of):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    options = {
+        "vit": sizes,
+        "beit": sizes | {"use_relative_position_bias": True},
+        "swin": {"window_size": 2, "embed_dim": 32, "depths": [1], "num_heads": [2]},
+    }
+    config = transformers.AutoConfig.for_model(kind, image_size=16, patch_size=4, **options[kind])
+    model = transformers.AutoModelForImageClassification.from_config(config)
+    with numscope.simulate(model, "fp8"):
+        model(torch.ones(2, 3, 16, 16))
+    assert "NOT SIMULATED" not in warnings_of()
+
+
+@pytest.mark.parametrize("has_weight", [False, True])
+def test_a_table_of_positions_does_not_excuse_a_weight_beside_it(has_weight, warnings_of):
+    class Embed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.positions = nn.Parameter(torch.ones(6, 8))
+            self.hidden = nn.Parameter(torch.ones(8, 8)) if has_weight else None
+
+        def forward(self, x):
+            if has_weight:
+                x = torch.from_numpy(x.numpy() @ (self.hidden + 1).detach().numpy())
+            return x + self.positions[:4]
+
+    model = nn.Sequential(Embed(), nn.Linear(8, 8))
+    with numscope.simulate(model, "fp8"):
+        model(torch.ones(2, 4, 8))
+    assert ("no product with the weights of 0 has been seen" in warnings_of()) == has_weight
+
+
 @pytest.mark.parametrize("kind", ["spectral_norm", "weight_norm", "orthogonal"])
 def test_a_parametrized_weight_is_rounded_once_it_is_made(kind, warnings_of):
     layer, x = getattr(parametrizations, kind)(nn.Linear(8, 8, bias=False)).eval(), inputs(0)
