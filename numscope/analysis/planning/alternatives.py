@@ -78,8 +78,8 @@ class Constraints:
         for by_kind in self._combinations(kinds, usable):
             recipes = {gemm.key: by_kind[gemm.key.gemm] for gemm in group}
             cost = sum(own[name] for own, name in zip(costs, recipes.values(), strict=True))
-            damage = sum(own[name] for own, name in zip(harms, recipes.values(), strict=True))
-            alternatives.append(Alternative(recipes, cost, damage))
+            harm = sum(own[name] for own, name in zip(harms, recipes.values(), strict=True))
+            alternatives.append(Alternative(recipes, cost, harm))
         return alternatives
 
     def _usable(self, group: list[ScoredGemm], names: list[str]) -> tuple[tuple[str, ...], str]:

@@ -313,7 +313,7 @@ def _reasons(
     groups: list[list[Alternative]], chosen: list[Alternative], candidates: Candidates
 ) -> dict[GemmKey, str]:
     """Say why each GEMM that is not low is not."""
-    damage, reasons = sum(alternative.damage for alternative in chosen), dict[GemmKey, str]()
+    whole, reasons = sum(alternative.harm for alternative in chosen), dict[GemmKey, str]()
     never, aim = _never_low(candidates), "loss gap" if candidates.aims_at_loss else "damage"
 
     def low_keys(alternative: Alternative) -> set[GemmKey]:
@@ -324,16 +324,16 @@ def _reasons(
         if len(low) == len(kept.recipes):
             continue
         lower = [(other, own - low) for other in group if (own := low_keys(other)) > low]
-        lower.sort(key=lambda pair: (pair[0].cost >= kept.cost, pair[0].damage))
+        lower.sort(key=lambda pair: (pair[0].cost >= kept.cost, pair[0].harm))
         for key in kept.recipes.keys() - low:
             other, lowered = next((pair for pair in lower if key in pair[1]), (None, ()))
             if other is None:
                 reason = never.get(key.gemm, "it cannot be low beside the layer's other GEMMs")
             elif other.cost >= kept.cost:
                 reason = f"{other.recipes[key]} would save nothing"
-            elif damage:
+            elif whole:
                 together = f" in its {len(lowered)} GEMMs" if len(lowered) > 1 else ""
-                share = 100 * (other.damage - kept.damage) / damage
+                share = 100 * (other.harm - kept.harm) / whole
                 digits = f"{share:,.0f}" if abs(share) >= 100 else f"{share:.3g}"
                 reason = f"{other.recipes[key]}{together} would add {digits}% to the plan's {aim}"
             else:

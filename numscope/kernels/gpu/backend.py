@@ -419,9 +419,9 @@ class TritonBackend:
 
 
 @functools.cache
-def _idle_zeros(device: torch.device, stream: int) -> dict[str, tuple[Tensor, Tensor]]:
+def _idle_zeros(device: torch.device, stream: int) -> list[tuple[Tensor, Tensor]]:
     """A stream's tables of patterns and counts of programs, while no kernel has borrowed them."""
-    return {}
+    return []
 
 
 @contextlib.contextmanager
@@ -433,14 +433,14 @@ def _zeros(batch: _Batch) -> Iterator[tuple[Tensor, Tensor]]:
     x, count = batch.first, len(batch.matrices)
     stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
     is_recorded = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    idle = {} if is_recorded else _idle_zeros(x.device, stream)
-    zeros = idle.pop("zeros", None)
+    idle = [] if is_recorded else _idle_zeros(x.device, stream)
+    zeros = idle.pop() if idle else None
     if zeros is None or len(zeros[1]) < count:
         count = triton.next_power_of_2(count)
         tables = x.new_zeros((count, PATTERNS), dtype=torch.int64)
         zeros = tables, x.new_zeros(count, dtype=torch.int32)
     yield zeros
-    idle["zeros"] = zeros
+    idle[:] = [zeros]
 
 
 @functools.cache

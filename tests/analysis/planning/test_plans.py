@@ -56,11 +56,11 @@ def test_the_solver_and_its_curve_equal_brute_force(seed):
 
     def best(limit):
         plans = (p for p in itertools.product(*groups) if sum(o.cost for o in p) <= limit)
-        return min((sum(o.damage for o in plan) for plan in plans), default=None)
+        return min((sum(o.harm for o in plan) for plan in plans), default=None)
 
     limit = draw.randint(10, 30)
     found = solver.solve(groups, limit)
-    assert (found and sum(o.damage for o in found)) == (
+    assert (found and sum(o.harm for o in found)) == (
         best(limit) and pytest.approx(best(limit), rel=2e-4)
     )
     assert not found or sum(option.cost for option in found) <= limit
@@ -68,7 +68,7 @@ def test_the_solver_and_its_curve_equal_brute_force(seed):
     for step in solver.descent(groups):
         assert plan[step.group] is step.before
         plan[step.group] = step.after
-        assert sum(o.damage for o in plan) == pytest.approx(best(sum(o.cost for o in plan)))
+        assert sum(o.harm for o in plan) == pytest.approx(best(sum(o.cost for o in plan)))
 
 
 @pytest.mark.parametrize("share", [0, 0.3, 0.5, 1])

@@ -28,7 +28,7 @@ def problem(seed, count):
 
 def least_damage(groups, limit, whole=True):
     rows = [index for index, group in enumerate(groups) for _ in group]
-    costs, damages = np.array([(own.cost, own.damage) for group in groups for own in group]).T
+    costs, damages = np.array([(own.cost, own.harm) for group in groups for own in group]).T
     one_each = sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))))
     limits = [LinearConstraint(one_each, 1, 1), LinearConstraint(costs, ub=limit)]
     options = {"mip_rel_gap": 1e-7}
@@ -41,7 +41,7 @@ def solved(groups, limit):
     plan = solver.solve(groups, limit)
     assert all(own in group for own, group in zip(plan, groups, strict=True))
     assert math.fsum(own.cost for own in plan) <= limit * (1 + 1e-11)
-    return sum(own.damage for own in plan)
+    return sum(own.harm for own in plan)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -55,7 +55,7 @@ def test_the_damage_is_the_least_to_within_the_tolerance(seed):
 def test_a_search_that_is_cut_short_is_off_by_at_most_one_step(monkeypatch, seed, cut):
     groups, limit = problem(seed, 40)
     monkeypatch.setattr(solver, cut, -1 if cut == "SOLVER_SECONDS" else 1)
-    step = max(own.after.damage - own.before.damage for own in solver.descent(groups))
+    step = max(own.after.harm - own.before.harm for own in solver.descent(groups))
     assert solved(groups, limit) <= least_damage(groups, limit, whole=False) + step
 
 
@@ -63,7 +63,7 @@ def test_many_small_gemms_go_low_in_place_of_a_head_that_is_too_large():
     head = [Alternative({}, 5000, 0), Alternative({}, 0, 5000)]
     experts = [[Alternative({}, 1, 0), Alternative({}, 0, 1.5 + n / 1e4)] for n in range(5000)]
     # The head does the least damage for its size, but only 2,000 must be saved.
-    assert solved([head, *experts], 8000) == pytest.approx(sum(g[1].damage for g in experts[:2000]))
+    assert solved([head, *experts], 8000) == pytest.approx(sum(g[1].harm for g in experts[:2000]))
 
 
 def test_everything_can_go_low_however_many_costs_are_added_up():
