@@ -11,6 +11,7 @@ from numscope import analysis, capture
 from numscope.analysis import Filter
 from numscope.analysis.planning.results import plan_file_text, unexportable_note
 from numscope.capture.scores.scorer import Scorer
+from numscope.simulation.trial.comparison import MIN_STEPS
 from tests import command_line
 from tests.capture.loops import mlp, tiny, train, train_mlp
 
@@ -205,6 +206,18 @@ def test_scores_are_enough_without_the_operands(tmp_path):
         train_mlp(model, 1)
     result = analysis.verdicts(numscope.open(tmp_path), recipes="mxfp8")
     assert [verdict.damage > 0 for verdict in result.verdicts] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("steps", "stop_after", "suggested"),
+    [(MIN_STEPS, None, MIN_STEPS), (3, None, 200), (25, 1, 200)],
+)
+def test_the_suggested_trial_is_no_longer_than_the_script(tmp_path, steps, stop_after, suggested):
+    settings = {"recipes": ["mxfp8"], "every": 100, "stop_after": stop_after, "probe": True}
+    with capture.attach(model := mlp(), tmp_path, **settings):
+        train_mlp(model, steps)
+    *_, trial = analysis.verdicts(numscope.open(tmp_path)).answer.next_steps
+    assert trial.command.endswith(f" --steps {suggested} train.py")
 
 
 class SquaredRelu(nn.Module):

@@ -19,7 +19,7 @@ from numscope.formats import Gemm
 from numscope.formats.definitions import find_defined
 
 SCRIPT, PLAN_FILE = "train.py", "plan.yaml"
-TRIAL_STEPS, CAPTURED_STEPS = 200, 3
+TRIAL_STEPS, SHORTEST_TRIAL, CAPTURED_STEPS = 200, 20, 3
 # A command with more globs than this is not worth pasting.
 _MAX_GLOBS = 12
 
@@ -103,8 +103,17 @@ def next_steps(
     if plan := next(filter(None, plans), None):
         yield plan
     if tried := _worth_a_trial([own.whole for own in usable], saved) + [PLAN_FILE] * bool(plan):
-        words = [*_flag("recipes", tried), *_flag("steps", TRIAL_STEPS), SCRIPT]
+        words = [*_flag("recipes", tried), *_flag("steps", _trial_steps(scope)), SCRIPT]
         yield NextStep("Confirm it by training", shlex.join(["numscope", "trial", *words]), False)
+
+
+def _trial_steps(scope: Scope) -> int:
+    """A trial cannot tell if the script ends early, so ask for no more steps than it has."""
+    last = max(scope.run.processes().all, default=None)
+    if last is None or last.mark != "stored" or scope.run.config.get("stop_after"):
+        return TRIAL_STEPS
+    steps = (last.marked_step or 0) + 1
+    return steps if SHORTEST_TRIAL <= steps < TRIAL_STEPS else TRIAL_STEPS
 
 
 def _worth_a_trial(recipes: Sequence[RecipeVerdict], saved: Mapping[str, float]) -> list[str]:
