@@ -23,6 +23,7 @@ from numscope.errors import InputError
 
 if TYPE_CHECKING:
     from numscope.analysis.planning.results import GemmChoice, PlanResult, Rescue
+    from numscope.store.read.run import RunReader
 
 SHOWN = 10
 _COSTS = {"high_share": "FLOPs", "bytes": "memory", "seconds": "time"}
@@ -87,7 +88,7 @@ def plan(
             print_json({"export": str(export), "instructions": read_instructions(texts[export])})
         else:
             _print_written(texts, export)
-            _print_trial(load, store, options.get("run") or open_run(opened, None).name)
+            _print_trial(load, store, open_run(opened, options.get("run")))
         return
     with working(None, "Planning"):
         suggested = {} if "recipes" in options else suggest_options(opened, **options)
@@ -116,15 +117,17 @@ def plan(
         words: list[Any] = ["cost", "--run", planned.run, "--plan", output]
         card = option_words({"card": options.get("card")})
         print_next("See what the plan saves", [*words, *card], store)
-        _print_trial(output, store, planned.run)
+        _print_trial(output, store, open_run(opened, planned.run))
     else:
         words = option_words({"run": planned.run} | suggested | options)
         print_next("Write the plan to a file", ["plan", *words, "-o", "plan.yaml"], store)
 
 
-def _print_trial(file: Path, store: str | None, run: str) -> None:
-    words = ["trial", "--recipes", file, "--steps", 200, "train.py"]
-    print_next("Confirm the plan by training", words, store, run=run)
+def _print_trial(file: Path, store: str | None, run: "RunReader") -> None:
+    from numscope.analysis.precision.grading.next_steps import trial_steps
+
+    words = ["trial", "--recipes", file, "--steps", trial_steps(run), "train.py"]
+    print_next("Confirm the plan by training", words, store, run=run.name)
 
 
 def _print_written(texts: dict[Path, str], export: Path | None) -> None:
@@ -159,7 +162,7 @@ def _print_answer(planned: "PlanResult") -> None:
     print_text(
         f"{visible(results.headline(planned))} It predicts a gradient error of "
         f"{planned.predicted_gradient_error:.1%}"
-        + (f", and a loss gap of {gap:.3g}." if gap else "."),
+        + (f", and a loss gap of {gap:.3g} in one pass." if gap else "."),
         "bold",
     )
     notes = [results.rescue_note(planned), *results.fault_notes(planned)]

@@ -190,14 +190,14 @@ class _Reference:
             )
         if gap + noise <= limit:
             side = "within" if abs(gap) <= noise else "beyond"
-            return Outcome.LEVEL, f"Its gap is {side} the noise, and safely under the limit."
+            return Outcome.LEVEL, f"The gap is {side} the noise, and safely under the limit."
         if abs(gap) <= noise:
             return Outcome.CANNOT_TELL, (
-                "Its gap is within the noise, but the noise could hide one above the limit. Try "
+                "The gap is within the noise, but the noise could hide one above the limit. Try "
                 "more steps, or more noise runs."
             )
         return Outcome.CANNOT_TELL, (
-            "Its gap is beyond the noise, but near the limit. Try more steps, or more noise runs."
+            "The gap is beyond the noise, but near the limit. Try more steps, or more noise runs."
         )
 
     def _find_doubt(self, record: Record) -> str | None:

@@ -218,6 +218,8 @@ def test_the_suggested_trial_is_no_longer_than_the_script(tmp_path, steps, stop_
         train_mlp(model, steps)
     *_, trial = analysis.verdicts(numscope.open(tmp_path)).answer.next_steps
     assert trial.command.endswith(f" --steps {suggested} train.py")
+    printed = command_line.numscope("plan", "--store", tmp_path, "-o", tmp_path / "plan.yaml")[0]
+    assert f"--steps {suggested} " in " ".join(printed.replace("\\", "").split())
 
 
 class SquaredRelu(nn.Module):
@@ -226,19 +228,24 @@ class SquaredRelu(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("activation", "probe", "words"),
+    ("activation", "dtype", "probe", "words"),
     [
-        (nn.ReLU, False, "Estimates leave those out"),
-        (nn.ReLU, True, "they count a quarter"),
-        (SquaredRelu, False, None),
-        (nn.GELU, True, None),
+        (nn.ReLU, None, False, "Estimates leave those out"),
+        (nn.ReLU, torch.float16, True, "counts a quarter"),
+        (SquaredRelu, None, False, None),
+        (SquaredRelu, torch.float16, False, None),
+        (nn.GELU, None, True, None),
     ],
 )
-def test_the_answer_says_how_it_counts_what_a_relu_switches(tmp_path, activation, probe, words):
+def test_the_answer_says_how_it_counts_what_a_relu_switches(
+    tmp_path, activation, dtype, probe, words
+):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 256), activation(), nn.Linear(256, 16))
     with capture.attach(model, tmp_path, recipes=["mxfp8"], probe=probe):
-        nn.functional.cross_entropy(model(torch.randn(256, 64)), torch.arange(256) % 16).backward()
+        with torch.autocast("cpu", dtype, enabled=bool(dtype)):
+            loss = nn.functional.cross_entropy(model(torch.randn(256, 64)), torch.arange(256) % 16)
+        loss.backward()
     basis = analysis.verdicts(numscope.open(tmp_path)).answer.basis
     said = [sentence for sentence in basis if "follow a ReLU" in sentence]
     assert [words in sentence for sentence in said] == [True] * bool(words)

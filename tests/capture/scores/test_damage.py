@@ -204,6 +204,22 @@ def test_with_relus_the_margin_covers_the_harm_of_the_error_that_simulation_give
     assert harmful < effect.damage * effect.most / effect.weighed
 
 
+def test_with_relus_and_another_loss_the_margin_covers_the_whole_error(tmp_path):
+    torch.manual_seed(0)
+    hidden = (part for _ in range(3) for part in (nn.Linear(128, 128), nn.ReLU()))
+    model, x = nn.Sequential(*hidden, nn.Linear(128, 10)), inputs(0, (128, 128)).detach()
+
+    def loss():
+        return nn.functional.mse_loss(model(x), x[:, :10])
+
+    with capture.attach(model, tmp_path, recipes=["mxfp8"]):
+        loss().backward()
+    effects = [g.effects["mxfp8"] for key, g in gemms_of(tmp_path).items() if key[1] == "fprop"]
+    measured = Measured(model, loss).damage({"default": {"fprop": "mxfp8"}})
+    assert 5 * sum(effect.damage for effect in effects) < measured
+    assert measured < sum(effect.damage * effect.most / effect.weighed for effect in effects)
+
+
 def test_with_relus_a_probe_holds_for_errors_far_from_the_size_of_its_move(tmp_path):
     recipes = ["bf16", "mxfp8", "nvfp4"]
     probed = resnet_effects(tmp_path / "probed", recipes, probe=True)

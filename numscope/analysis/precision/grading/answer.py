@@ -33,10 +33,13 @@ SPELLED_OUT = 3
 # A run whose scores all come before this step has hardly begun.
 EARLY = 50
 _SWITCHES = "Some layers seem to follow a ReLU, where rounding switches gradients on and off. "
-_SWITCHES_PROBED = "Those do less harm, so they count a quarter against the batch's noise."
+_SWITCHES_PROBED = (
+    "Under a cross-entropy, their damage counts a quarter against the batch's noise. Under another "
+    "loss it counts in full and may be far too high, so confirm unsafe with a trial."
+)
 _SWITCHES_ESTIMATED = (
-    "Estimates leave those out, so the errors may be several times larger. Safe allows for their "
-    "harm, and a probe measures them."
+    "Estimates leave those out, so small errors may be several times larger. Safe allows for their "
+    "harm, and a probe counts them."
 )
 
 

@@ -17,6 +17,7 @@ from numscope.analysis.precision.grading.results import NextStep, RecipeVerdict,
 from numscope.analysis.precision.grading.roll_up import exact_globs
 from numscope.formats import Gemm
 from numscope.formats.definitions import find_defined
+from numscope.store.read.run import RunReader
 
 SCRIPT, PLAN_FILE = "train.py", "plan.yaml"
 TRIAL_STEPS, SHORTEST_TRIAL, CAPTURED_STEPS = 200, 20, 3
@@ -103,14 +104,14 @@ def next_steps(
     if plan := next(filter(None, plans), None):
         yield plan
     if tried := _worth_a_trial([own.whole for own in usable], saved) + [PLAN_FILE] * bool(plan):
-        words = [*_flag("recipes", tried), *_flag("steps", _trial_steps(scope)), SCRIPT]
+        words = [*_flag("recipes", tried), *_flag("steps", trial_steps(scope.run)), SCRIPT]
         yield NextStep("Confirm it by training", shlex.join(["numscope", "trial", *words]), False)
 
 
-def _trial_steps(scope: Scope) -> int:
-    """A trial cannot tell if the script ends early, so ask for no more steps than it has."""
-    last = max(scope.run.processes().all, default=None)
-    if last is None or last.mark != "stored" or scope.run.config.get("stop_after"):
+def trial_steps(run: RunReader) -> int:
+    """Suggest no more steps than the script has, as a trial cannot tell if it ends early."""
+    last = max(run.processes().all, default=None)
+    if last is None or last.mark != "stored" or run.config.get("stop_after"):
         return TRIAL_STEPS
     steps = (last.marked_step or 0) + 1
     return steps if SHORTEST_TRIAL <= steps < TRIAL_STEPS else TRIAL_STEPS

@@ -26,8 +26,9 @@ MAX_HEAD_GAIN = 4.0
 # For each GEMM, estimated and then not: by what factor its sum over a model may be too low.
 # docs/reference/scores.md says what they cover.
 MARGINS = {"fprop": (4.0, 4.0), "dgrad": (8.0, 3.0), "wgrad": (1.25, 1.25)}
-# With ReLUs, fprop's damage may be 16 times its estimate, of which the `SWITCH_WEIGHT` leaves this.
-RELU_MARGIN = 5.0
+# With ReLUs, fprop's damage may be 16 times its estimate, of which the `SWITCH_WEIGHT` leaves 5.
+# Under an unknown loss, the excess cannot be told to be switches, and has been larger.
+RELU_MARGIN, RELU_MARGIN_UNKNOWN_LOSS = 5.0, 32.0
 # dgrad's estimate may be this much too low if its error comes from the gradient alone.
 GRADIENT_MARGIN = 32.0
 # A gradient is lost if rounding leaves less than this share of its energy.
@@ -136,13 +137,17 @@ def score_rows(run: RunReader, weights: Mapping[int, int]) -> pa.Table:
 def _has_relu(run: RunReader, step: int) -> bool:
     """Return whether some product's input has many zeros, and otherwise only positive values.
 
-    A squared ReLU has no jump in its gradient. The least of its n values is about 1/n² of their
-    RMS, and that of a ReLU 1/n.
+    A squared ReLU has no jump in its gradient, and more unequal values. Of n, the least is about
+    1/n² of their RMS, where a ReLU's is 1/n. float16 flushes such values, so there only the squared
+    mean over the mean square can tell: for normal inputs it is 0.33, where a ReLU's is 0.64.
     """
     query = """
         SELECT 1 FROM tensors WHERE role = 'input' AND tokens > 0
         AND min = 0 AND amin_nonzero < max AND zeros > 0.2 * numel
-        AND amin_nonzero * (numel - zeros) ** 2 > l2 LIMIT 1
+        AND (
+            (l1 / l2) ** 2 > 0.45 * (numel - zeros)
+            OR dtype != 'float16' AND amin_nonzero * (numel - zeros) ** 2 > l2
+        ) LIMIT 1
     """
     return bool(run.within((step, step)).rows(query))
 
@@ -223,11 +228,12 @@ def _on_steps(steps: Collection[int]) -> dict[str, Any]:
 
 
 def _margins(has_relu: bool) -> list[dict[str, Any]]:
-    margins = MARGINS | ({"fprop": (RELU_MARGIN, MARGINS["fprop"][1])} if has_relu else {})
+    with_relu = {("fprop", False): (RELU_MARGIN, RELU_MARGIN_UNKNOWN_LOSS)} if has_relu else {}
     return [
-        {"gemm": gemm, "exact": bool(exact), "too_low": low}
-        for gemm, both in margins.items()
-        for exact, low in enumerate(both)
+        {"gemm": gemm, "exact": exact, "too_low": known, "too_low_if_unknown": unknown}
+        for gemm, both in MARGINS.items()
+        for exact, low in zip((False, True), both, strict=True)
+        for known, unknown in [with_relu.get((gemm, exact), (low, low))]
     ]
 
 

@@ -216,7 +216,7 @@ SELECT
     of_trained IS NOT NULL AS has_gradients, matrix, gemm, recipe,
     bool_and(exact) AS exact,
     bool_or(unknown_loss) AS unknown_loss,
-    bool_or($8 AND gemm = 'fprop' AND NOT exact OR smooth < 1) AS switches_gradients,
+    $8 AND gemm = 'fprop' AS switches_gradients,
     bool_and(its_noise IS NOT NULL) AS has_noise,
     sum(size_weight * calls / ranks) AS calls,
     -- Under expert parallelism, an expert has the tokens of several replicas.
@@ -225,7 +225,7 @@ SELECT
     sum(weight * ((averaging + staying) * (smooth + switched) + bias)) AS damage,
     sum(weight * against_noise) AS noise,
     sum(weight * bias) AS bias,
-    sum(weight * (weighed + at_worst) * too_low) AS most,
+    sum(weight * (weighed + at_worst) * if(unknown_loss, too_low_if_unknown, too_low)) AS most,
     sum(error_ratio) AS error_ratio,
     count(error_ratio)::DOUBLE AS error_ratios,
     min(kept_ratio) AS least_kept,

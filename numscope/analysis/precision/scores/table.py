@@ -41,7 +41,7 @@ class GemmRow(NamedTuple):
     flops: float
     exact: bool
     unknown_loss: bool
-    # True if ReLUs switch gradients that its estimate leaves out, or that its probe has found.
+    # True for fprop in a model with ReLUs, where rounding switches gradients.
     switches_gradients: bool
     is_unscored: bool
     why_unscored: object
