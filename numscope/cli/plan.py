@@ -11,6 +11,7 @@ import typer
 
 from numscope.cli.options import JsonOption, StoreOption, flags_from, with_files_read
 from numscope.cli.printing import (
+    SCRIPT,
     print_json,
     print_next,
     print_table,
@@ -126,7 +127,7 @@ def plan(
 def _print_trial(file: Path, store: str | None, run: "RunReader") -> None:
     from numscope.analysis.precision.grading.next_steps import trial_steps
 
-    words = ["trial", "--recipes", file, "--steps", trial_steps(run), "train.py"]
+    words = ["trial", "--recipes", file, "--steps", trial_steps(run), SCRIPT]
     print_next("Confirm the plan by training", words, store, run=run.name)
 
 

@@ -28,7 +28,8 @@ def make_rows(
     count = len(Energies._fields)
     sums = [[Energies(*row) for row in rows] for rows in values["sums"][..., :count].tolist()]
     if probed:
-        sums[0] = [with_shrinkage(own, values["response"].item()) for own in sums[0]]
+        response = values["response"].item()
+        sums[0] = [with_shrinkage(own, response) for own in sums[0]]
     if probed and "ties" in values:
         logits = shared["tokens"] * shared["out_features"]
         sums[0] = [

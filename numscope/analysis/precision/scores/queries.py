@@ -39,8 +39,7 @@ _MEANS = "calls", "tokens", "loss_gap", "damage", "noise", "bias", "most"
 _SUMS = *_MEANS, "error_ratio", "error_ratios", "recipe_weight"
 _MERGED_SCORES = f"""
     SELECT has_gradients, matrix, gemm, recipe, bool_and(exact) AS exact,
-        bool_or(unknown_loss) AS unknown_loss, bool_or(switches_gradients) AS switches_gradients,
-        bool_and(has_noise) AS has_noise,
+        bool_or(unknown_loss) AS unknown_loss, bool_and(has_noise) AS has_noise,
         {", ".join(f'sum("{name}") AS "{name}"' for name in _SUMS)},
         min(least_kept) AS least_kept,
         arg_min(least_kept_step, (least_kept, least_kept_step)) FILTER (least_kept_step IS NOT NULL)
@@ -131,7 +130,9 @@ def score_rows(run: RunReader, weights: Mapping[int, int]) -> pa.Table:
     while batches:
         rows = pa.table(batches.pop()).filter(counted & pc.field("matrix").is_valid())
         found.append(_means(_widened(rows, coarse), names, recipes))
-    return pa.concat_tables(found)
+    rows = pa.concat_tables(found)
+    switching = pc.and_(pc.equal(rows["gemm"], "fprop"), has_relu)
+    return rows.append_column("switches_gradients", switching)
 
 
 def _has_relu(run: RunReader, step: int) -> bool:
@@ -177,8 +178,7 @@ def _means(sums: pa.Table, matrices: dict[str, pa.Array], recipes: pa.Table) -> 
     matrix = pc.index_in(sums["matrix"], matrices["matrix"])
     weight = recipes["recipe_weight"].take(pc.index_in(sums["recipe"], recipes["recipe"]))
     columns = {name: own.take(matrix) for name, own in matrices.items() if name != "matrix"}
-    flags = "exact", "unknown_loss", "switches_gradients", "has_noise"
-    kept = "gemm", "recipe", *flags, "least_kept", "least_kept_step"
+    kept = "gemm", "recipe", "exact", "unknown_loss", "has_noise", "least_kept", "least_kept_step"
     columns |= {name: sums[name] for name in kept}
     columns |= {name: pc.divide(sums[name], weight) for name in _MEANS}
     columns["error_ratio"] = pc.divide(sums["error_ratio"], sums["error_ratios"])

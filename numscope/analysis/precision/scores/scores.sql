@@ -216,7 +216,6 @@ SELECT
     of_trained IS NOT NULL AS has_gradients, matrix, gemm, recipe,
     bool_and(exact) AS exact,
     bool_or(unknown_loss) AS unknown_loss,
-    $8 AND gemm = 'fprop' AS switches_gradients,
     bool_and(its_noise IS NOT NULL) AS has_noise,
     sum(size_weight * calls / ranks) AS calls,
     -- Under expert parallelism, an expert has the tokens of several replicas.
