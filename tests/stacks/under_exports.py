@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -25,7 +26,9 @@ class Export(NamedTuple):
     text: str
 
     def save(self):
-        Path(self.file).write_text(self.text)
+        # Ranks share a folder, so one may import the file while another writes it.
+        (draft := Path(f"{self.file}.{os.getpid()}")).write_text(self.text)
+        draft.replace(self.file)
         sys.dont_write_bytecode = True
         importlib.invalidate_caches()
         sys.modules.pop(Path(self.file).stem, None)
